@@ -1,0 +1,39 @@
+"""The `cellwright` program. Commands import torch only when they run, which keeps --help quick."""
+
+import sys
+
+import typer
+
+from cellwright.cli import demo, models, train
+from cellwright.cli.terminal import warn
+from cellwright.data.errors import InputError
+from cellwright.training.errors import RunError
+
+app = typer.Typer(
+    help="Train and use recurrent networks on fused kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(train.app, name="train")
+app.command()(demo.demo)
+app.command()(models.evaluate)
+app.command()(models.generate)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="cellwright")
+    except (InputError, RunError) as error:
+        warn(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        warn(f"error: {error.filename or 'output'}: {error.strerror}; check the path and the free space")
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator has no exception class of its own.
+        if isinstance(error, RuntimeError) and "allocate" not in str(error):
+            raise
+        warn("error: out of memory; lower --hidden-size, --batch-size, --unroll or --max-vocabulary")
+        sys.exit(1)

@@ -1,0 +1,41 @@
+"""Streamed reading of plain and gzipped text."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from cellwright.data.errors import InputError
+
+BLOCK_CHARACTERS = 1 << 16
+
+# Undecodable bytes arrive as lone surrogates, which tells us their line. No text file holds a NUL.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """Yield a file's text in blocks of bounded size, with LF line ends and no byte-order mark."""
+    open_file = gzip.open if path.suffix.lower() == ".gz" else open
+    line = 1
+    try:
+        with open_file(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            block = file.read(BLOCK_CHARACTERS).removeprefix("\ufeff")
+            while block:
+                if fault := _NOT_TEXT.search(block):
+                    line += block.count("\n", 0, fault.start())
+                    raise UnicodeError
+                yield block
+                line += block.count("\n")
+                block = file.read(BLOCK_CHARACTERS)
+    except UnicodeError:
+        raise InputError(
+            f"{path}, line {line}: not {encoding} text; name the file's encoding with --encoding, "
+            "such as cp1252 or utf-16"
+        ) from None
+    except LookupError:
+        raise InputError(f"--encoding {encoding}: no such text encoding; try cp1252 or utf-16") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{path}: not a whole gzip file ({error}); fetch or compress it again") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give the path of a readable text file") from None
