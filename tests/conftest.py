@@ -1,0 +1,35 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's own kernel cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CELLWRIGHT_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("CELLWRIGHT_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs the public data sets: set CELLWRIGHT_DATA to the folder that holds ptb/")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def animals(tmp_path_factory):
+    """600 lines such as "owl sees the red owl": 4 animals, 2 verbs and 2 colours, drawn uniformly.
+
+    A line's five words and its end thus carry 4 bits, and only a model with memory can name the last word.
+    """
+    draw = random.Random(0).choice
+    names = (draw(["owl", "fox", "hare", "newt"]) for _ in range(600))
+    lines = (f"{name} {draw(['sees', 'hears'])} the {draw(['red', 'grey'])} {name}\n" for name in names)
+    file = tmp_path_factory.mktemp("text") / "animals.txt"
+    file.write_text("".join(lines))
+    return file

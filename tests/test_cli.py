@@ -1,0 +1,105 @@
+import json
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+
+from cellwright.cli import main
+from cellwright.tasks.lm import train
+
+
+@pytest.fixture
+def cellwright(capsys, tmp_path, monkeypatch):
+    """Run a command line in an empty folder; give its exit status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(command, *more):
+        with pytest.raises(SystemExit) as exit_:
+            main([*command.split(), *map(str, more)])
+        return exit_.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "cellwright", "train", "lm", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--preset" in result.stdout
+    assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.MULTILINE)
+
+
+def test_train_evaluate_and_generate_characters(cellwright, animals, tmp_path):
+    status, out, err = cellwright(
+        "train lm --unit char --hidden-size 16 --epochs 2 --seed 7 --out run", animals
+    )
+    assert status == 0
+    assert re.fullmatch(r"run: validation perplexity [\d.]+ in epoch 2\n", out)
+    assert "epoch 2/2" in err and "tokens/s" in err
+    assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["seed"] == 7
+
+    scores = json.loads(cellwright("evaluate --json run", animals)[1])
+    assert scores["tokens"] == len(animals.read_text())
+    assert scores["bits_per_character"] == pytest.approx(math.log2(scores["perplexity"]))
+    assert f"perplexity          {round(scores['perplexity'], 3)}\n" in cellwright("evaluate run", animals)[1]
+
+    status, out, err = cellwright("generate run --prompt owl! --length 30 --top-k 3 --seed 0")
+    assert out.startswith("owl!") and len(out) == 4 + 30 + 1
+    assert "'!'" in err
+
+
+@pytest.fixture(scope="module")
+def run(animals, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(animals, folder, hidden_size=16, max_steps=1, quiet=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train lm missing.txt --out new", "missing.txt: No such file"),
+        ("train lm . --out new", ".: Is a directory"),
+        ("train lm latin.txt --out new", "latin.txt, line 2: not utf-8 text"),
+        ("train lm latin.txt --out new --encoding klingon", "--encoding klingon"),
+        ("train lm latin.txt --out new --encoding cp1252", "latin.txt: 4 tokens are too few"),
+        ("train lm TEXT --out new --min-count 9999", "no token occurs 9999 times"),
+        ("train lm TEXT --out new --preset huge", "--preset huge: give zaremba-small or"),
+        ("train lm TEXT --out new --dropout 1", "--dropout 1.0"),
+        ("train lm TEXT --out new --lr nan", "--learning-rate nan"),
+        ("train lm TEXT --out new --max-steps 0", "--max-steps 0"),
+        ("train lm TEXT --out new --resume --overwrite", "only one"),
+        ("train lm TEXT --out latin.txt", "latin.txt: exists and is not a run"),
+        ("train lm TEXT --out RUN", "already holds a run"),
+        ("evaluate new TEXT", "new: has no run.json"),
+        ("evaluate RUN latin.txt", "latin.txt, line 2"),
+        ("generate RUN --temperature -1", "--temperature -1.0"),
+        ("generate RUN --top-k 0", "--top-k 0"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(
+    cellwright, animals, run, tmp_path, command, message
+):
+    (tmp_path / "latin.txt").write_bytes(b"tea\ncaf\xe9\n")
+    status, out, err = cellwright(
+        "", *({"TEXT": animals, "RUN": run}.get(word, word) for word in command.split())
+    )
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+    assert not (tmp_path / "new").exists()
+
+
+def test_users_text_is_printed_as_text(cellwright, run):
+    _, out, err = cellwright("generate --length 0", run, "--prompt", "[bold]a[/red] \x1b[31m\x9b2J")
+    assert out == "[bold]a[/red] \\x1b[31m\\x9b2J\n"
+    assert "\x1b" not in err
+    assert cellwright("evaluate", run, "a\x1b[31m\nb")[2].startswith("error: a\\x1b[31m\\nb: ")
+
+
+def test_demo_prints_a_sample_and_both_speeds(cellwright, tmp_path):
+    status, out, _ = cellwright("demo --seconds 1")
+    assert status == 0
+    assert "The function " in out
+    assert re.search(r"cellwright +[\d.]+ ms.*\n +torch.nn +[\d.]+ ms", out)
+    assert not list(tmp_path.iterdir())

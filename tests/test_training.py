@@ -1,0 +1,219 @@
+"""The loop and the run folder, driven through the language-model task."""
+
+import errno
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from cellwright.data.errors import InputError
+from cellwright.tasks import load
+from cellwright.tasks.lm import train
+from cellwright.tasks.lm.task import LanguageTask
+from cellwright.training import loop
+from cellwright.training.errors import RunError
+from cellwright.training.run import LAST, Run
+
+# Eight steps an epoch on `animals`, with dropout so that the random state matters.
+TINY = {"hidden_size": 16, "batch_size": 41, "unroll": 10, "dropout": 0.3, "epochs": 3, "quiet": True}
+
+
+def assert_same_checkpoint(run, other, name=LAST):
+    torch.testing.assert_close(load_file(run / name), load_file(other / name), rtol=0, atol=0)
+
+
+def last_step(run):
+    return Run(run).read_checkpoint(LAST)[1]["step"]
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def on_step(monkeypatch, step, change):
+    """Pass the outcome of that training step through `change`."""
+    outcome, steps = LanguageTask.outcome, iter(range(1, 10_000))
+
+    def changed(*arguments):
+        return change(outcome(*arguments)) if next(steps) == step else outcome(*arguments)
+
+    monkeypatch.setattr(LanguageTask, "outcome", changed)
+
+
+def script_validation(monkeypatch, losses):
+    remaining = iter(losses)
+    monkeypatch.setattr(LanguageTask, "validate", lambda *_: {"loss": next(remaining)})
+
+
+@pytest.fixture(scope="module")
+def unbroken(animals, tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    train(animals, run, **TINY)
+    return run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize("options", [{}, {"cell": "gru"}, {"preset": "zaremba-small", "decay_after": 1}])
+def test_pauses_within_and_between_epochs_change_nothing(animals, tmp_path, run, options):
+    train(animals, tmp_path / "whole", **TINY | options)
+    train(animals, run, max_steps=5, **TINY | options)
+    for max_steps in 8, 19, None:
+        train(animals, run, max_steps=max_steps, resume=True, quiet=True)
+    assert last_step(run) == 24
+    assert_same_checkpoint(run, tmp_path / "whole")
+
+
+def test_resuming_with_more_epochs_equals_asking_for_them_at_first(animals, run, unbroken):
+    train(animals, run, **TINY | {"epochs": 1})
+    train(animals, run, resume=True, epochs=3, quiet=True)
+    assert_same_checkpoint(run, unbroken)
+    assert_same_checkpoint(run, unbroken, "best.safetensors")
+
+
+def test_another_seed_gives_another_run(animals, run, unbroken):
+    assert train(animals, run, seed=1, **TINY).perplexity(animals) != load(unbroken).perplexity(animals)
+
+
+def test_ctrl_c_finishes_the_step_and_saves_it(animals, run, unbroken, monkeypatch):
+    on_step(monkeypatch, 3, lambda outcome: signal.raise_signal(signal.SIGINT) or outcome)
+    with pytest.raises(KeyboardInterrupt):
+        train(animals, run, **TINY)
+    assert last_step(run) == 3
+    assert load(run).perplexity(animals) < 20
+    train(animals, run, resume=True, **TINY)
+    assert_same_checkpoint(run, unbroken)
+
+
+def test_a_killed_process_resumes_to_the_same_weights(animals, tmp_path, run):
+    options = TINY | {"epochs": 12, "patience": None}
+    # Saving after every step makes it likely that the kill lands within a write.
+    program = (
+        "from cellwright.training import loop; loop.CHECKPOINT_SECONDS = 0\n"
+        f"import torch; torch.set_num_threads({torch.get_num_threads()})\n"
+        f"from cellwright.tasks.lm import train; train({str(animals)!r}, {str(run)!r}, **{options!r})"
+    )
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        while not (run / LAST).exists() and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    assert 0 < last_step(run) < 96
+    train(animals, run, resume=True, **options)
+    train(animals, tmp_path / "whole", **options)
+    assert_same_checkpoint(run, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("good_writes", range(8))
+def test_a_full_disk_at_any_write_can_be_resumed(animals, run, unbroken, monkeypatch, good_writes):
+    allowance = iter(range(good_writes))
+
+    def fsync(descriptor):
+        if next(allowance, None) is None:
+            os.ftruncate(descriptor, 10)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space left.*--resume"):
+        patch.setattr(os, "fsync", fsync)
+        train(animals, run, **TINY)
+    train(animals, run, resume=True, **TINY)
+    assert_same_checkpoint(run, unbroken)
+    assert [row["valid_loss"] for row in metrics(run)] == [row["valid_loss"] for row in metrics(unbroken)]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda outcome: outcome._replace(loss=math.nan),
+        lambda outcome: outcome._replace(objective=outcome.objective * math.inf),
+    ],
+    ids=["loss", "gradient"],
+)
+def test_divergence_names_the_step_and_keeps_the_last_checkpoint(animals, run, unbroken, monkeypatch, spoil):
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    on_step(monkeypatch, 12, spoil)
+    with pytest.raises(RunError, match="diverged at step 12"):
+        train(animals, run, **TINY)
+    assert last_step(run) == 11
+    train(animals, run, resume=True, **TINY)
+    assert_same_checkpoint(run, unbroken)
+
+
+def test_plateaus_lower_the_rate_then_stop_and_the_best_epoch_is_kept(animals, tmp_path, run, monkeypatch):
+    script_validation(monkeypatch, [3, 2, 2.5, 2.1, 2.2, 3, 2])
+    model = train(animals, run, **TINY | {"epochs": 10, "learning_rate": 0.008, "plateau_steps": 8})
+    assert [row["learning_rate"] for row in metrics(run)] == [0.008, 0.008, 0.008, 0.004, 0.002]
+    second_epoch = train(animals, tmp_path / "two", **TINY | {"epochs": 2, "learning_rate": 0.008})
+    torch.testing.assert_close(model.network.state_dict(), second_epoch.network.state_dict())
+
+
+def test_short_epochs_are_judged_together(animals, run, monkeypatch):
+    script_validation(monkeypatch, [3] * 5)
+    train(animals, run, **TINY | {"epochs": 10, "learning_rate": 0.008, "plateau_steps": 16, "patience": 2})
+    assert [row["learning_rate"] for row in metrics(run)] == [0.008] * 3 + [0.004] * 2
+
+
+def test_zaremba_small_has_four_epochs_at_rate_one_and_thirteen_in_all(animals, run, monkeypatch):
+    script_validation(monkeypatch, [5] * 13)
+    train(animals, run, preset="zaremba-small", hidden_size=16, batch_size=200, quiet=True)
+    assert [row["learning_rate"] for row in metrics(run)] == [1] * 4 + [2**-n for n in range(1, 10)]
+
+
+def test_a_run_is_replaced_only_on_request(animals, run, unbroken):
+    shutil.copytree(unbroken, run)
+    (run / "notes.txt").write_text("mine")
+    with pytest.raises(RunError, match="already holds a run"):
+        train(animals, run, **TINY)
+    assert_same_checkpoint(run, unbroken)
+    train(animals, run, overwrite=True, max_steps=2, **TINY)
+    assert [row["step"] for row in metrics(run)] == [2]
+    assert (run / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["vocabulary.json", "run.json"])
+def test_a_folder_of_other_files_is_never_written_to(animals, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(RunError):
+        train(animals, tmp_path, overwrite=True, **TINY)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+def test_two_trainers_cannot_share_a_folder(animals, run):
+    with Run(run).writing(replace_run=False), pytest.raises(RunError, match="another process"):
+        train(animals, run, **TINY)
+
+
+def test_resuming_refuses_other_data_and_other_settings(animals, tmp_path, unbroken):
+    changed = tmp_path / "changed.txt"
+    changed.write_text(animals.read_text().replace("red", "grey", 1))
+    with pytest.raises(RunError, match=r"train data \(.*changed.txt\) differs"):
+        train(changed, unbroken, resume=True)
+    with pytest.raises(RunError, match="valid data"):
+        train(animals, unbroken, valid=animals, resume=True)
+    with pytest.raises(InputError, match="began with hidden-size 16, not 32"):
+        train(animals, unbroken, resume=True, hidden_size=32)
+
+
+def test_an_unknown_format_version_is_refused(run, unbroken):
+    shutil.copytree(unbroken, run)
+    (run / "run.json").write_text('{"format_version": 2}')
+    with pytest.raises(RunError, match=r"format version 2.*upgrade"):
+        load(run)
+
+
+@pytest.mark.parametrize("name", ["run.json", "vocabulary.json", "best.safetensors"])
+def test_a_damaged_file_is_named(run, unbroken, name):
+    shutil.copytree(unbroken, run)
+    (run / name).write_bytes((run / name).read_bytes()[:-9])
+    with pytest.raises(RunError, match=f"{name}: is missing or damaged"):
+        load(run)
