@@ -16,7 +16,7 @@ def note(message: str, quiet: bool) -> None:
 
 class ProgressBar:
     def __init__(self, first_step: int, last_step: int, quiet: bool) -> None:
-        console = rich.console.Console(stderr=True)
+        console = rich.console.Console(stderr=True, soft_wrap=True)
         self._quiet, self._live = quiet, console.is_interactive and not quiet
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(),
