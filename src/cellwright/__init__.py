@@ -1,0 +1,66 @@
+"""Recurrent networks for PyTorch: write a cell, get fused forward and backward kernels."""
+
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cellwright import cells
+    from cellwright.layers import (
+        GRU,
+        IRNN,
+        LSTM,
+        RNN,
+        SLSTM,
+        SRU,
+        IndRNN,
+        MinGRU,
+        Recurrent,
+        convert,
+        explain,
+        freeze,
+        linear_cross_entropy,
+    )
+    from cellwright.scanning import SlowCellWarning, backend, scan
+    from cellwright.tasks import load
+
+__all__ = [
+    "GRU",
+    "IRNN",
+    "LSTM",
+    "RNN",
+    "SLSTM",
+    "SRU",
+    "IndRNN",
+    "MinGRU",
+    "Recurrent",
+    "SlowCellWarning",
+    "backend",
+    "cells",
+    "convert",
+    "explain",
+    "freeze",
+    "linear_cross_entropy",
+    "load",
+    "scan",
+]
+_HOMES = {"SlowCellWarning": "scanning", "backend": "scanning", "scan": "scanning", "load": "tasks"}
+
+
+def __getattr__(name: str) -> Any:
+    """Public names load on first use, so that `cellwright --help` need not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'cellwright' has no attribute {name!r}")
+    if name == "cells":
+        return importlib.import_module("cellwright.cells")
+    return getattr(importlib.import_module(f"cellwright.{_HOMES.get(name, 'layers')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# A program that loads an exported model needs our operator registered by `import cellwright` alone.
+if os.path.basename(sys.argv[0] if sys.argv else "") not in ("cellwright", "-m"):
+    globals().update({name: __getattr__(name) for name in __all__ if name != "load"})

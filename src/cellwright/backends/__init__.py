@@ -1,0 +1,1 @@
+"""Ways to run a recurrence. None names a cell, and none imports another."""

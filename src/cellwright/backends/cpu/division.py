@@ -1,0 +1,113 @@
+"""Chooses how to divide a call among threads, by a rough count of each way's cycles.
+
+Giving threads whole sequences needs no waiting, but each then reads all the weights at every step and
+sums weight gradients of its own. Giving them columns of each product reverses both.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cellwright.backends.cpu.layout import Layout
+from cellwright.backends.cpu.skeleton import NEAR_FLOATS
+from cellwright.compiler.plan import Stage
+
+_MAX_SLOTS = 96  # more sequences than this in a team push a step's rows out of the near caches
+_MAX_CHUNK_ROWS = int(os.environ.get("ROWS", 256))
+_MIN_CHUNK_FLOATS = int(os.environ.get("FLOATS", 50_000))
+# In cycles, or floats a cycle.
+_START, _BARRIER = 6000, 500
+_NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 12, 4, 4
+
+
+class Division(NamedTuple):
+    teams: int
+    groups: int
+    members: int
+    loop_members: int
+
+
+class Work(NamedTuple):
+    """What a kernel does for each row."""
+
+    loop_weights: int
+    other_weights: int
+    gradient_floats: int
+    exchanged: int  # floats that pass between the loop's products and its sweeps
+    barriers: int
+    loop_operations: int
+    other_operations: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> Work:
+        plan, narrowing = layout.plan, layout.precision.per_word
+        in_loop = [product for stage in plan.loop for product in stage.products]
+        loop_weights = sum(layout.elements(product.operand) for product in in_loop)
+        weights = sum(layout.elements(item.operand) for item in (*plan.products(), *plan.gradients))
+
+        def operations(stages: list[Stage]) -> int:
+            return sum(3 * node.width for stage in stages for sweep in stage.sweeps for node in sweep.nodes())
+
+        return cls(
+            loop_weights // narrowing,
+            (weights - loop_weights) // narrowing,
+            layout.partials.stride,
+            sum(sum(layout.sizes(product)) for product in in_loop),
+            2 * sum(bool(stage.products) for stage in plan.loop),
+            operations(plan.loop),
+            operations(plan.before + plan.after),
+        )
+
+
+def divide(
+    works: Sequence[Work], steps: int, batch: int, threads: int, lanes: int, teams: int | None = None
+) -> Division:
+    """The best division for running all of `works`. A backward pass gives its forward pass's `teams`."""
+    if "DIV" in os.environ:
+        return Division(*eval(os.environ["DIV"]))
+    options = []
+    for groups in range(1, min(threads, teams or batch) + 1):
+        for members in {1, threads // groups}:
+            slots = _MAX_SLOTS * members if steps > 1 else _MAX_CHUNK_ROWS * members
+            own_teams = teams or min(groups * -(-batch // (groups * slots)), batch)
+            options += [Division(own_teams, groups, members, loop_members) for loop_members in {1, members}]
+    return min(
+        options, key=lambda division: sum(_cycles(work, division, steps, batch, lanes) for work in works)
+    )
+
+
+def _cycles(work: Work, division: Division, steps: int, batch: int, lanes: int) -> float:
+    teams, groups, members, loop_members = division
+    slots, rate = -(-batch // teams), 2 * lanes
+
+    def products(weights: float, rows: int) -> float:
+        arithmetic, reading = (
+            rows * weights / rate,
+            weights / (_NEAR_RATE if weights <= NEAR_FLOATS else _FAR_RATE),
+        )
+        return max(arithmetic, reading) + min(arithmetic, reading) / 4
+
+    step = (
+        products(work.loop_weights / loop_members, slots)
+        + -(-slots // loop_members) * work.loop_operations / rate
+    )
+    if loop_members > 1:
+        step += work.barriers * _BARRIER + -(-slots // loop_members) * work.exchanged / _EXCHANGE_RATE
+    rest = (
+        products(work.other_weights / members, steps * slots)
+        + steps * slots * work.other_operations / rate / members
+    )
+    if members > 1:
+        rest += 4 * _BARRIER + steps * slots * work.exchanged / _EXCHANGE_RATE / members
+    partials = 2 * work.gradient_floats / _FAR_RATE / members if groups > 1 else 0
+    return -(-teams // groups) * (steps * step + rest) + partials + (_START if groups * members > 1 else 0)
+
+
+def chunk_steps(layout: Layout, steps: int, slots: int) -> int:
+    """Long enough to use each weight many times once it is fetched; short enough to stay in a near cache."""
+    floats = max(_MIN_CHUNK_FLOATS, 2 * (layout.packed_floats + layout.partials.stride))
+    rows = min(_MAX_CHUNK_ROWS, floats // max(layout.records["chunk"].stride, 1))
+    chunks = -(-steps // max(1, round(rows / slots)))
+    return -(-steps // chunks)

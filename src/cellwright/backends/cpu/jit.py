@@ -1,0 +1,94 @@
+"""Turns LLVM modules into machine code in this process, by way of the cache on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from cellwright.backends import disk_cache
+from cellwright.backends.cpu.target import Target
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # Intel's tuning would split 512-bit vectors in two.
+    features = target.features + (",-prefer-256-bit" if target.is_x86 else "")
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+@functools.cache
+def _emitter_version() -> str:
+    """Changes with any edit to this back end, so that no stale kernel is ever loaded."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest() + llvmlite.__version__
+
+
+def optimise(module: ir.Module, target: Target) -> Any:
+    with _lock:
+        machine = _machine(target)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        parsed = llvm.parse_assembly(str(module))
+        parsed.verify()
+        # Emitters write their own vectors and unrolling; what is left is to tidy up after them.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_new_gvn_pass()
+        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return parsed
+
+
+def machine_code(module: ir.Module, target: Target) -> bytes:
+    with _lock:
+        return _machine(target).emit_object(optimise(module, target))
+
+
+def load(
+    description: str,
+    emit: Callable[[], ir.Module],
+    target: Target,
+    exports: Iterable[str],
+    imports: Mapping[str, int],
+) -> Any:
+    """A library that maps exported names to addresses, and keeps the code alive while it is held.
+
+    `description` must determine what `emit` returns, which is called only if the cache lacks it.
+    """
+    with _lock:
+        key = f"{description}\n{target}\n{_emitter_version()}"
+        code = disk_cache.fetch(key, lambda: machine_code(emit(), target))
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        return builder.link(_linker(), f"cellwright{next(_library_numbers)}")
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,325 @@
+"""The matrix products that every kernel calls, compiled once for a processor and a precision.
+
+The right-hand factor is packed in panels, each a few vectors wide and stored row after row, so that
+the one micro-kernel reads it in order while a tile of the result stays in registers. Every routine
+takes `member` and `members`, and does only that thread's share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from cellwright.backends.cpu import jit
+from cellwright.backends.cpu.builder import Floats, Function, Int
+from cellwright.backends.cpu.precisions import Precision
+from cellwright.backends.cpu.target import Target
+
+LINE = 16  # floats in a cache line
+DEPTH = int(
+    os.environ.get("DEPTH", 256)
+)  # words of the summed axis in one block, so that a panel's block stays in a near cache
+EXPORTS = ("pack", "multiply", "outer", "sum_rows", "add_partials")
+
+
+def padded(floats: Any) -> Any:
+    return (floats + LINE - 1) // LINE * LINE
+
+
+def packed_floats(depth: int, width: int, precision: Precision) -> int:
+    return (precision.words(depth) + precision.trailer) * padded(width)
+
+
+def row_stride(depth: Any, precision: Precision) -> Any:
+    """Between the narrowed rows that `multiply` keeps in its scratch."""
+    return padded(precision.words(depth) + precision.trailer) | LINE
+
+
+def outer_scratch(rows: int, height: int, precision: Precision) -> int:
+    return precision.words(rows) * (4 * LINE + (padded(height) | LINE) * (precision.per_word > 1))
+
+
+@functools.cache
+def runtime(target: Target, precision: Precision) -> Any:
+    return jit.load(
+        f"products {precision.name}", lambda: emit_runtime(target, precision), target, EXPORTS, {}
+    )
+
+
+def emit_runtime(target: Target, precision: Precision) -> ir.Module:
+    emitter = _Emitter(target, precision)
+    emitter.micro_kernel()
+    emitter.tiles()
+    emitter.pack_rows()
+    emitter.pack_columns()
+    for name in EXPORTS:
+        getattr(emitter, name)()
+    return emitter.module
+
+
+class _Panel(NamedTuple):
+    start: Int  # its first column
+    vectors: Int
+    first_tile: Int
+    end_tile: Int
+
+
+class _Emitter:
+    def __init__(self, target: Target, precision: Precision) -> None:
+        self.module, self.precision, self.lanes = ir.Module("products"), precision, target.lanes
+        self.tile_rows, self.tile_vectors = target.tile
+
+    def micro_kernel(self) -> None:
+        """c = a @ b, or c += a @ b, for one tile, in every size up to the largest."""
+        lanes, precision = self.lanes, self.precision
+        with Function(self.module, "tile", "pipiipiipii", private=True) as code:
+            c, c_stride, a, a_row, a_step, b, depth, accumulate, ahead, ahead_step, size = code.args
+            for case in code.cases(size, self.tile_rows * self.tile_vectors):
+                rows, vectors = case // self.tile_vectors + 1, case % self.tile_vectors + 1
+                places = [(row, vector) for row in range(rows) for vector in range(vectors)]
+                sums = {place: code.variable(code.floats(0, lanes)) for place in places}
+                left, right, wanted = code.variable(a), code.variable(b), code.variable(ahead)
+                with code.loop(0, depth):
+                    columns = [(right.get() + vector * lanes).load(lanes) for vector in range(vectors)]
+                    for row in range(rows):
+                        factor = (left.get() + a_row * row).load(1).splat(lanes)
+                        for vector, column in enumerate(columns):
+                            sums[row, vector].set(
+                                precision.accumulate(sums[row, vector].get(), factor, column)
+                            )
+                    if rows > 2:
+                        wanted.get().prefetch()
+                        wanted.set(wanted.get() + ahead_step)
+                    left.set(left.get() + a_step)
+                    right.set(right.get() + vectors * lanes)
+                for (row, vector), total in sums.items():
+                    trailers = left.get() + a_row * row, right.get() + vector * lanes
+                    total.set(precision.finish(total.get(), *trailers, vectors * lanes))
+                with code.when(accumulate > 0):
+                    for (row, vector), total in sums.items():
+                        total.set(total.get() + (c + c_stride * row + vector * lanes).load(lanes))
+                for (row, vector), total in sums.items():
+                    (c + c_stride * row + vector * lanes).store(total.get())
+
+    def _size(self, rows: Int, vectors: Int) -> Int:
+        return (rows - 1) * self.tile_vectors + vectors - 1
+
+    @contextlib.contextmanager
+    def _panels(self, code: Function, tiles: Int, width: Int, member: Int, members: Int) -> Iterator[_Panel]:
+        """This member's share of the result: a run of tiles, counted down one panel after another."""
+        vectors = width.ceil_div(self.lanes)
+        panels = vectors.ceil_div(self.tile_vectors)
+        first, end = (panels * tiles).share(member, members)
+        with code.when(first < end), code.loop(first // tiles, end.ceil_div(tiles)) as panel:
+            low, high = vectors.share(panel, panels)
+            before = panel * tiles
+            yield _Panel(
+                low * self.lanes, high - low, (first - before).at_least(0), (end - before).at_most(tiles)
+            )
+
+    def tiles(self) -> None:
+        """Like `tile`, for a result whose rows end after `width` floats."""
+        lanes, stride = self.lanes, self.tile_vectors * self.lanes
+        with Function(self.module, "clipped_tile", "pipiipiipiiii", private=True) as code:
+            c, c_stride, *factors, accumulate, ahead, ahead_step, rows, vectors, width = code.args
+            size = self._size(rows, vectors)
+            with code.either(width >= vectors * lanes) as (whole, clipped):
+                with whole:
+                    code.call("tile", c, c_stride, *factors, accumulate, ahead, ahead_step, size)
+                with clipped:
+                    spare = code.scratch(self.tile_rows * stride)
+                    code.call("tile", spare, stride, *factors, 0, ahead, ahead_step, size)
+                    with code.loop(0, rows) as row, code.loop(0, width, lanes) as column:
+                        place, left = c + row * c_stride + column, width - column
+                        old = place.load_first(lanes, left * accumulate)
+                        place.store_first(old + (spare + row * stride + column).load(lanes), left)
+
+    def pack_rows(self) -> None:
+        """One panel from a matrix whose rows run along the panel's."""
+        lanes, precision = self.lanes, self.precision
+        with Function(self.module, "pack_rows", "pipiiii", private=True) as code:
+            panel, panel_stride, source, stride, depth, width, vectors = code.args
+            with (
+                code.loop(0, depth.ceil_div(precision.per_weight)) as word,
+                code.loop(0, vectors * lanes, lanes) as column,
+            ):
+
+                def row(offset: int) -> Floats:
+                    index = word * precision.per_weight + offset
+                    count = (index < depth).select(width - column, 0)
+                    return (source + index * stride + column).load_first(lanes, count)
+
+                (panel + word * panel_stride + column).store(precision.across(row))
+
+    def pack_columns(self) -> None:
+        """One panel from a matrix whose rows are the panel's columns, by square blocks turned in registers."""
+        lanes, precision = self.lanes, self.precision
+        with Function(self.module, "pack_columns", "pipiiii", private=True) as code:
+            panel, panel_stride, source, stride, depth, width, vectors = code.args
+            words = depth.ceil_div(precision.per_weight)
+            with code.loop(0, vectors * lanes, lanes) as column, code.loop(0, words, lanes) as word:
+                start = word * precision.per_weight
+                block = [
+                    precision.along(
+                        source + (column + i) * stride + start,
+                        lanes,
+                        (column + i < width).select(depth - start, 0),
+                    )
+                    for i in range(lanes)
+                ]
+                for i, row in enumerate(_transposed(block)):
+                    with code.when(word + i < words):
+                        (panel + (word + i) * panel_stride + column).store(row)
+
+    def pack(self) -> None:
+        """Packs a matrix of `depth` by `width`, stored the other way round if `transposed`."""
+        with Function(self.module, "pack", "ppiiiiii") as code:
+            packed, source, stride, depth, width, transposed, member, members = code.args
+            words = depth.ceil_div(self.precision.per_weight)
+            with self._panels(code, code.index(1), width, member, members) as (start, vectors, _, _):
+                panel = packed + start * words, vectors * self.lanes
+                with code.either(transposed > 0) as (turned, straight):
+                    with turned:
+                        code.call(
+                            "pack_columns",
+                            *panel,
+                            source + start * stride,
+                            stride,
+                            depth,
+                            width - start,
+                            vectors,
+                        )
+                    with straight:
+                        code.call("pack_rows", *panel, source + start, stride, depth, width - start, vectors)
+
+    def multiply(self) -> None:
+        """c = a @ packed. The rows of c have room for whole vectors."""
+        lanes, precision = self.lanes, self.precision
+        with Function(self.module, "multiply", "pipipiiiipii") as code:
+            c, c_stride, a, a_stride, packed, height, width, depth, far, scratch, member, members = code.args
+            if precision.per_word > 1:
+                stride = row_stride(depth, precision)
+                with code.loop(0, height) as row:
+                    precision.narrow_row(code, scratch + row * stride, a + row * a_stride, depth, lanes)
+                a, a_stride = scratch, stride
+            words, tiles = precision.words(depth), height.ceil_div(self.tile_rows)
+            # Scales apply to a whole sum; and one tile has no use for a block that stays near.
+            blocks = code.index(1) if precision.trailer else (tiles > 1).select(words.ceil_div(DEPTH), 1)
+            with self._panels(code, tiles, width, member, members) as panel, code.loop(0, blocks) as block:
+                low, high = words.share(block, blocks)
+                row_floats, count = panel.vectors * lanes, high - low
+                b = packed + panel.start * (words + precision.trailer) + low * row_floats
+                with code.loop(panel.first_tile, panel.end_tile) as tile:
+                    top, bottom = height.share(tile, tiles)
+                    # While this block is in use, each tile fetches a part of the next from a far cache.
+                    part = (tile - panel.first_tile) * LINE
+                    fetches = (far > 0) & (part < row_floats)
+                    ahead = (
+                        fetches.select(b + count * (row_floats + part), b),
+                        fetches.select(code.index(LINE), 0),
+                    )
+                    result = c + top * c_stride + panel.start, c_stride
+                    rows = a + top * a_stride + low, a_stride, 1
+                    code.call(
+                        "tile",
+                        *result,
+                        *rows,
+                        b,
+                        count,
+                        block,
+                        *ahead,
+                        self._size(bottom - top, panel.vectors),
+                    )
+
+    def outer(self) -> None:
+        """c = left.T @ right, or c += that, summed over `depth` rows."""
+        lanes, precision = self.lanes, self.precision
+        with Function(self.module, "outer", "pipipiiiiipii") as code:
+            c, c_stride, left, left_stride, right, right_stride = code.args[:6]
+            height, width, depth, accumulate, scratch, member, members = code.args[6:]
+            words, tiles = precision.words(depth), height.ceil_div(self.tile_rows)
+            if precision.per_word > 1:
+                narrow, stride = scratch + words * (4 * LINE), padded(height) | LINE
+                code.call(
+                    "pack_rows", narrow, stride, left, left_stride, depth, height, height.ceil_div(lanes)
+                )
+                left, left_stride = narrow, stride
+            with self._panels(code, tiles, width, member, members) as (start, vectors, first_tile, end_tile):
+                columns = width - start
+                code.call(
+                    "pack_rows",
+                    scratch,
+                    vectors * lanes,
+                    right + start,
+                    right_stride,
+                    depth,
+                    columns,
+                    vectors,
+                )
+                with code.loop(first_tile, end_tile) as tile:
+                    top, bottom = height.share(tile, tiles)
+                    result = c + top * c_stride + start
+                    with code.loop(0, bottom - top) as row:
+                        for column in range(0, self.tile_vectors * lanes + 1, LINE):
+                            (result + row * c_stride + column).prefetch()
+                    factors = left + top, 1, left_stride, scratch, words
+                    ahead = left + top + 2 * LINE, left_stride
+                    code.call(
+                        "clipped_tile",
+                        result,
+                        c_stride,
+                        *factors,
+                        accumulate,
+                        *ahead,
+                        bottom - top,
+                        vectors,
+                        columns,
+                    )
+
+    def sum_rows(self) -> None:
+        """c = the sum of `depth` rows, or c += that."""
+        lanes = 4 * self.lanes
+        with Function(self.module, "sum_rows", "ppiiiiii") as code:
+            c, rows, stride, width, depth, accumulate, member, members = code.args
+            with self._runs(code, width, lanes, member, members) as (start, count):
+                total = code.variable(code.floats(0, lanes))
+                with code.loop(0, depth) as row:
+                    total.set(total.get() + (rows + row * stride + start).load_first(lanes, count))
+                (c + start).store_first(
+                    total.get() + (c + start).load_first(lanes, count * accumulate), count
+                )
+
+    def add_partials(self) -> None:
+        """c += each of `count` arrays like it, which lie `stride` apart."""
+        with Function(self.module, "add_partials", "ppiiiii") as code:
+            c, partials, stride, width, partial_count, member, members = code.args
+            with self._runs(code, width, self.lanes, member, members) as (start, count):
+                total = code.variable((c + start).load_first(self.lanes, count))
+                with code.loop(0, partial_count) as partial:
+                    total.set(
+                        total.get() + (partials + partial * stride + start).load_first(self.lanes, count)
+                    )
+                (c + start).store_first(total.get(), count)
+
+    @contextlib.contextmanager
+    def _runs(
+        self, code: Function, width: Int, lanes: int, member: Int, members: Int
+    ) -> Iterator[tuple[Int, Int]]:
+        first, end = width.ceil_div(lanes).share(member, members)
+        with code.loop(first * lanes, end * lanes, lanes) as start:
+            yield start, width - start
+
+
+def _transposed(rows: list[Floats]) -> list[Floats]:
+    """Interleaving the two halves of a square block, log2(n) times over, transposes it."""
+    size = len(rows)
+    mixed = [lane + side * size for lane in range(size) for side in (0, 1)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
+        rows = [top.shuffle(half, bottom) for top, bottom in pairs for half in (mixed[:size], mixed[size:])]
+    return rows

@@ -1,0 +1,67 @@
+"""What the built-in cells share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Mask = Tensor | float
+
+
+class Cell(nn.Module):
+    """`forward(x, state, mask=1)` returns the new state; `mask` is the recurrent dropout's, if any."""
+
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+
+    recurrent_weights: tuple[str, ...] = ("weight_hh",)  # what `weight_dropout` masks
+    outputs_only = 0  # leading states that the cell never reads; a layer leaves them out of its own state
+    main_states = 1  # of the others, those that must be given, and that a single zoneout rate applies to
+
+    def __init__(
+        self, input_size: int | None, hidden_size: int, state_widths: tuple[int, ...] | None = None
+    ) -> None:
+        super().__init__()
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self.state_widths = state_widths or (hidden_size,)
+
+    def add_parameters(self, factory: dict[str, Any], **shapes: tuple[int, ...] | bool) -> None:
+        """Registers a parameter of each shape, and None for each `False`."""
+        for name, shape in shapes.items():
+            exists = not isinstance(shape, bool)
+            self.register_parameter(name, nn.Parameter(torch.empty(shape, **factory)) if exists else None)  # type: ignore[arg-type]
+
+    def add_gates(self, factory: dict[str, Any], gates: int, bias: bool) -> None:
+        """The four parameters of torch.nn's cells."""
+        assert self.input_size is not None
+        rows = gates * self.hidden_size
+        matrices = {"weight_ih": (rows, self.input_size), "weight_hh": (rows, self.state_widths[0])}
+        self.add_parameters(factory, **matrices, bias_ih=bias and (rows,), bias_hh=bias and (rows,))
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def set_gate_bias(self, gate: int, value: float | None) -> None:
+        """Makes the biases of gate number `gate` sum to `value`, if one is given."""
+        if value is None:
+            return
+        if self.bias_ih is None:
+            raise ValueError("forget_bias needs bias=True")
+        for bias, share in (self.bias_ih, value), (getattr(self, "bias_hh", None), 0):
+            if bias is not None:
+                nn.init.constant_(bias.detach().view(-1, self.hidden_size)[gate], share)
+
+    def initial_state(self, batch: int) -> Tensor | tuple[Tensor, ...]:
+        like = next(self.parameters())
+        states = tuple(like.new_zeros(batch, width) for width in self.state_widths)
+        return states if len(states) > 1 else states[0]
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}"

@@ -1,0 +1,166 @@
+"""Long short-term memory: PyTorch's, Greff et al.'s (2015) variants, and the scalar LSTM of xLSTM."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm, linear, logsigmoid
+
+from cellwright.cells.base import Cell, Mask
+
+# The blocks of each variant's weights, in PyTorch's order: input, forget, candidate (g), output.
+LSTM_VARIANTS = {
+    "np": "ifgo",  # no peepholes; all the others have them
+    "vanilla": "ifgo",
+    "nig": "fgo",
+    "nfg": "igo",
+    "nog": "ifg",
+    "niaf": "ifgo",  # no tanh on the candidate
+    "noaf": "ifgo",  # no tanh on the cell state
+    "cifg": "igo",  # f = 1 - i
+    "fgr": "ifgo",  # the gates also see the previous gates
+}
+
+
+class LSTMCell(Cell):
+    """The state is (h, c); for `fgr` it is (h, c, the previous i, f and o side by side)."""
+
+    weight_hr: Tensor | None
+    weight_peephole: Tensor | None
+    weight_gates: Tensor | None
+    gain_ih: Tensor | None
+    gain_hh: Tensor | None
+    gain_c: Tensor | None
+    shift_c: Tensor | None
+    recurrent_weights = ("weight_hh", "weight_gates")
+    main_states = 2
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        proj_size: int = 0,
+        variant: str = "np",
+        layer_norm: bool = False,
+        forget_bias: float | None = None,
+        **factory: Any,
+    ) -> None:
+        if variant not in LSTM_VARIANTS:
+            raise ValueError(f"variant must be one of {', '.join(LSTM_VARIANTS)}; got {variant!r}")
+        if not 0 <= proj_size < hidden_size:
+            raise ValueError(
+                f"proj_size must be 0, or positive and smaller than hidden_size; got {proj_size}"
+            )
+        if variant == "nfg" and forget_bias is not None:
+            raise ValueError("the nfg variant has no forget gate for forget_bias")
+        blocks = len(LSTM_VARIANTS[variant])
+        rows, gates = blocks * hidden_size, (blocks - 1) * hidden_size
+        super().__init__(
+            input_size, hidden_size, (proj_size or hidden_size, hidden_size, *[gates] * (variant == "fgr"))
+        )
+        self.variant, self.forget_bias = variant, forget_bias
+        self.add_gates(factory, blocks, bias)
+        self.add_parameters(
+            factory,
+            weight_hr=proj_size > 0 and (proj_size, hidden_size),
+            weight_peephole=variant != "np" and (gates,),
+            weight_gates=variant == "fgr" and (gates, gates),
+            gain_ih=layer_norm and (rows,),
+            gain_hh=layer_norm and (rows,),
+            gain_c=layer_norm and (hidden_size,),
+            shift_c=layer_norm and (hidden_size,),
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for parameter, value in (self.gain_ih, 1), (self.gain_hh, 1), (self.gain_c, 1), (self.shift_c, 0):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
+        if self.variant == "cifg":
+            self.set_gate_bias(0, self.forget_bias and -self.forget_bias)
+        else:
+            self.set_gate_bias(LSTM_VARIANTS[self.variant].find("f"), self.forget_bias)
+
+    def forward(self, x: Tensor, state: tuple[Tensor, ...], mask: Mask = 1) -> tuple[Tensor, ...]:
+        h, c, *previous_gates = state
+        blocks = LSTM_VARIANTS[self.variant]
+        total = _affine(x, self.weight_ih, self.gain_ih, self.bias_ih) + _affine(
+            h * mask, self.weight_hh, self.gain_hh, self.bias_hh
+        )
+        a = _by_name(blocks, total)
+        peephole = _by_name(blocks.replace("g", ""), self.weight_peephole)
+        feedback = _by_name(
+            "ifo", None if self.weight_gates is None else linear(previous_gates[0], self.weight_gates)
+        )
+
+        def gate(name: str, c: Tensor) -> Any:
+            if name not in blocks:
+                return 1
+            return torch.sigmoid(a[name] + (peephole[name] * c if peephole else 0) + feedback.get(name, 0))
+
+        i = gate("i", c)
+        f = 1 - i if self.variant == "cifg" else gate("f", c)
+        c = f * c + i * (a["g"] if self.variant == "niaf" else torch.tanh(a["g"]))
+        o = gate("o", c)
+        shown = c if self.gain_c is None else layer_norm(c, c.shape[-1:], self.gain_c, self.shift_c)
+        h = o * (shown if self.variant == "noaf" else torch.tanh(shown))
+        h = h if self.weight_hr is None else linear(h, self.weight_hr)
+        return (h, c, torch.cat([i, f, o], -1)) if feedback else (h, c)
+
+
+def _affine(x: Tensor, weight: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor:
+    """With a gain, the product is normalised over all gates before the bias is added."""
+    return linear(x, weight, bias) if gain is None else layer_norm(linear(x, weight), gain.shape, gain, bias)
+
+
+def _by_name(names: str, blocks: Tensor | None) -> dict[str, Tensor]:
+    return {} if blocks is None else dict(zip(names, blocks.chunk(len(names), -1), strict=True))
+
+
+class SLSTMCell(Cell):
+    """Beck et al. (2024). The state is (h, c, n, m): n normalises c, and m is the log of their common scale.
+
+    The recurrent matrix is block-diagonal: `weight_hh[head]` maps that head's units to its four gates.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        heads: int = 1,
+        forget_bias: float | None = None,
+        **factory: Any,
+    ) -> None:
+        if heads < 1 or hidden_size % heads:
+            raise ValueError(f"heads must divide hidden_size {hidden_size}; got {heads}")
+        super().__init__(input_size, hidden_size, (hidden_size,) * 4)
+        self.heads, self.forget_bias = heads, forget_bias
+        size, rows = hidden_size // heads, 4 * hidden_size
+        self.add_parameters(
+            factory, weight_ih=(rows, input_size), weight_hh=(heads, 4 * size, size), bias_ih=bias and (rows,)
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.set_gate_bias(1, self.forget_bias)
+
+    def forward(self, x: Tensor, state: tuple[Tensor, ...], mask: Mask = 1) -> tuple[Tensor, ...]:
+        h, c, n, m = state
+        by_head = [
+            linear(part, w).chunk(4, -1)
+            for part, w in zip((h * mask).chunk(self.heads, -1), self.weight_hh, strict=True)
+        ]
+        recurrent = torch.cat([gates[k] for k in range(4) for gates in by_head], -1)
+        log_i, a_f, a_z, a_o = (linear(x, self.weight_ih, self.bias_ih) + recurrent).chunk(4, -1)
+        log_f = m + logsigmoid(a_f)
+        m = torch.where(n == 0, log_i, torch.maximum(log_i, log_f))
+        # The clamp acts only on an empty memory, where an overflow would turn 0 * f into NaN.
+        i, f = torch.exp(log_i - m), torch.exp((log_f - m).clamp(max=0))
+        c, n = f * c + i * torch.tanh(a_z), f * n + i
+        return torch.sigmoid(a_o) * c / n, c, n, m

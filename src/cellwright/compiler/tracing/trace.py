@@ -1,0 +1,138 @@
+"""Traces a cell by running a copy of it on stand-ins."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import linecache
+import math
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from cellwright.compiler import graph
+from cellwright.compiler.step import Step, parse
+from cellwright.compiler.tracing.fingerprint import fingerprint
+from cellwright.compiler.tracing.prelude import Prelude, Slot, Tape
+from cellwright.compiler.tracing.products import arrange_products
+from cellwright.compiler.tracing.recorder import EscapeGuard, Noise, Recorder
+from cellwright.compiler.tracing.untraceable import Untraceable
+
+InputKind = tuple[tuple[int, ...], torch.dtype]  # the shape after the batch axis; float32 or bool
+StepFunction = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The step's inputs are the cell's, then the resets if any, then the noise. Its operands are the prelude's."""
+
+    step: Step
+    prelude: Prelude
+    noise: tuple[Noise, ...]
+
+
+def trace(
+    cell: object,
+    call: StepFunction,
+    inputs: Sequence[InputKind],
+    state_widths: Sequence[int],
+    *,
+    resets: bool,
+    shown: int,
+) -> Trace:
+    """Traces `call(cell, inputs, states)`. The prelude numbers the cell's tensors as `fingerprint` does."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunctionSubclass(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
+        tensors = fingerprint(cell)[1]
+        sizes = [
+            *(n for shape, _ in inputs for n in shape),
+            *state_widths,
+            *(n for t in tensors for n in map(int, t.shape)),
+        ]
+        # Two batch sizes give the same graph unless the cell computes with the batch size.
+        first, second = (
+            _trace_once(cell, tensors, call, inputs, state_widths, resets, shown, batch)
+            for batch in itertools.islice(_unmistakable_batches(sizes), 2)
+        )
+    if first.step is not second.step or repr(first.prelude) != repr(second.prelude):
+        raise Untraceable("its arithmetic depends on the batch size")
+    return first
+
+
+def _unmistakable_batches(sizes: Sequence[int]) -> Iterator[int]:
+    """Primes that are no factor of any size in the cell, nor next to one."""
+    for batch in itertools.count(11):
+        if all(batch % divisor for divisor in range(2, batch)) and all(
+            size % batch and abs(size - batch) > 1 for size in sizes if size
+        ):
+            yield batch
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta:
+        return tensor.detach().to("cpu", dtype)
+    blank = torch.zeros(tuple(map(int, tensor.shape)), dtype=dtype)
+    return blank.normal_(generator=torch.Generator()) if blank.is_floating_point() else blank
+
+
+def _trace_once(
+    cell: object,
+    tensors: Sequence[Tensor],
+    call: StepFunction,
+    inputs: Sequence[InputKind],
+    state_widths: Sequence[int],
+    resets: bool,
+    shown: int,
+    batch: int,
+) -> Trace:
+    tape, replacements = Tape(), {}
+    input_widths = [math.prod(shape) for shape, _ in inputs] + [1] * resets
+    states = [graph.leaf("state", index, width) for index, width in enumerate(state_widths)]
+    if resets:
+        states = [graph.where(graph.leaf("input", len(inputs), 1), 0, state) for state in states]
+    try:
+        for index, tensor in enumerate(tensors):
+            replacements[id(tensor)] = _stand_in(tensor)
+            tape.bind(replacements[id(tensor)], Slot(index))
+            if type(tensor) in (Tensor, torch.nn.Parameter):
+                tape.bind(tensor, Slot(index))  # a closure or a global still leads to the original
+        recorder = Recorder(tape, batch, len(input_widths))
+        x = [
+            recorder.introduce(graph.leaf("input", i, input_widths[i]), *kind)
+            for i, kind in enumerate(inputs)
+        ]
+        previous = [recorder.introduce(state, [state.width], torch.float32) for state in states]
+        twin = copy.deepcopy(cell, replacements)
+        before = fingerprint(twin)
+        with EscapeGuard(), recorder:
+            results = call(twin, x, previous)
+        after = fingerprint(twin)
+        if before[0] != after[0] or any(a is not b for a, b in zip(before[1], after[1], strict=True)):
+            raise Untraceable("it changes its own attributes or a global in the step")
+        updates = [recorder.labels.read(recorder.labels_of(result)) for result in results]
+        arranged, operands, shapes = arrange_products(updates, recorder.operands, tape)
+    except Exception as error:
+        problem = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
+        raise Untraceable(problem + _users_line(error)) from error
+    step = Step((*input_widths, *(noise.width for noise in recorder.noise)), shapes, arranged, shown)
+    return Trace(parse(step.text), tape.finish(operands), tuple(recorder.noise))
+
+
+def _users_line(error: Exception) -> str:
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "cellwright", "copy"):
+            file = frame.f_code.co_filename
+            return f" ({file}, line {number}: {linecache.getline(file, number).strip()})"
+    return ""

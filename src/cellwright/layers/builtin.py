@@ -1,0 +1,88 @@
+"""Layers of built-in cells, with their parameters named as torch.nn names them."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cellwright.cells import Cell
+from cellwright.layers.stack import Stack
+from cellwright.scanning.job import with_weights
+
+
+class BuiltIn(Stack):
+    """The layer owns `weight_ih_l0` and so on, so that state dicts, hooks and parametrizations find them.
+
+    Its cells are kept only for their equations: their parameters are empty, and are supplied at each call.
+    """
+
+    bias: bool
+    proj_size = 0
+
+    def _build(
+        self, make_cell: Callable[..., Cell], device: Any, dtype: torch.dtype | None, **options: Any
+    ) -> None:
+        """`options` go to each cell, and become attributes of the layer."""
+        equations, self._names, self._options = [], [], tuple(options)
+        self.__dict__.update(options)
+        for index in range(self.num_layers * self.directions):
+            layer, reverse = divmod(index, self.directions)
+            sizes = self.output_size if layer else self.input_size, self.hidden_size
+            cell = make_cell(*sizes, **options, **self._options_of(layer), device=device, dtype=dtype)
+            self.state_widths = cell.state_widths
+            self._names.append(
+                {name: f"{name}_l{layer}{'_reverse' * reverse}" for name, _ in cell.named_parameters()}
+            )
+            for name, full_name in self._names[-1].items():
+                parameter = getattr(cell, name)
+                self.register_parameter(full_name, parameter)
+                setattr(cell, name, nn.Parameter(torch.empty(parameter.shape, device="meta")))
+            equations.append(cell)
+        self._equations: tuple[Any, ...] = tuple(equations)
+        self._container = tuple if len(self.state_widths) > 1 else None
+        self._outputs_only, self._main_states = cell.outputs_only, cell.main_states
+        self._zoneout_rates()
+        if not cell.recurrent_weights and (self.recurrent_dropout or self.weight_dropout):
+            message = f"{type(self).__name__} has no recurrent weights: recurrent_dropout and weight_dropout do nothing"
+            warnings.warn(message, stacklevel=3)
+
+    def _options_of(self, layer: int) -> dict[str, Any]:
+        return {}
+
+    def weights(self, index: int) -> dict[str, Tensor]:
+        """A cell's weights, by the cell's names for them."""
+        return {name: getattr(self, full_name) for name, full_name in self._names[index].items()}
+
+    def cell(self, index: int) -> Any:
+        """Cell number `index` as a module that shares this layer's parameters, for use with `cw.scan`."""
+        return with_weights(self._equations[index], self.weights(index))
+
+    def _cell(self, index: int) -> tuple[Any, dict[str, Tensor]]:
+        cell, weights = self._equations[index], self.weights(index)
+        if self.training and self.weight_dropout:
+            for name in cell.recurrent_weights:
+                if name in weights:
+                    weights[name] = functional.dropout(weights[name], self.weight_dropout)
+        return cell, weights
+
+    def reset_parameters(self) -> None:
+        for index in range(len(self._equations)):
+            self.cell(index).reset_parameters()
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: code written for torch.nn's layers calls it."""
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [list(self.weights(index).values()) for index in range(len(self._equations))]
+
+    def extra_repr(self) -> str:
+        defaults = inspect.signature(type(self._equations[0])).parameters
+        changed = [name for name in self._options if getattr(self, name) != defaults[name].default]
+        return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])

@@ -1,0 +1,250 @@
+"""A compiled step as a differentiable PyTorch operation.
+
+`cellwright::scan` is what torch.compile and torch.export see. Eager calls reach the same functions
+through an autograd.Function, which spares them the dispatcher's tens of microseconds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cellwright.backends import reference
+from cellwright.compiler.interpret import interpret
+from cellwright.compiler.step import Step, parse
+from cellwright.scanning.checks import checked_lengths
+from cellwright.scanning.programs import derive, load_backend, program, verify
+
+
+class Call(NamedTuple):
+    """The operator's arguments that are not tensors. Its tensors are the inputs, states and operands."""
+
+    step: str
+    reverse: bool
+    backend: str
+    precision: str
+    wanted: Sequence[bool]  # for each tensor, whether its gradient is prepared for; empty for inference
+
+    def split(self, items: Sequence) -> tuple[Step, Any, Any, Any]:
+        step = parse(self.step)
+        inputs, states = len(step.input_widths), len(step.updates)
+        return step, items[:inputs], items[inputs : inputs + states], items[inputs + states :]
+
+    def derived(self) -> tuple[bool, ...] | None:
+        """The states' gradients are always computed."""
+        _, inputs, _, operands = self.split(self.wanted)
+        return (*inputs, *operands) if self.wanted else None
+
+
+def run_step(
+    step: Step, tensors: list[Tensor], lengths: Tensor | None, reverse: bool, backend: str, precision: str
+) -> list[Tensor]:
+    """The outputs, then the final states."""
+    wanted = [tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
+    call = Call(step.text, reverse, backend, precision, wanted if any(wanted) else [])
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_watched(tensors):
+        return torch.ops.cellwright.scan(tensors, lengths, *call)[:-1]
+    if call.wanted:
+        return list(_EagerScan.apply(call, lengths, *tensors))
+    return _forward(call, tensors, lengths)[0]
+
+
+def _is_watched(tensors: Sequence[Tensor]) -> bool:
+    return bool(torch._C._len_torch_dispatch_stack()) or type(tensors[0]).__module__.startswith(
+        "torch._subclasses"
+    )
+
+
+def _forward(
+    call: Call, tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor | None = None
+) -> tuple[list[Tensor], Any]:
+    step, *groups = call.split(tensors)
+    verify(step, *groups)
+    kernels = program(step, call.backend, call.precision, tensors[0].device, call.derived())
+    if call.wanted:
+        return kernels.forward(*groups, lengths, call.reverse, saved)
+    return kernels.run(*groups, lengths, call.reverse), saved
+
+
+def _backward(
+    call: Call, tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor, gradients: Sequence[Tensor]
+) -> list[Any]:
+    """A gradient for each tensor; None where none flows."""
+    step, inputs, _, operands = call.split(tensors)
+    verify(step, inputs, gradients[step.shown :], operands)
+    derived = call.derived()
+    kernels = program(step, call.backend, call.precision, tensors[0].device, derived)
+    results, of_operands = kernels.backward(
+        [*inputs, *gradients[: step.shown]],
+        gradients[step.shown :],
+        operands,
+        lengths,
+        call.reverse,
+        saved.contiguous(),
+    )
+    sources = derive(step, derived)[1].output_sources
+    of_inputs = dict(zip(sources, results, strict=False))
+    return [
+        *map(of_inputs.get, range(len(inputs))),
+        *results[len(sources) :],
+        *map(of_operands.get, range(len(operands))),
+    ]
+
+
+def _result_shapes(step: Step, like: Tensor) -> list[tuple[int, ...]]:
+    steps, batch, _ = like.shape
+    return [(steps, batch, w) for w in step.state_widths[: step.shown]] + [
+        (batch, w) for w in step.state_widths
+    ]
+
+
+def _filled(call: Call, like: Tensor, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    """An unused result has no gradient; one row of zeros stands in for all of it."""
+    shapes = _result_shapes(parse(call.step), like)
+    return [
+        like.new_zeros(shape[-1]).expand(shape) if g is None else g
+        for g, shape in zip(gradients, shapes, strict=True)
+    ]
+
+
+def _needs_a_graph(gradients: Sequence[Tensor]) -> bool:
+    """Second derivatives and batched gradients."""
+    functorch = torch._C._functorch
+    return torch.is_grad_enabled() or any(
+        functorch.is_functorch_wrapped_tensor(g) or functorch.is_legacy_batchedtensor(g) for g in gradients
+    )
+
+
+def _backward_with_graph(
+    call: Call, tensors: Sequence[Tensor], lengths: Tensor | None, gradients: Sequence[Tensor]
+) -> list[Any]:
+    """Runs the traced step again as a loop of PyTorch operations, and differentiates that."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        # Aliases keep a tensor that is passed twice, or made from another of them, from being counted twice.
+        aliases = [tensor.view_as(tensor) for tensor in tensors]
+        step, inputs, states, operands = call.split(aliases)
+        results = reference.loop(
+            lambda x, previous: interpret(step, x, previous, operands),
+            inputs,
+            states,
+            lengths,
+            None,
+            call.reverse,
+            step.shown,
+        )
+        pairs = [(result, g) for result, g in zip(results, gradients, strict=True) if result.requires_grad]
+        wanted = [alias for alias in aliases if alias.requires_grad]
+        if not pairs:
+            return [None] * len(tensors)
+        outputs, seeds = zip(*pairs, strict=True)
+        found = iter(
+            torch.autograd.grad(outputs, wanted, seeds, create_graph=create_graph, allow_unused=True)
+        )
+    return [next(found) if alias.requires_grad else None for alias in aliases]
+
+
+class _EagerScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, lengths: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, saved = _forward(call, tensors, lengths)
+        ctx.call, ctx.lengths = call, lengths
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(saved, *tensors)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, *tensors = ctx.saved_tensors
+        gradients = _filled(ctx.call, tensors[0], given)
+        if _needs_a_graph(gradients):
+            return None, None, *_backward_with_graph(ctx.call, tensors, ctx.lengths, gradients)
+        return None, None, *_backward(ctx.call, tensors, ctx.lengths, saved, gradients)
+
+
+_OPTIONS = "str step, bool reverse, str backend, str precision, bool[] wanted"
+_library = torch.library.Library("cellwright", "DEF")
+_library.define(f"scan(Tensor[] tensors, Tensor? lengths, {_OPTIONS}) -> Tensor[]")
+_library.define(
+    f"scan_backward(Tensor[] tensors, Tensor? lengths, Tensor saved, Tensor[] gradients, {_OPTIONS}) -> Tensor[]"
+)
+
+
+def _blank_saved(call: Call, like: Tensor) -> Tensor:
+    """Of a size that follows from shapes alone, and without stray bits: the operator must be reproducible."""
+    if not call.wanted:
+        return like.new_zeros(0)
+    widths = derive(parse(call.step), call.derived())[0].saved_widths
+    return like.new_zeros(
+        load_backend(call.backend).Training.saved_floats(widths, like.shape[0] * like.shape[1])
+    )
+
+
+def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
+    call, (steps, batch) = Call(*options), tensors[0].shape[:2]
+    results, saved = _forward(
+        call, tensors, checked_lengths(lengths, steps, batch, always=True), _blank_saved(call, tensors[0])
+    )
+    return [*results, saved]
+
+
+def _fake_scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
+    call, like = Call(*options), tensors[0]
+    return [*map(like.new_empty, _result_shapes(parse(call.step), like)), _blank_saved(call, like)]
+
+
+def _scan_backward(
+    tensors: list[Tensor], lengths: Tensor | None, saved: Tensor, gradients: list[Tensor], *options: Any
+) -> list[Tensor]:
+    call, like = Call(*options), tensors[0]
+    given = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*gradients, saved)]
+    shapes = [*_result_shapes(parse(call.step), like), (max(saved.numel(), 1),)]
+    if given != [(shape, torch.float32, like.device) for shape in shapes]:
+        raise ValueError("gradients and saved must match the results of cellwright::scan")
+    found = _backward(call, tensors, checked_lengths(lengths, *like.shape[:2], always=True), saved, gradients)
+    wanted = (
+        pair
+        for pair, is_wanted in zip(zip(found, tensors, strict=True), call.wanted, strict=True)
+        if is_wanted
+    )
+    return [tensor.new_zeros(tensor.shape) if g is None else g.contiguous() for g, tensor in wanted]
+
+
+def _fake_scan_backward(
+    tensors: list[Tensor], lengths: Any, saved: Tensor, gradients: list[Tensor], *options: Any
+) -> list[Tensor]:
+    return [
+        t.new_empty(t.shape) for t, is_wanted in zip(tensors, Call(*options).wanted, strict=True) if is_wanted
+    ]
+
+
+def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
+    tensors, lengths, *options = inputs
+    ctx.call = Call(*options)
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[-1])
+    ctx.save_for_backward(lengths, output[-1], *tensors)
+
+
+def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple:
+    lengths, saved, *tensors = ctx.saved_tensors
+    call, wanted = ctx.call, list(ctx.needs_input_grad[0])
+    gradients, no_gradients = _filled(call, tensors[0], given[:-1]), [None] * len(call)
+    no_gradients += [None if call.wanted else []]
+    if _needs_a_graph(gradients):
+        return _backward_with_graph(call, tensors, lengths, gradients), *no_gradients
+    if wanted != list(call.wanted):  # an exported program that is trained otherwise than it was traced
+        call = call._replace(wanted=wanted)
+        saved = torch.ops.cellwright.scan(tensors, lengths, *call)[-1]
+    found = iter(torch.ops.cellwright.scan_backward(tensors, lengths, saved, gradients, *call))
+    return [next(found) if is_wanted else None for is_wanted in wanted], *no_gradients
+
+
+_library.impl("scan", _scan, "CompositeExplicitAutograd")
+_library.impl("scan_backward", _scan_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("cellwright::scan", _fake_scan, lib=_library)
+torch.library.register_fake("cellwright::scan_backward", _fake_scan_backward, lib=_library)
+torch.library.register_autograd("cellwright::scan", _differentiate, setup_context=_save, lib=_library)

@@ -1,0 +1,65 @@
+"""Finds the trace for a job, tracing only when something that it bakes in has changed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cellwright.compiler.tracing import Trace, Untraceable, fingerprint, trace
+
+_MAX_TRACES = 512
+
+
+class Signature(NamedTuple):
+    """All that a trace depends on besides the cell."""
+
+    call: Any
+    options: tuple
+    inputs: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+    state_widths: tuple[int, ...]
+    resets: bool
+    shown: int
+
+
+class Found(NamedTuple):
+    trace: Trace
+    names: dict[int, str]  # of the cell's tensors that have a dotted name
+
+
+_found: dict[Hashable, Found | str] = {}
+_tracing = threading.RLock()
+
+
+def find(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
+    """The trace, and the cell's tensors in the order that it numbers them. Raises `Untraceable`."""
+    key, tensors = fingerprint(cell)
+    found = _found.get((key, signature))
+    if found is None:
+        with _tracing:
+            found = _found[key, signature] = _trace(cell, signature, tensors)
+            if len(_found) > _MAX_TRACES:
+                del _found[next(iter(_found))]
+    if isinstance(found, str):
+        raise Untraceable(found)
+    return found, tensors
+
+
+def _trace(cell: Any, signature: Signature, tensors: list[Tensor]) -> Found | str:
+    call, options, inputs, state_widths, resets, shown = signature
+    try:
+        traced = trace(
+            cell, lambda *args: call(*args, *options), inputs, state_widths, resets=resets, shown=shown
+        )
+    except Untraceable as error:
+        return str(error)
+    names = {}
+    for prefix, module in cell.named_modules() if isinstance(cell, nn.Module) else ():
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            names.setdefault(id(value), f"{prefix}.{name}" if prefix else name)
+    return Found(
+        traced, {index: names[id(tensor)] for index, tensor in enumerate(tensors) if id(tensor) in names}
+    )
