@@ -1,7 +1,84 @@
+"""Inference-only snapshots of layers, for serving and streaming."""
+
+from __future__ import annotations
+
 import copy
+from typing import Any
 
-FrozenLayer = None
+import torch
+from torch import Tensor, nn
+
+from cellwright.layers.forms import Batch
+from cellwright.layers.stack import Stack
+from cellwright.scanning.frozen import FrozenCell, is_plain_call
+from cellwright.scanning.job import pack
+from cellwright.scanning.programs import load_backend
+
+PRECISIONS = ("float32", "bfloat16", "int8")
 
 
-def freeze(layer, precision="float32"):
-    return copy.deepcopy(layer).eval().requires_grad_(False)
+def freeze(layer: Stack, precision: str = "float32") -> FrozenLayer:
+    """A snapshot of `layer` in eval mode, called like it, with its weights packed once. No gradient flows.
+
+    `precision` is that of the matrix products: float32, bfloat16 or int8. Inputs, states and gates stay
+    as they are. A processor without instructions for a narrow precision uses float32.
+    """
+    if not isinstance(layer, Stack):
+        raise TypeError(f"freeze takes a cellwright layer, not {type(layer).__name__}; see cw.convert")
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}; got {precision!r}")
+    return FrozenLayer(copy.deepcopy(layer).eval().requires_grad_(False), precision)
+
+
+class FrozenLayer(nn.Module):
+    """What `freeze` returns. It has no parameters to change; `precision` is the one really in use."""
+
+    def __init__(self, snapshot: Stack, precision: str) -> None:
+        super().__init__()
+        cells = [FrozenCell(precision) for _ in range(snapshot.num_layers * snapshot.directions)]
+        layer = object.__new__(type(snapshot))
+        vars(layer).update(vars(snapshot), _run=lambda index, job: cells[index].run(job))
+        self._layers = snapshot, layer  # in a tuple, out of reach of `to` and `load_state_dict`
+        self._asked = precision
+
+        like = next(snapshot.parameters(), torch.zeros(()))
+        jobs = []
+        for index in range(len(cells)):
+            x = like.new_zeros(1, 1, layer.input_size if index < layer.directions else layer.output_size)
+            jobs.append(layer.job(index, x, Batch(x, None, None), []))
+        with torch.autocast(like.device.type, enabled=False), torch.random.fork_rng(devices=[]):
+            packed = [found for cell, job in zip(cells, jobs, strict=True) if (found := cell.packed(job))]
+        self.precision: str = packed[0][1].precision if packed else str(like.dtype).removeprefix("torch.")
+
+        simple = like.dtype == torch.float32 and not (layer.bidirectional or layer._outputs_only)
+        hooked = layer._forward_hooks or layer._forward_pre_hooks or type(layer).forward is not Stack.forward
+        self._chain = None
+        if (
+            simple
+            and not hooked
+            and len(packed) == len(cells)
+            and not any(trace.noise for trace, _ in packed)
+        ):
+            starts = [torch.stack(states) for states in zip(*(job.states for job in jobs), strict=True)]
+            chain = load_backend("cpu").Chain([frozen for _, frozen in packed])
+            self._chain = chain, layer._container, layer.batch_first, not any(map(torch.any, starts))
+
+    def forward(
+        self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
+    ) -> tuple[Any, Any]:
+        # A streaming step takes a few microseconds, so its plain form has a short way of its own.
+        if self._chain and lengths is None and resets is None and type(input) is Tensor and is_plain_call():
+            chain, container, batch_first, starts_at_zero = self._chain
+            if type(hx) is (container or Tensor) or (hx is None and starts_at_zero):
+                x = input.transpose(0, 1) if batch_first and input.dim() == 3 else input
+                if results := chain.run(x, (hx,) if type(hx) is Tensor else hx):
+                    y, finals = results
+                    return y.transpose(0, 1) if batch_first else y, pack(container, finals)
+        with torch.no_grad():
+            return self._layers[1](input, hx, lengths=lengths, resets=resets)
+
+    def __reduce__(self) -> tuple:
+        return FrozenLayer, (self._layers[0], self._asked)
+
+    def extra_repr(self) -> str:
+        return f"{self._layers[0]}, precision={self.precision!r}"

@@ -1,5 +1,6 @@
 """Whole-sequence kernels for the CPU, built with LLVM."""
 
-from cellwright.backends.cpu.programs import Frozen, Inference, Training, listing, variant
+from cellwright.backends.cpu.frozen import Chain, Frozen
+from cellwright.backends.cpu.programs import Inference, Training, listing, variant
 
-__all__ = ["Frozen", "Inference", "Training", "listing", "variant"]
+__all__ = ["Chain", "Frozen", "Inference", "Training", "listing", "variant"]

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from cellwright.backends.cpu import jit, memory, products, threads
 from cellwright.backends.cpu.division import Division, Work, chunk_steps
-from cellwright.backends.cpu.layout import Layout
+from cellwright.backends.cpu.layout import Header, Layout
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.skeleton import emit_kernel
 from cellwright.backends.cpu.target import Target
 from cellwright.compiler.plan import Plan
+
+_SCRATCH, _PACKED, _ORDER, _LENGTHS = map(Header._fields.index, ("scratch", "packed", "order", "lengths"))
 
 
 class Shape(NamedTuple):
@@ -26,7 +28,7 @@ class Shape(NamedTuple):
     threads: int
     scratch_floats: int
     order: array
-    barriers: bytes
+    barriers: array
 
 
 class Kernel:
@@ -57,42 +59,49 @@ class Kernel:
             + (division.groups - 1) * layout.partials.stride
         )
         words = (steps, batch, *division, slots, chunk, group_floats, thread_floats)
-        barriers = bytes(8 * threads.BARRIER_WORDS * (division.groups + 2))
+        barriers = array("q", [0]) * (threads.BARRIER_WORDS * (division.groups + 2))
         return Shape(words, division.teams, count, floats, array("q", range(batch)), barriers)
 
-    def __call__(
+    def arguments(
         self,
         tensors: Sequence[Tensor],
         shape: Shape,
-        lengths: Tensor | None,
         reverse: bool,
         saved: int = 0,
         packed: Tensor | None = None,
         packs: bool = True,
-    ) -> None:
-        """`tensors` are in the layout's order, float32, of the plan's widths, and dense along their last axis."""
-        packed_floats = self.layout.packed_floats if packed is None else 0
-        scratch = memory.scratch(shape.scratch_floats + packed_floats)
-        start = scratch.data_ptr()
-        order, lengths_address = shape.order, 0
-        if lengths is not None:
-            teams, length_of = shape.teams, lengths.tolist().__getitem__
-            longest_first = sorted(shape.order, key=length_of, reverse=True)
-            order = array("q", [sequence for team in range(teams) for sequence in longest_first[team::teams]])
-            sorted_lengths = array("q", map(length_of, order))
-            lengths_address = sorted_lengths.buffer_info()[0]
+    ) -> array:
+        """`tensors` are in the layout's order, float32, of the plan's widths, and dense along the last axis.
+
+        Without `packed`, the weights are packed into the scratch.
+        """
+        own_packed = 0 if packed is None else packed.data_ptr()
         words = [
             self.address,
             0,
-            start + 4 * packed_floats,
-            start if packed is None else packed.data_ptr(),
+            own_packed,
             saved,
+            shape.order.buffer_info()[0],
+            0,
+            packs,
+            reverse,
+            *shape.words,
         ]
-        words += order.buffer_info()[0], lengths_address, packs, reverse, *shape.words
         for tensor in tensors:
             words += (tensor.data_ptr(), *tensor.stride(), 0, 0)[:3]
-        arguments = array("q", words)
-        arguments.frombytes(shape.barriers)
-        address = arguments.buffer_info()[0]
-        arguments[1] = address + 8 * (len(words) + threads.BARRIER_WORDS)
-        threads.launch(self.entry, address, shape.threads, self.target)
+        return array("q", words) + shape.barriers
+
+    def launch(self, arguments: array, shape: Shape, lengths: Tensor | None = None) -> None:
+        packed_floats = 0 if arguments[_PACKED] else self.layout.packed_floats
+        scratch = memory.scratch(packed_floats + shape.scratch_floats)
+        start = scratch.data_ptr()
+        arguments[_SCRATCH] = start + 4 * packed_floats
+        if packed_floats:
+            arguments[_PACKED] = start
+        if lengths is not None:
+            length_of, teams = lengths.tolist().__getitem__, shape.teams
+            longest_first = sorted(shape.order, key=length_of, reverse=True)
+            order = array("q", [sequence for team in range(teams) for sequence in longest_first[team::teams]])
+            sorted_lengths = array("q", map(length_of, order))
+            arguments[_ORDER], arguments[_LENGTHS] = order.buffer_info()[0], sorted_lengths.buffer_info()[0]
+        threads.launch(self.entry, arguments.buffer_info()[0], shape.threads, self.target)

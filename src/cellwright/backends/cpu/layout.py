@@ -13,14 +13,14 @@ from cellwright.compiler.plan import Plan, Product
 
 
 class Header(NamedTuple):
-    """The first 64-bit words of a kernel's arguments. An address and two strides follow for each tensor.
+    """The first 64-bit words of a kernel's arguments. An address and two strides follow for each tensor,
+    and then the barriers' counters.
 
     The batch is dealt to `teams`, which never wait for each other. Threads form `groups` of `members`;
     a group takes one team after another, and its members share each product and each sweep.
     """
 
     entry: Any
-    barriers: Any
     scratch: Any
     packed: Any
     saved: Any
@@ -85,7 +85,8 @@ class Layout:
         }
         states = len(self.state_widths)
         counts = len(recurrence.input_widths), len(recurrence.outputs), states, states, len(self.shapes)
-        self.first_tensor = dict(zip(TENSOR_KINDS, accumulate(counts, initial=0), strict=True))
+        starts = accumulate((*counts, len(self.gradients)), initial=0)
+        self.first_tensor = dict(zip((*TENSOR_KINDS, "end"), starts, strict=True))
 
     def sizes(self, product: Product) -> Sequence[int]:
         """The summed and the result's width."""

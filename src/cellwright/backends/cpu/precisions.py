@@ -14,6 +14,7 @@ from llvmlite import ir
 
 from cellwright.backends.cpu.arithmetic import maximum
 from cellwright.backends.cpu.builder import I32, Floats, Function, Int, Pointer
+from cellwright.backends.cpu.target import Target
 
 
 class Precision:
@@ -130,4 +131,9 @@ class Int8(Precision):
         return exact.to_floats() * column_trailer.load(sums.lanes) * row_trailer.load(1).splat(sums.lanes)
 
 
-PRECISIONS = {precision.name: precision for precision in (Precision(), Bfloat16(), Int8())}
+_PRECISIONS = {precision.name: precision for precision in (Precision(), Bfloat16(), Int8())}
+
+
+def available_precision(name: str, target: Target) -> Precision:
+    """Without instructions for a narrow precision, float32 is both the fastest and the most exact."""
+    return _PRECISIONS[name if name in target.precisions else "float32"]

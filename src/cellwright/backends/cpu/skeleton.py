@@ -98,12 +98,14 @@ class _Skeleton:
         return _Tensor(arguments.pointer_at(word), arguments.index_at(word + 1), arguments.index_at(word + 2))
 
     def _wait_for_all(self) -> None:
-        self.code.call("barrier", self.header.barriers, self.threads)
+        self.code.call("barrier", self._counter(0), self.threads)
 
     def _wait(self, members: Int) -> None:
         """For the members of this group."""
-        counter = self.header.barriers + (self.group + 1) * (2 * BARRIER_WORDS)
-        self.code.call("barrier", counter, members)
+        self.code.call("barrier", self._counter(self.group + 1), members)
+
+    def _counter(self, number: Int | int) -> Pointer:
+        return self.arguments + 2 * (self.layout.word("end", 0) + (number + 1) * BARRIER_WORDS)
 
     def _pack(self) -> None:
         precision = self.layout.precision
@@ -144,6 +146,9 @@ class _Skeleton:
         with code.when(ragged):
             steps.set(self.lengths.index_at(0))
 
+        if self.plan.recurrence.outputs:
+            with code.when(ragged):
+                self._clear_padding()
         self._copy_states("initial")
         # Even a team of empty sequences runs one chunk, which sets its group's gradients to zero.
         with self._in_direction(code.index(0), steps.get().ceil_div(header.chunk_steps).at_least(1)) as chunk:
@@ -167,6 +172,16 @@ class _Skeleton:
     def _in_direction(self, start: Int, end: Int) -> Iterator[Int]:
         with self.code.loop(start, end) as index:
             yield (self.header.reverse > 0).select(start + end - 1 - index, index)
+
+    def _clear_padding(self) -> None:
+        code, header = self.code, self.header
+        with code.loop(self.member, self.count, header.members) as slot:
+            sequence = self.order.index_at(slot)
+            with code.loop(self.lengths.index_at(slot), header.steps) as step:
+                for index, output in enumerate(self.plan.recurrence.outputs):
+                    start, step_stride, sequence_stride = self._tensor("output", index)
+                    row = start + (step * step_stride + sequence * sequence_stride)
+                    code.call("llvm.memset.p0.i64", row, ir.IntType(8)(0), 4 * output.width, ir.IntType(1)(0))
 
     def _copy_states(self, kind: str) -> None:
         """Each slot is copied by the member that updates it."""
