@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cellwright.cli import demo, models, train
+from cellwright.cli import bench, demo, models, train
 from cellwright.cli.terminal import warn
 from cellwright.data.errors import InputError
 from cellwright.training.errors import RunError
@@ -20,6 +20,7 @@ app.add_typer(train.app, name="train")
 app.command()(demo.demo)
 app.command()(models.evaluate)
 app.command()(models.generate)
+app.command()(bench.bench)
 
 
 def main(arguments: list[str] | None = None) -> None:

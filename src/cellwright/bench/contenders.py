@@ -1,0 +1,54 @@
+"""Who takes part in a case."""
+
+import importlib
+
+from cellwright.bench.machine import avx2_is_forced
+from cellwright.bench.problem import Contender, Problem, Unavailable
+from cellwright.bench.suites import (
+    CUDNN_LSTM,
+    LOOP,
+    ONNX_INT8,
+    OURS,
+    OURS_FLOAT32,
+    STOCK_CELLS,
+    TORCH_NN,
+    Case,
+)
+
+_OPTIONAL = "jax", "jaxlib", "onnx", "onnxruntime"
+
+
+def entrants(case: Case) -> dict[str, str]:
+    """Each contender's builder as "module.function": the modules of optional peers load only if used."""
+    if case.work == "language model":
+        return {OURS: "language_model.ours", TORCH_NN: "language_model.plain"}
+    stock, streaming = case.cell in STOCK_CELLS, case.work == "streaming"
+    autocast = case.work == "training" and case.precision == "bfloat16"
+    served = stock and case.work != "training"
+    table = [
+        (OURS, "on_torch.ours", True),
+        (TORCH_NN, "on_torch.padded", stock),
+        ("torch.nn packed", "on_torch.packed", stock and case.boundaries == "lengths"),
+        ("torch.nn cast", "on_torch.cast_to_bfloat16", stock and autocast),
+        ("torch.nn cell", "on_torch.stock_cell", stock and streaming),
+        (LOOP, "on_torch.loop", not streaming),
+        ("jax", "on_jax.scan", not streaming and not autocast),
+        ("onnxruntime", "on_onnxruntime.in_float32", served),
+        ("onnxruntime 1 thread", "on_onnxruntime.on_one_thread", served and case.shape.batch == 1),
+        (ONNX_INT8, "on_onnxruntime.in_int8", served and case.precision == "int8"),
+        (OURS_FLOAT32, "on_torch.ours_in_float32", autocast),
+        (CUDNN_LSTM, "on_torch.plain_lstm", case.device == "cuda" and (not stock or bool(case.boundaries))),
+    ]
+    return {name: builder for name, builder, takes_part in table if takes_part}
+
+
+def build(name: str, problem: Problem) -> Contender:
+    module, function = entrants(problem.case)[name].split(".")
+    if module == "on_onnxruntime" and avx2_is_forced():
+        raise Unavailable("it has no switch to force AVX2")
+    try:
+        return getattr(importlib.import_module(f"cellwright.bench.{module}"), function)(problem)
+    except ModuleNotFoundError as error:
+        if error.name not in _OPTIONAL:
+            raise
+        raise Unavailable(f"missing: {error.name} comes with pip install 'cellwright[bench]'") from error

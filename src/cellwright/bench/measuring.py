@@ -1,0 +1,97 @@
+"""Measures one case: builds the contenders, checks that they agree, and times them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cellwright.bench import contenders, first_call
+from cellwright.bench.problem import Contender, Problem, Unavailable
+from cellwright.bench.suites import FASTEST_PEER, OURS, Case
+from cellwright.bench.timing import Timing, interleave
+
+TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2, "int8": 1e-1}
+
+
+@dataclass
+class Result:
+    case: Case
+    seconds: dict[str, Timing] = field(default_factory=dict)
+    fastest_peer: str | None = None
+    speedups: dict[str, float] = field(default_factory=dict)  # a rival's time over ours
+    differences: dict[str, float] = field(default_factory=dict)  # of a rival's results from ours, relative
+    precision_used: str | None = None
+    gflops: float | None = None
+    share_of_peak: float | None = None
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+
+def measure(case: Case, seconds: float) -> Result:
+    result = Result(case)
+    if case.work == "first call":
+        result.seconds = {name: Timing.of([time]) for name, time in first_call.seconds(case).items()}
+        return result
+    problem = Problem(case)
+    field = _agreeing_contenders(problem, result)
+    if not field:
+        return result
+    peers = [name for name, contender in field.items() if contender.is_peer and name != OURS]
+    times = interleave({name: contender.call for name, contender in field.items()}, peers, seconds)
+    calls = case.shape.steps if case.work == "streaming" else 1
+    result.seconds = {name: Timing.of([time / calls for time in times[name]]) for name in times}
+    ours = result.seconds[OURS].median
+    result.speedups = {name: result.seconds[name].median / ours for name in times if name != OURS}
+    if peers:
+        result.fastest_peer = min(peers, key=result.speedups.__getitem__)
+        result.speedups[FASTEST_PEER] = result.speedups[result.fastest_peer]
+    result.precision_used = field[OURS].precision
+    result.gflops = _flops(problem) / calls / ours / 1e9
+    return result
+
+
+def difference(found: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The largest error of any array, relative to that array's norm; infinite for NaN or another shape."""
+    worst = 0.0 if len(found) == len(expected) else math.inf
+    for pair in zip(found, expected, strict=False):
+        a, b = (torch.as_tensor(array).detach().float().cpu() for array in pair)
+        error = float((a - b).norm() / b.norm().clamp(min=1e-30)) if a.shape == b.shape else math.inf
+        worst = max(worst, math.inf if math.isnan(error) else error)
+    return worst
+
+
+def _agreeing_contenders(problem: Problem, result: Result) -> dict[str, Contender]:
+    """Ours, and the rivals that give the same result. What became of the others is noted in `result`."""
+    field: dict[str, Contender] = {}
+    for name in contenders.entrants(problem.case):
+        try:
+            contender = contenders.build(name, problem)
+            arrays = contender.read(contender.call())
+        except (Unavailable, RuntimeError) as error:
+            reason = str(error).partition("\n")[0]
+            if name == OURS:
+                result.failures.append(f"{OURS} failed: {reason}")
+                break
+            result.left_out[name] = reason
+            continue
+        if name == OURS:
+            expected = arrays
+        elif contender.same_work:
+            distance = difference(arrays, expected)
+            if distance > max(TOLERANCES[contender.precision], TOLERANCES[field[OURS].precision]):
+                result.failures.append(f"{name} differs from {OURS} by {distance:.1e}, and is not counted")
+                continue
+            result.differences[name] = distance
+        field[name] = contender
+    return field
+
+
+def _flops(problem: Problem) -> int:
+    if problem.case.work != "language model":
+        return problem.flops()
+    from cellwright.bench import language_model
+
+    return language_model.flops()

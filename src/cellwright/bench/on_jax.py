@@ -1,0 +1,63 @@
+"""The peer in JAX: a jitted lax.scan."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from torch import Tensor
+
+from cellwright.bench.equations import EQUATIONS, Array, Arrays, Operations, Weights
+from cellwright.bench.problem import Contender, Problem, Unavailable
+
+_OPERATIONS = Operations(
+    jax.nn.sigmoid,
+    jnp.tanh,
+    jax.nn.relu,
+    lambda x, matrix, added: x @ matrix + added,
+    lambda x, parts: tuple(jnp.split(x, parts, -1)),
+    lambda x, gain, shift: jax.nn.standardize(x, epsilon=1e-5) * gain + shift,
+)
+
+
+def scan(problem: Problem) -> Contender:
+    case = problem.case
+    try:
+        device = jax.devices(case.device)[0]
+    except RuntimeError as error:
+        raise Unavailable(f"missing: this build of JAX has no {case.device} back end") from error
+
+    def put(tensor: Tensor) -> Array:
+        return jax.device_put(tensor.detach().contiguous().cpu().numpy(), device)
+
+    def forward(x: Array, weights: Weights, is_real: Array, resets: Array) -> Array:
+        sequences, step, count = EQUATIONS[case.cell](_OPERATIONS, weights, x)
+
+        def body(states: Arrays, inputs: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+            rows, reset = inputs
+            states = step(*rows, *(states if reset is None else [jnp.where(reset, 0, s) for s in states]))
+            return states, states[0]
+
+        zeros = jnp.zeros((case.shape.batch, case.shape.hidden_size))
+        y = jax.lax.scan(body, (zeros,) * count, (sequences, resets))[1]
+        return y if is_real is None else jnp.where(is_real, y, 0)
+
+    def train(x: Array, weights: Weights, is_real: Array, resets: Array, output_gradient: Array) -> Any:
+        y, backward = jax.vjp(lambda x, weights: forward(x, weights, is_real, resets), x, weights)
+        return y, *backward(output_gradient)
+
+    def read(result: Any) -> list[Any]:
+        if not problem.training:
+            return [np.array(result)]
+        y, x_gradient, gradients = result
+        return [np.array(y), np.array(x_gradient), *(np.array(gradients[name]).T for name in problem.weights)]
+
+    arguments = [
+        put(problem.x),
+        {name: put(weight.t()) for name, weight in problem.weights.items()},
+        None if problem.lengths is None else put(problem.is_real()),
+        None if problem.resets is None else put(problem.resets[..., None]),
+        *([put(problem.output_gradient)] if problem.training else []),
+    ]
+    compiled = jax.jit(train if problem.training else forward).lower(*arguments).compile()
+    return Contender(lambda: jax.block_until_ready(compiled(*arguments)), read)

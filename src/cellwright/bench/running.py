@@ -1,0 +1,101 @@
+"""Runs suites, and sums them up."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from cellwright.backends.cpu.peak import peak_gflops
+from cellwright.bench import machine, memory
+from cellwright.bench.measuring import Result, measure
+from cellwright.bench.suites import SUITES, Case, Shape
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Our speed-up over one rival, across the cases in which it took part."""
+
+    rival: str
+    cases: int
+    geometric_mean: float
+    worst: float
+    worst_case: str
+    target: float
+
+
+@dataclass(frozen=True)
+class SuiteReport:
+    name: str
+    title: str
+    results: list[Result]
+    summaries: list[Summary]
+
+
+@dataclass(frozen=True)
+class Report:
+    machine: dict[str, Any]
+    peak_gflops: dict[str, float]
+    suites: list[SuiteReport]
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for suite in self.suites for result in suite.results]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def run(
+    names: Sequence[str],
+    *,
+    cells: Sequence[str] = (),
+    shapes: Sequence[Shape] = (),
+    device: str = "cpu",
+    seconds: float = 0.5,
+    with_memory: bool = True,
+    progress: Callable[[str], None] = lambda line: None,
+) -> Report:
+    report = Report(machine.describe(device), {}, [])
+    cases = {name: SUITES[device][name].cases(cells, shapes, device) for name in names}
+    total, done = sum(map(len, cases.values())), 0
+    for name in cases:
+        results = []
+        for case in cases[name]:
+            progress(f"[{(done := done + 1)}/{total}] {name}: {label(case)}")
+            results.append(measure(case, seconds))
+            _compare_with_peak(results[-1], report.peak_gflops)
+        suite = SUITES[device][name]
+        report.suites.append(SuiteReport(name, suite.title, results, summarise(results, suite.targets)))
+    if with_memory and memory.can_measure(device):
+        progress("measuring memory")
+        _add_memory(report.results)
+    return report
+
+
+def label(case: Case) -> str:
+    return f"{case.cell} {case.shape}"
+
+
+def summarise(results: Sequence[Result], targets: dict[str, float]) -> list[Summary]:
+    summaries = []
+    for rival, target in targets.items():
+        if found := [
+            (result.speedups[rival], label(result.case)) for result in results if rival in result.speedups
+        ]:
+            mean = statistics.geometric_mean(speedup for speedup, _ in found)
+            summaries.append(Summary(rival, len(found), mean, *min(found), target))
+    return summaries
+
+
+def _compare_with_peak(result: Result, peaks: dict[str, float]) -> None:
+    if result.case.device == "cpu" and result.gflops and (precision := result.precision_used):
+        if precision not in peaks:
+            peaks[precision] = peak_gflops(precision)
+        result.share_of_peak = result.gflops / peaks[precision]
+
+
+def _add_memory(results: Sequence[Result]) -> None:
+    wanted = [(result, name) for result in results for name in memory.MEASURED if name in result.seconds]
+    peaks = memory.peak_bytes([(result.case, name) for result, name in wanted])
+    for (result, name), peak in zip(wanted, peaks, strict=True):
+        result.peak_bytes[name] = peak

@@ -1,0 +1,90 @@
+"""`cellwright bench`."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from cellwright.bench import machine
+from cellwright.bench.suites import OTHER_CELLS, STOCK_CELLS, SUITES, Shape, random_shapes
+from cellwright.cli.terminal import show, warn
+from cellwright.data.errors import InputError
+
+_CELLS = *STOCK_CELLS, *OTHER_CELLS
+_SUITES_HELP = f"{', '.join(SUITES['cpu'])}. On CUDA: {', '.join(SUITES['cuda'])}. [default: train]"
+
+
+def bench(
+    suites: Annotated[list[str] | None, Argument(metavar="[SUITE]...", help=_SUITES_HELP)] = None,
+    all_suites: Annotated[bool, Option("--all", help="Run every suite.")] = False,
+    cell: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help=f"In place of a suite's cells: {', '.join(_CELLS)}. Repeatable."),
+    ] = None,
+    shape: Annotated[
+        list[str] | None, Option(metavar="T,B,INPUT,HIDDEN", help="In place of a suite's shapes. Repeatable.")
+    ] = None,
+    random: Annotated[int, Option(min=0, metavar="N", help="Use N random shapes, beside any --shape.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="Of the random shapes.")] = 0,
+    threads: Annotated[
+        int | None, Option(min=1, max=1024, help="For every library. [default: torch's]")
+    ] = None,
+    seconds: Annotated[
+        float, Option(min=0, max=3600, help="Spent timing each case; slow calls take more.")
+    ] = 0.5,
+    device: Annotated[Literal["cpu", "cuda"], Option(help="Where to run.")] = "cpu",
+    isa: Annotated[
+        Literal["native", "avx2"], Option(help="Hold every library to these instructions.")
+    ] = "native",
+    memory: Annotated[bool, Option(help="Measure peak memory too.")] = True,
+    as_json: Annotated[bool, Option("--json", help="Print JSON; the table goes to standard error.")] = False,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the speed-ups: .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Time our layers beside torch.nn, a PyTorch loop, JAX and onnxruntime, and check that all agree."""
+    _require_among("suite", suites or [], SUITES[device])
+    _require_among("--cell", cell or [], _CELLS)
+    shapes = [*map(_parse_shape, shape or []), *random_shapes(random, seed)]
+    if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
+        raise InputError(f"--plot {plot}: give a .png, .svg or .pdf file in a folder that exists")
+    machine.configure(device, threads, isa == "avx2")
+
+    from cellwright.bench import running, table
+
+    report = running.run(
+        list(SUITES[device]) if all_suites else suites or ["train"],
+        cells=cell or [],
+        shapes=shapes,
+        device=device,
+        seconds=seconds,
+        with_memory=memory,
+        progress=warn,
+    )
+    for line in table.render(report).splitlines():
+        (warn if as_json else show)(line)
+    if as_json:
+        show(json.dumps(report.as_json(), indent=2))
+    if plot:
+        from cellwright.bench.plot import save
+
+        save(report, plot)
+    if any(result.failures for result in report.results):
+        raise Exit(1)
+
+
+def _require_among(what: str, names: Iterable[str], choices: Collection[str]) -> None:
+    for name in names:
+        if name not in choices:
+            raise InputError(f"{what} {name}: give one of {', '.join(choices)}")
+
+
+def _parse_shape(text: str) -> Shape:
+    if not re.fullmatch(r"([1-9][0-9]{0,6},){3}[1-9][0-9]{0,6}", text):
+        raise InputError(
+            f"--shape {text}: give four positive numbers T,B,INPUT,HIDDEN, such as 100,32,128,128"
+        )
+    return Shape(*map(int, text.split(",")))
