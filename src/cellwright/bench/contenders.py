@@ -25,6 +25,7 @@ def entrants(case: Case) -> dict[str, str]:
     stock, streaming = case.cell in STOCK_CELLS, case.work == "streaming"
     autocast = case.work == "training" and case.precision == "bfloat16"
     served = stock and case.work != "training"
+    scanned = not streaming and not autocast
     table = [
         (OURS, "on_torch.ours", True),
         (TORCH_NN, "on_torch.padded", stock),
@@ -32,7 +33,12 @@ def entrants(case: Case) -> dict[str, str]:
         ("torch.nn cast", "on_torch.cast_to_bfloat16", stock and autocast),
         ("torch.nn cell", "on_torch.stock_cell", stock and streaming),
         (LOOP, "on_torch.loop", not streaming),
-        ("jax", "on_jax.scan", not streaming and not autocast),
+        ("jax", "on_jax.scan", scanned),
+        (
+            "jax unrolled",
+            "on_jax.unrolled_scan",
+            scanned and (case.shape.batch == 1 or case.device == "cuda"),
+        ),
         ("onnxruntime", "on_onnxruntime.in_float32", served),
         ("onnxruntime 1 thread", "on_onnxruntime.on_one_thread", served and case.shape.batch == 1),
         (ONNX_INT8, "on_onnxruntime.in_int8", served and case.precision == "int8"),

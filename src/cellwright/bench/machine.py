@@ -16,14 +16,13 @@ _AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-_XLA_AVX2 = "--xla_cpu_max_isa=AVX2"
 _PACKAGES = "cellwright", "torch", "llvmlite", "triton", "jax", "onnxruntime"
 
 
 def configure(device: str, threads: int | None, avx2: bool) -> None:
     """Libraries read these switches once, so this comes before their import. Child processes inherit them."""
     if avx2:
-        os.environ.update(_AVX2, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {_XLA_AVX2}".strip())
+        os.environ.update(_AVX2)
     if device == "cpu":
         os.environ.update(JAX_PLATFORMS="cpu", ACCELERATE_USE_CPU="true")
     else:

@@ -36,20 +36,20 @@ def measure(case: Case, seconds: float) -> Result:
         result.seconds = {name: Timing.of([time]) for name, time in first_call.seconds(case).items()}
         return result
     problem = Problem(case)
-    field = _agreeing_contenders(problem, result)
-    if not field:
+    agreeing = _agreeing_contenders(problem, result)
+    if not agreeing:
         return result
-    peers = [name for name, contender in field.items() if contender.is_peer and name != OURS]
-    times = interleave({name: contender.call for name, contender in field.items()}, peers, seconds)
-    calls = case.shape.steps if case.work == "streaming" else 1
-    result.seconds = {name: Timing.of([time / calls for time in times[name]]) for name in times}
+    peers = [name for name, contender in agreeing.items() if contender.is_peer and name != OURS]
+    times = interleave({name: contender.call for name, contender in agreeing.items()}, peers, seconds)
+    steps_per_call = case.shape.steps if case.work == "streaming" else 1
+    result.seconds = {name: timing.per(steps_per_call) for name, timing in times.items()}
     ours = result.seconds[OURS].median
     result.speedups = {name: result.seconds[name].median / ours for name in times if name != OURS}
     if peers:
         result.fastest_peer = min(peers, key=result.speedups.__getitem__)
         result.speedups[FASTEST_PEER] = result.speedups[result.fastest_peer]
-    result.precision_used = field[OURS].precision
-    result.gflops = _flops(problem) / calls / ours / 1e9
+    result.precision_used = agreeing[OURS].precision
+    result.gflops = _flops(problem) / steps_per_call / ours / 1e9
     return result
 
 
@@ -65,7 +65,7 @@ def difference(found: Sequence[Any], expected: Sequence[Any]) -> float:
 
 def _agreeing_contenders(problem: Problem, result: Result) -> dict[str, Contender]:
     """Ours, and the rivals that give the same result. What became of the others is noted in `result`."""
-    field: dict[str, Contender] = {}
+    agreeing: dict[str, Contender] = {}
     for name in contenders.entrants(problem.case):
         try:
             contender = contenders.build(name, problem)
@@ -81,12 +81,12 @@ def _agreeing_contenders(problem: Problem, result: Result) -> dict[str, Contende
             expected = arrays
         elif contender.same_work:
             distance = difference(arrays, expected)
-            if distance > max(TOLERANCES[contender.precision], TOLERANCES[field[OURS].precision]):
+            if distance > max(TOLERANCES[contender.precision], TOLERANCES[agreeing[OURS].precision]):
                 result.failures.append(f"{name} differs from {OURS} by {distance:.1e}, and is not counted")
                 continue
             result.differences[name] = distance
-        field[name] = contender
-    return field
+        agreeing[name] = contender
+    return agreeing
 
 
 def _flops(problem: Problem) -> int:

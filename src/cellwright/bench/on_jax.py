@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from cellwright.bench.equations import EQUATIONS, Array, Arrays, Operations, Weights
+from cellwright.bench.machine import avx2_is_forced
 from cellwright.bench.problem import Contender, Problem, Unavailable
 
 _OPERATIONS = Operations(
@@ -18,9 +19,16 @@ _OPERATIONS = Operations(
     lambda x, parts: tuple(jnp.split(x, parts, -1)),
     lambda x, gain, shift: jax.nn.standardize(x, epsilon=1e-5) * gain + shift,
 )
+# XLA hands some products to YNNPACK, which would use AVX-512 whatever XLA's own limit.
+_AVX2 = {"xla_cpu_max_isa": "AVX2", "xla_cpu_experimental_ynn_fusion_type": ""}
 
 
-def scan(problem: Problem) -> Contender:
+def unrolled_scan(problem: Problem) -> Contender:
+    """Unrolling pays only where steps are tiny."""
+    return scan(problem, unroll=4)
+
+
+def scan(problem: Problem, unroll: int = 1) -> Contender:
     case = problem.case
     try:
         device = jax.devices(case.device)[0]
@@ -39,7 +47,7 @@ def scan(problem: Problem) -> Contender:
             return states, states[0]
 
         zeros = jnp.zeros((case.shape.batch, case.shape.hidden_size))
-        y = jax.lax.scan(body, (zeros,) * count, (sequences, resets))[1]
+        y = jax.lax.scan(body, (zeros,) * count, (sequences, resets), unroll=unroll)[1]
         return y if is_real is None else jnp.where(is_real, y, 0)
 
     def train(x: Array, weights: Weights, is_real: Array, resets: Array, output_gradient: Array) -> Any:
@@ -59,5 +67,6 @@ def scan(problem: Problem) -> Contender:
         None if problem.resets is None else put(problem.resets[..., None]),
         *([put(problem.output_gradient)] if problem.training else []),
     ]
-    compiled = jax.jit(train if problem.training else forward).lower(*arguments).compile()
+    lowered = jax.jit(train if problem.training else forward).lower(*arguments)
+    compiled = lowered.compile({**_AVX2} if avx2_is_forced() else None)
     return Contender(lambda: jax.block_until_ready(compiled(*arguments)), read)

@@ -55,7 +55,8 @@ def _model(problem: Problem) -> onnx.ModelProto:
     states, state_shape = _state_names(problem), (1, batch, hidden_size)
     inputs = {"x": (1 if states else steps, batch, input_size)} | dict.fromkeys(states, state_shape)
     # The output of a single step is its new state.
-    outputs = {f"new_{name}": state_shape for name in states} or {"y": (steps, *state_shape)}
+    outputs: dict[str, tuple[int, ...]]
+    outputs = {f"new_{name}": state_shape for name in states} if states else {"y": (steps, *state_shape)}
     options: dict[str, Any] = {"linear_before_reset": 1} if cell == "gru" else {}
     node = helper.make_node(
         cell.upper(),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cellwright import layers
 from cellwright.bench.suites import Case
+from cellwright.layers.stack import Stack
 
 _RESETS_PER_SEQUENCE = 3
 
@@ -40,7 +41,7 @@ class MinimalGatedUnit(nn.Module):
         return (1 - f) * h + f * torch.tanh(self.candidate(torch.cat([x, f * h], -1)))
 
 
-_LAYERS: dict[str, Callable[[int, int], nn.Module]] = {
+_LAYERS: dict[str, Callable[[int, int], Stack]] = {
     "rnn": layers.RNN,
     "gru": layers.GRU,
     "lstm": layers.LSTM,
@@ -63,6 +64,9 @@ class Problem:
             name.removesuffix("_l0").removeprefix("cells.0."): parameter
             for name, parameter in self.layer.named_parameters()
         }
+        if "gain_hh" in self.weights:
+            # At a gain of one the layer-norm LSTM is chaotic, and no two implementations agree for long.
+            nn.init.uniform_(self.weights["gain_hh"], 0.1, 0.3)
         self.x = torch.randn(steps, batch, input_size, device=case.device, requires_grad=self.training)
         self.output_gradient = torch.randn(steps, batch, hidden_size, device=case.device)
         self.lengths = self.resets = None

@@ -61,7 +61,7 @@ def _row(result: Result, names: list[str], scale: float) -> dict[str, str]:
     for name in names:
         timing = result.seconds.get(name)
         heading = "ours" if name == OURS else name.replace("onnxruntime", "onnxrt").replace(" ", "\n", 1)
-        row[heading] = _figure(timing.median * scale) if timing else ""
+        row[heading] = _figure(timing.median * scale) + "*" * timing.crowded if timing else ""
     speedup = result.speedups.get(FASTEST_PEER)
     row["over\nfastest"] = f"{speedup:.2f}x" if speedup else ""
     row["GFLOP\n/s"] = _figure(result.gflops) if result.gflops else ""
@@ -80,4 +80,6 @@ def _notes(result: Result) -> list[str]:
     notes = [f"Left out: {name} ({reason})" for name, reason in result.left_out.items()]
     if result.precision_used not in (None, result.case.precision):
         notes.append(f"This processor ran {result.case.precision} as {result.precision_used}")
+    if any(timing.crowded for timing in result.seconds.values()):
+        notes.append("* Its threads had to wait for cores: the machine was busy")
     return notes + [f"FAILED: {label(result.case)}: {failure}" for failure in result.failures]

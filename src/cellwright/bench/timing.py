@@ -1,14 +1,17 @@
 """Times contenders in turns, so that a machine whose speed drifts treats them alike."""
 
+import contextlib
 import gc
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 _TURNS = 4
 _LONG_CALL = 0.05  # seconds; beside this, waking threads and refilling caches cost nothing
 _OUTCLASSED = 2.5  # times the fastest peer's time
+_CROWDED = 0.6  # threads waiting for a core, on average; one turn like that can be 50 times slower
 
 
 @dataclass(frozen=True)
@@ -19,33 +22,41 @@ class Timing:
     lower_quartile: float
     upper_quartile: float
     samples: int
+    crowded: bool = False  # in every turn, its threads had to wait for cores
 
     @classmethod
-    def of(cls, seconds: Sequence[float]) -> "Timing":
+    def of(cls, seconds: Sequence[float], crowded: bool = False) -> "Timing":
         lower, median, upper = (
             statistics.quantiles(seconds, method="inclusive") if len(seconds) > 1 else [seconds[0]] * 3
         )
-        return cls(median, lower, upper, len(seconds))
+        return cls(median, lower, upper, len(seconds), crowded)
+
+    def per(self, count: int) -> "Timing":
+        quartiles = self.median, self.lower_quartile, self.upper_quartile
+        median, lower, upper = (seconds / count for seconds in quartiles)
+        return Timing(median, lower, upper, self.samples, self.crowded)
 
 
 def interleave(
     calls: dict[str, Callable[[], object]], peers: Collection[str], seconds: float
-) -> dict[str, list[float]]:
-    """The times of single calls, about `seconds` in all. Each contender must have been called once before."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
+) -> dict[str, Timing]:
+    """Times single calls, for about `seconds` in all. Each contender must have been called once before."""
+    quiet: dict[str, list[float]] = {name: [] for name in calls}
+    crowded: dict[str, list[float]] = {name: [] for name in calls}
     block = seconds / _TURNS / len(calls)
     for _ in range(_TURNS):
-        fastest = min((min(times[name]) for name in peers if times[name]), default=0)
+        fastest = min((min(quiet[name]) for name in peers if quiet[name]), default=0)
         for name, call in calls.items():
             # A slow peer that cannot be the fastest gets one turn, or it would take most of the run.
-            if name in peers and min(times[name], default=0) > max(_LONG_CALL, _OUTCLASSED * fastest):
+            if name in peers and min(quiet[name], default=0) > max(_LONG_CALL, _OUTCLASSED * fastest):
                 continue
             _wait_for_idle_threads()
+            start, waited = time.perf_counter(), _seconds_waited_for_cores()
             warm_up = _block(call, block / 3)
-            times[name] += (
-                warm_up if min(warm_up) > _LONG_CALL and times[name] else _block(call, block * 2 / 3)
-            )
-    return times
+            times = warm_up if min(warm_up) > _LONG_CALL else _block(call, block * 2 / 3)
+            waiting = (_seconds_waited_for_cores() - waited) / (time.perf_counter() - start)
+            (crowded if waiting > _CROWDED else quiet)[name] += times
+    return {name: Timing.of(quiet[name] or crowded[name], not quiet[name]) for name in calls}
 
 
 def _block(call: Callable[[], object], seconds: float) -> list[float]:
@@ -69,3 +80,12 @@ def _wait_for_idle_threads(interval: float = 0.005, attempts: int = 60) -> None:
         time.sleep(interval)
         if time.process_time() - used < interval / 5:
             return
+
+
+def _seconds_waited_for_cores() -> float:
+    """By all our threads. Only Linux tells; elsewhere this stays zero."""
+    nanoseconds = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):
+            nanoseconds += int(file.read_text().split()[1])
+    return nanoseconds / 1e9
