@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         RNN,
         SLSTM,
         SRU,
+        DeepIndRNN,
         IndRNN,
         MinGRU,
         Recurrent,
@@ -32,6 +33,7 @@ __all__ = [
     "RNN",
     "SLSTM",
     "SRU",
+    "DeepIndRNN",
     "IndRNN",
     "MinGRU",
     "Recurrent",
@@ -61,6 +63,13 @@ def __dir__() -> list[str]:
     return __all__
 
 
+def _is_command_line() -> bool:
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # Python is still importing the package that it was asked to run
+        program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    return os.path.basename(program).removesuffix(".exe") == "cellwright"
+
+
 # A program that loads an exported model needs our operator registered by `import cellwright` alone.
-if os.path.basename(sys.argv[0] if sys.argv else "") not in ("cellwright", "-m"):
+if not _is_command_line():
     globals().update({name: __getattr__(name) for name in __all__ if name != "load"})

@@ -1,12 +1,14 @@
 """Stacks of cells with torch.nn's call forms."""
 
 from cellwright.layers.convert import convert
-from cellwright.layers.explain import Explanation, explain
+from cellwright.layers.deep_indrnn import DeepIndRNN
+from cellwright.layers.explain import explain
 from cellwright.layers.frozen import FrozenLayer, freeze
 from cellwright.layers.loss import linear_cross_entropy
 from cellwright.layers.named import GRU, IRNN, LSTM, RNN, SLSTM, SRU, IndRNN, MinGRU
 from cellwright.layers.recurrent import Recurrent
 from cellwright.layers.stack import Stack
+from cellwright.scanning.explanation import Explanation
 
 __all__ = [
     "GRU",
@@ -15,6 +17,7 @@ __all__ = [
     "RNN",
     "SLSTM",
     "SRU",
+    "DeepIndRNN",
     "Explanation",
     "FrozenLayer",
     "IndRNN",

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cellwright.cells import Cell
+from cellwright.layers.arguments import checked_flag
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import with_weights
+
+_FLAGS = ("bias", "layer_norm", "reset_after")
 
 
 class BuiltIn(Stack):
@@ -29,11 +32,13 @@ class BuiltIn(Stack):
         self, make_cell: Callable[..., Cell], device: Any, dtype: torch.dtype | None, **options: Any
     ) -> None:
         """`options` go to each cell, and become attributes of the layer."""
-        equations, self._names, self._options = [], [], tuple(options)
+        options |= {name: checked_flag(name, options[name]) for name in _FLAGS if name in options}
+        equations, self._options = [], tuple(options)
+        self._names: list[dict[str, str]] = []
         self.__dict__.update(options)
         for index in range(self.num_layers * self.directions):
             layer, reverse = divmod(index, self.directions)
-            sizes = self.output_size if layer else self.input_size, self.hidden_size
+            sizes = self._input_width(index), self.hidden_size
             cell = make_cell(*sizes, **options, **self._options_of(layer), device=device, dtype=dtype)
             self.state_widths = cell.state_widths
             self._names.append(
@@ -49,8 +54,8 @@ class BuiltIn(Stack):
         self._outputs_only, self._main_states = cell.outputs_only, cell.main_states
         self._zoneout_rates()
         if not cell.recurrent_weights and (self.recurrent_dropout or self.weight_dropout):
-            message = f"{type(self).__name__} has no recurrent weights: recurrent_dropout and weight_dropout do nothing"
-            warnings.warn(message, stacklevel=3)
+            problem = f"{type(self).__name__} has no recurrent weights"
+            warnings.warn(f"{problem}: recurrent_dropout and weight_dropout do nothing", stacklevel=3)
 
     def _options_of(self, layer: int) -> dict[str, Any]:
         return {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from typing import Any, TypeVar
 
 from torch import nn
@@ -43,9 +44,12 @@ def _replacement(old: Any, kind: type) -> nn.Module:
     new = _REPLACEMENTS[kind](**{name: getattr(old, name) for name in names}, device="meta")
     new.dropout = old.dropout
     # Taking over the module's own tables brings parameters, buffers, hooks and the training flag.
-    theirs = vars(old)
     own = vars(kind(1, 1, device="meta")).keys() - _MODULE_STATE
-    vars(new).update({name: value for name, value in theirs.items() if name not in own})
+    own.add("_compiled_call_impl")  # it would call the old layer
+    vars(new).update({name: value for name, value in vars(old).items() if name not in own})
+    for hook in new._load_state_dict_pre_hooks.values():
+        if hook.with_module:
+            hook.module = weakref.ref(new)
     if nn.utils.parametrize.is_parametrized(old):
         nn.utils.parametrize._inject_new_class(new)
         for name in old.parametrizations:

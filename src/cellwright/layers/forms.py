@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from cellwright.scanning.checks import checked_lengths, checked_resets
+from cellwright.layers.arguments import ShapeError
+from cellwright.scanning.checks import as_tensor, checked_lengths, checked_resets
 
 
 class Batch(NamedTuple):
@@ -29,55 +30,72 @@ class Batch(NamedTuple):
         return y.transpose(0, 1) if self.batch_first else y
 
 
-def time_major(x: Any, lengths: Any, resets: Any, input_size: int, batch_first: bool) -> Batch:
+def time_major(
+    x: Any, lengths: Any, resets: Any, input_size: int, batch_first: bool, pixel_axes: int = 0
+) -> Batch:
+    """`pixel_axes` is the number of axes after the features: two in a sequence of images."""
     if isinstance(x, PackedSequence):
-        return _unpacked(x, lengths, resets, input_size, batch_first)
+        _check_packing(x, 2 + pixel_axes)
+        _check_width(x.data, input_size, pixel_axes)
+        return _unpacked(x, lengths, resets, batch_first)
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor or a PackedSequence, not {type(x).__name__}")
-    if x.dim() not in (2, 3):
-        raise ValueError(f"x must have 3 dimensions, or 2 without a batch; got shape {tuple(x.shape)}")
-    _check_width(x, input_size)
-    resets, batched = checked_resets(resets, x.shape[:-1], x.device), x.dim() == 3
+    if x.is_nested:
+        raise TypeError("x cannot be a nested tensor; pad it and give lengths")
+    leading = x.dim() - pixel_axes - 1
+    if leading not in (1, 2):
+        expected = f"{3 + pixel_axes} dimensions, or {2 + pixel_axes} without a batch"
+        raise ValueError(f"x must have {expected}; got shape {tuple(x.shape)}")
+    _check_width(x, input_size, pixel_axes)
+    resets, batched = checked_resets(resets, x.shape[:leading], x.device), leading == 2
     if not batched:
         x, resets = x.unsqueeze(1), None if resets is None else resets.unsqueeze(1)
-        lengths = None if lengths is None else torch.atleast_1d(torch.as_tensor(lengths))
+        lengths = None if lengths is None else torch.atleast_1d(as_tensor(lengths, "lengths"))
     elif batch_first:
         x, resets = x.transpose(0, 1), None if resets is None else resets.t()
     return Batch(x, checked_lengths(lengths, x.shape[0], x.shape[1]), resets, batched, batch_first)
 
 
-def _check_width(x: Tensor, input_size: int) -> None:
-    if x.shape[-1] != input_size:
+def _check_width(x: Tensor, input_size: int, pixel_axes: int) -> None:
+    if x.shape[-1 - pixel_axes] != input_size:
         raise ShapeError(f"x must have input_size = {input_size} features; got shape {tuple(x.shape)}")
 
 
-class ShapeError(ValueError, RuntimeError):
-    """torch.nn's layers raise RuntimeError for these mistakes, and code written for them may catch that."""
-
-
-def _unpacked(x: PackedSequence, lengths: Any, resets: Any, input_size: int, batch_first: bool) -> Batch:
+def _unpacked(x: PackedSequence, lengths: Any, resets: Any, batch_first: bool) -> Batch:
     """Gathers the rows into a padded tensor. Kernels skip padding, so it costs memory but no arithmetic."""
     if lengths is not None:
         raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
     data, counts, order, _ = x
-    if data.dim() != 2 or counts.sum() != len(data) or (counts[1:] > counts[:-1]).any():
-        raise ShapeError(f"x is not a valid PackedSequence: its data has shape {tuple(data.shape)}")
-    _check_width(data, input_size)
     steps, batch = len(counts), int(counts[0])
     step, rank = (torch.arange(batch, device="cpu") < counts[:, None]).nonzero().unbind(1)
     sequence = rank if order is None else order.cpu()[rank]
     places = (step * batch + sequence).to(data.device)
 
     def padded(rows: Tensor) -> Tensor:
-        return (
-            rows.new_zeros(steps * batch, *rows.shape[1:])
-            .index_copy_(0, places, rows)
-            .unflatten(0, (steps, batch))
-        )
+        zeros = rows.new_zeros(steps * batch, *rows.shape[1:])
+        return zeros.index_copy(0, places, rows).unflatten(0, (steps, batch))
 
     if isinstance(resets, PackedSequence):
-        resets = padded(checked_resets(resets.data, data.shape[:1], data.device))  # type: ignore[arg-type]
+        if not all(map(_same, resets[1:3], x[1:3])):
+            raise ValueError("resets must be packed with the same lengths and order as x")
+        resets = checked_resets(resets.data, data.shape[:1], data.device)
+        resets = padded(resets)
     elif resets is not None:
         resets = checked_resets(resets, (batch, steps) if batch_first else (steps, batch), data.device)
         resets = resets.t() if batch_first else resets
     return Batch(padded(data), torch.bincount(sequence, minlength=batch), resets, packed=x, places=places)
+
+
+def _check_packing(x: PackedSequence, dimensions: int) -> None:
+    data, counts, order, _ = x
+    sizes = counts.tolist() if counts.dim() == 1 else []
+    if not sizes or sizes[-1] < 1 or sizes != sorted(sizes, reverse=True):
+        raise ShapeError("x is not a valid PackedSequence: its batch_sizes must be positive and never rise")
+    if data.dim() != dimensions or len(data) != sum(sizes):
+        raise ShapeError(f"x must hold {sum(sizes)} rows in {dimensions} dimensions; got {tuple(data.shape)}")
+    if order is not None and sorted(order.tolist()) != list(range(sizes[0])):
+        raise ShapeError("x is not a valid PackedSequence: its sorted_indices must name each sequence once")
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second or (first is not None and second is not None and first.tolist() == second.tolist())

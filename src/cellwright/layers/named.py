@@ -78,7 +78,7 @@ class LSTM(BuiltIn):
 
 
 class GRU(BuiltIn):
-    """A drop-in for `torch.nn.GRU`. With `reset_after=False`, the reset gate acts before the recurrent product."""
+    """A drop-in for `torch.nn.GRU`. With `reset_after=False`, the reset gate precedes the product."""
 
     mode = "GRU"
 
@@ -164,7 +164,9 @@ class IndRNN(BuiltIn):
 
     def _cell(self, index: int) -> tuple[Any, dict[str, Tensor]]:
         if self.training:
-            cells.indrnn.keep_within(self.weights(index)["weight_hh"], self._equations[index].bound)
+            cells.indrnn.keep_within(
+                getattr(self, self._names[index]["weight_hh"]), self._equations[index].bound
+            )
         return super()._cell(index)
 
 

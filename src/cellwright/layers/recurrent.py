@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cellwright.layers.stack import Options, Stack
-from cellwright.scanning.job import unpack
+from cellwright.scanning.job import attribute, unpack
 from cellwright.scanning.recurrent_weights import recurrent_entries
 
 
@@ -37,45 +37,57 @@ class Recurrent(Stack):
         bidirectional: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        if isinstance(make_cell, nn.Module):
-            raise TypeError("make_cell must be a cell's class, or a function that builds one; got a cell")
+        if isinstance(make_cell, nn.Module) or not callable(make_cell):
+            kind = type(make_cell).__name__
+            raise TypeError(f"make_cell must be a cell's class or a function that builds one; got a {kind}")
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
         self.cells = nn.ModuleList()
         for index in range(self.num_layers * self.directions):
-            width = self.input_size if index < self.directions else self.output_size
-            self.cells.append(cell := make_cell(width, self.hidden_size))
-            self._container, states = self._start(cell, 1, next(cell.parameters(), torch.zeros(())))
-            self.state_widths = tuple(state.shape[-1] for state in states)
-            if self.weight_dropout:
-                for number, (name, entries) in enumerate(
-                    recurrent_entries(cell, width, self._container, states).items()
-                ):
-                    self.register_buffer(f"_recurrent_{index}_{number}", entries, persistent=False)
-                    self.__dict__.setdefault("_masked", []).append(
-                        (index, name, f"_recurrent_{index}_{number}")
-                    )
+            cell = make_cell(self._input_width(index), self.hidden_size)
+            if not isinstance(cell, nn.Module):
+                raise TypeError(f"make_cell must return a module, not {type(cell).__name__}")
+            self.cells.append(cell)
+            self._container, states = initial_states(
+                cell, 1, self.hidden_size, torch.empty((), device="meta")
+            )
+            widths = tuple(state.shape[1] for state in states)
+            if index and widths != self.state_widths:
+                raise ValueError(f"make_cell gave states of the widths {self.state_widths}, then {widths}")
+            self.state_widths = widths
         self._main_states = len(self.state_widths)
         self._zoneout_rates()
+        self._recurrent: list[dict[str, Tensor | None]] = []
+        if self.weight_dropout:
+            self._find_recurrent_weights()
 
-    def _start(self, cell: Any, batch: int, like: Tensor) -> tuple[type | None, list[Tensor]]:
-        if hasattr(cell, "initial_state"):
-            container, states = unpack(cell.initial_state(batch), "initial_state's result")
-            if any(state.dim() != 2 or state.shape[0] != batch for state in states):
-                raise ValueError(f"initial_state({batch}) must return tensors shaped ({batch}, width)")
-            return container, [state.to(like) for state in states]
-        zeros = like.new_zeros(batch, self.hidden_size)
-        return (tuple, [zeros, zeros]) if isinstance(cell, nn.LSTMCell) else (None, [zeros])
+    def _find_recurrent_weights(self) -> None:
+        self._recurrent = [
+            recurrent_entries(cell, self._input_width(index), self._container, self.state_widths)
+            for index, cell in enumerate(self.cells)
+        ]
 
     def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
-        return self._start(self.cells[index], x.shape[1], x)[1]
+        return initial_states(self.cells[index], x.shape[1], self.hidden_size, x)[1]
 
     def _cell(self, index: int) -> tuple[Any, dict[str, Tensor]]:
         cell, weights = self.cells[index], {}
         if self.training and self.weight_dropout:
-            for owner, name, entries in self._masked:  # type: ignore[union-attr]
-                if owner == index:
-                    weight = cell.get_parameter(name)
-                    weights[name] = torch.where(
-                        getattr(self, entries), functional.dropout(weight, self.weight_dropout), weight
-                    )
+            if not self._recurrent:  # a schedule has raised the rate from zero
+                self._find_recurrent_weights()
+            for name, entries in self._recurrent[index].items():
+                weight = attribute(cell, name)
+                weights[name] = functional.dropout(weight, self.weight_dropout)
+                if entries is not None:
+                    weights[name] = torch.where(entries.to(weight.device), weights[name], weight)
         return cell, weights
+
+
+def initial_states(cell: Any, batch: int, hidden_size: int, like: Tensor) -> tuple[type | None, list[Tensor]]:
+    """The container of a cell's state and its first tensors, with the device and float dtype of `like`."""
+    if not hasattr(cell, "initial_state"):
+        zeros = like.new_zeros(batch, hidden_size)
+        return (tuple, [zeros, zeros]) if isinstance(cell, nn.LSTMCell) else (None, [zeros])
+    container, states = unpack(cell.initial_state(batch), "initial_state's result")
+    if any(state.dim() != 2 or state.shape[0] != batch for state in states):
+        raise ValueError(f"initial_state({batch}) must return tensors shaped ({batch}, width)")
+    return container, [state.to(like if state.is_floating_point() else like.device) for state in states]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
@@ -11,18 +10,36 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cellwright.layers.forms import Batch, ShapeError, time_major
+from cellwright.layers.arguments import (
+    ShapeError,
+    check_state,
+    check_weight,
+    checked_choice,
+    checked_flag,
+    checked_rate,
+    checked_size,
+)
+from cellwright.layers.forms import Batch, time_major
 from cellwright.layers.regularisers import regularised_step
-from cellwright.scanning.checks import check_device
-from cellwright.scanning.choice import COMPILED_DTYPES
 from cellwright.scanning.job import Job, pack, unpack
-from cellwright.scanning.running import autocast_dtype, run
+from cellwright.scanning.running import autocast_dtype, run, widened
 
 MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "concat": lambda ahead, back: torch.cat([ahead, back], -1),
     "sum": lambda ahead, back: ahead + back,
     "mean": lambda ahead, back: (ahead + back) / 2,
     "product": lambda ahead, back: ahead * back,
+}
+_DEFAULTS = {
+    "num_layers": 1,
+    "batch_first": False,
+    "dropout": 0,
+    "bidirectional": False,
+    "merge": "concat",
+    "recurrent_dropout": 0,
+    "weight_dropout": 0,
+    "zoneout": 0,
+    "recompute": None,
 }
 
 
@@ -51,8 +68,8 @@ class Stack(nn.Module):
     # Subclasses set these once their cells exist. Cells are numbered as hx is: by layer, then direction.
     state_widths: tuple[int, ...]
     _container: type | None  # of a cell's state
-    _outputs_only = 0
-    _main_states: int
+    _outputs_only = 0  # leading states that a cell never reads, and that hx leaves out
+    _main_states: int  # of the others, those that a single zoneout rate applies to
 
     def __init__(
         self,
@@ -70,32 +87,21 @@ class Stack(nn.Module):
         recompute: int | None = None,
     ) -> None:
         super().__init__()
-        sizes = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
-        for name, size in (sizes | ({} if recompute is None else {"recompute": recompute})).items():
-            if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-                raise TypeError(f"{name} must be an integer, not {type(size).__name__}")
-            if size < 1:
-                raise ValueError(f"{name} must be greater than zero; got {size}")
-        if merge not in MERGES:
-            raise ValueError(f"merge must be one of {', '.join(MERGES)}; got {merge!r}")
-        self.input_size, self.hidden_size, self.num_layers = (
-            int(input_size),
-            int(hidden_size),
-            int(num_layers),
+        self.input_size = checked_size("input_size", input_size)
+        self.hidden_size = checked_size("hidden_size", hidden_size)
+        self.num_layers = checked_size("num_layers", num_layers)
+        self.batch_first = checked_flag("batch_first", batch_first)
+        self.bidirectional = checked_flag("bidirectional", bidirectional)
+        self.merge = checked_choice("merge", merge, MERGES)
+        self.recompute = None if recompute is None else checked_size("recompute", recompute)
+        self.dropout = checked_rate("dropout", dropout)
+        self.recurrent_dropout = checked_rate("recurrent_dropout", recurrent_dropout)
+        self.weight_dropout = checked_rate("weight_dropout", weight_dropout)
+        self.zoneout: float | Sequence[float] = (
+            tuple(checked_rate("zoneout", rate) for rate in zoneout)
+            if isinstance(zoneout, (tuple, list))
+            else checked_rate("zoneout", zoneout)
         )
-        self.batch_first, self.bidirectional, self.merge, self.recompute = (
-            batch_first,
-            bidirectional,
-            merge,
-            recompute,
-        )
-        self.dropout = _rate("dropout", dropout)
-        self.recurrent_dropout = _rate("recurrent_dropout", recurrent_dropout)
-        self.weight_dropout = _rate("weight_dropout", weight_dropout)
-        many = isinstance(zoneout, Sequence)
-        self.zoneout: Any = (
-            tuple(_rate("zoneout", rate) for rate in zoneout) if many else _rate("zoneout", zoneout)
-        )  # type: ignore[union-attr]
         if dropout and num_layers == 1:
             warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
 
@@ -106,6 +112,9 @@ class Stack(nn.Module):
     @property
     def output_size(self) -> int:
         return self.state_widths[0] * (self.directions if self.merge == "concat" else 1)
+
+    def _input_width(self, index: int) -> int:
+        return self.input_size if index < self.directions else self.output_size
 
     def _cell(self, index: int) -> tuple[Any, dict[str, Tensor]]:
         """A cell, and the weights to use in place of its own, with weight dropout applied."""
@@ -123,6 +132,8 @@ class Stack(nn.Module):
         """Returns the last layer's output at every step, and the final states, shaped as in torch.nn."""
         batch = time_major(input, lengths, resets, self.input_size, self.batch_first)
         x, given, finals = batch.x, self._given_states(hx, batch), []
+        if x.dtype is not torch.float32 and autocast_dtype(x.device):
+            x = widened(x)  # states and masks take their dtype from x
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:
                 x = functional.dropout(x, self.dropout)
@@ -140,7 +151,10 @@ class Stack(nn.Module):
 
     def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
         cell, weights = self._cell(index)
-        self._check_input(x, next(iter(weights.values()), None))
+        if weights:
+            check_weight(next(iter(weights.values())), x)
+        elif not (x.is_floating_point() or x.is_complex()):
+            raise ShapeError(f"x has dtype {x.dtype}, but a layer needs floats; convert it with .to()")
         states = [] if len(given) == len(self.state_widths) else self._initial_states(index, x)
         states[self._outputs_only : self._outputs_only + len(given)] = [state[index] for state in given]
         inputs = [x]
@@ -154,18 +168,23 @@ class Stack(nn.Module):
             cell, regularised_step, options, inputs, states, batch.lengths, batch.resets, reverse, 1, weights
         )
 
-    def _zoneout_rates(self) -> tuple[float, ...]:
-        rates = self.zoneout if isinstance(self.zoneout, tuple) else (self.zoneout,) * self._main_states
-        if not self._main_states <= len(rates) <= len(self.state_widths) - self._outputs_only:
-            raise ValueError(
-                f"zoneout must be one rate, or one for each of {self._main_states} states; got {rates}"
-            )
-        return (0.0,) * self._outputs_only + rates
+    def example_jobs(self, input: Any, hx: Any, lengths: Any, resets: Any) -> list[Job]:
+        """The jobs of a call, with zeros for the input of every layer but the first."""
+        batch = time_major(input, lengths, resets, self.input_size, self.batch_first)
+        given = self._given_states(hx, batch)
+        deeper = batch.x.new_zeros(()).expand(*batch.x.shape[:2], self.output_size)
+        return [
+            self.job(index, batch.x if index < self.directions else deeper, batch, given)
+            for index in range(self.num_layers * self.directions)
+        ]
 
-    def _check_input(self, x: Tensor, weight: Tensor | None) -> None:
-        if weight is not None:
-            check_device("the layer", weight, x.device)
-            _check_dtype("x", x, "the layer's weights", weight)
+    def _zoneout_rates(self) -> tuple[float, ...]:
+        """One for each of the cell's first states."""
+        zoneout, count = self.zoneout, self._main_states
+        rates = (zoneout,) * count if isinstance(zoneout, (int, float)) else tuple(zoneout)
+        if not count <= len(rates) <= len(self.state_widths) - self._outputs_only:
+            raise ValueError(f"zoneout must be one rate, or one for each of {count} states; got {rates}")
+        return (0.0,) * self._outputs_only + rates
 
     def _given_states(self, hx: Any, batch: Batch) -> list[Sequence[Tensor]]:
         """For each state that the caller gave, its tensor for each cell."""
@@ -173,58 +192,21 @@ class Stack(nn.Module):
             return []
         container, states = unpack(hx, "hx")
         widths = self.state_widths[self._outputs_only :]
-        if len(states) not in (len(widths), self._fewest_states()) or (container is None) != (
-            self._state_is_bare()
-        ):
-            expected = "a tensor" if self._state_is_bare() else f"a tuple of {len(widths)} tensors"
-            raise ShapeError(
-                f"hx must be {expected}; got {'a tensor' if container is None else f'a tuple of {len(states)}'}"
-            )
+        bare = self._container is None or self._outputs_only > 0
+        fewest = self._main_states if self._main_states > 1 else len(widths)
+        if len(states) not in (len(widths), fewest) or (container is None) != bare:
+            expected = "a tensor" if bare else f"a tuple of {len(widths)} tensors"
+            got = "a tensor" if container is None else f"a tuple of {len(states)}"
+            raise ShapeError(f"hx must be {expected}; got {got}")
         leading = (self.num_layers * self.directions, *([batch.x.shape[1]] if batch.batched else []))
         for position, (state, width) in enumerate(zip(states, widths, strict=False)):
-            name = "hx" if container is None else f"hx[{position}]"
-            if state.shape != (*leading, width):
-                raise ShapeError(f"{name} must have shape {(*leading, width)}; got {tuple(state.shape)}")
-            check_device(name, state, batch.x.device)
-            _check_dtype(name, state, "x", batch.x)
+            check_state("hx" if bare else f"hx[{position}]", state, (*leading, width), batch.x)
         return [(state if batch.batched else state.unsqueeze(1)).unbind() for state in states]
 
-    def _state_is_bare(self) -> bool:
-        return self._container is None or self._outputs_only > 0
-
-    def _fewest_states(self) -> int:
-        return self._main_states if self._main_states > 1 else len(self.state_widths) - self._outputs_only
-
     def extra_repr(self) -> str:
-        defaults = {"num_layers": 1, "merge": "concat", "recompute": None}
-        names = [
-            *defaults,
-            "batch_first",
-            "dropout",
-            "bidirectional",
-            "recurrent_dropout",
-            "weight_dropout",
-            "zoneout",
+        changed = [
+            f"{name}={getattr(self, name)!r}"
+            for name, default in _DEFAULTS.items()
+            if getattr(self, name) != default
         ]
-        values = {name: getattr(self, name) for name in names}
-        changed = [f"{name}={value!r}" for name, value in values.items() if value != defaults.get(name, 0)]
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
-
-
-def _rate(name: str, rate: Any) -> float:
-    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1; got {rate!r}")
-    return float(rate)
-
-
-def _check_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
-    if tensor.dtype != other.dtype:
-        narrowed = (
-            autocast_dtype(tensor.device)
-            and tensor.dtype in COMPILED_DTYPES
-            and other.dtype in COMPILED_DTYPES
-        )
-        if not narrowed:
-            raise ShapeError(
-                f"{name} has dtype {tensor.dtype}, unlike {other_name} ({other.dtype}); convert it with .to()"
-            )

@@ -36,9 +36,8 @@ def scan(
     """
     job = make_job(cell, x, state, lengths, resets, reverse, all_states)
     results, container = run(job), job.options[1]
-    return pack(container, results[: job.shown]) if all_states else results[0], pack(
-        container, results[job.shown :]
-    )
+    outputs = pack(container, results[: job.shown]) if all_states else results[0]
+    return outputs, pack(container, results[job.shown :])
 
 
 def make_job(

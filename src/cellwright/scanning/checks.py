@@ -32,43 +32,67 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} is on device {tensor.device}, but x is on {device}")
 
 
-def checked_lengths(lengths: Any, steps: int, batch: int, *, always: bool = False) -> Tensor | None:
+def checked_lengths(lengths: Any, steps: int, batch: int) -> Tensor | None:
     """A private copy as int64 on the CPU, so that the caller may reuse theirs before the backward pass."""
     if lengths is None:
         return None
-    lengths = _as_tensor(lengths, "lengths")
-    if lengths.numel() and (
-        lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool
-    ):
-        raise TypeError(f"lengths must be integers, not {lengths.dtype}")
+    lengths = as_tensor(lengths, "lengths")
     if lengths.dim() != 1 or lengths.shape[0] != batch:
-        raise ValueError(
-            f"lengths must have one entry for each of the {batch} sequences; got shape {tuple(lengths.shape)}"
-        )
+        shape = tuple(lengths.shape)
+        raise ValueError(f"lengths must have one entry for each of the {batch} sequences; got shape {shape}")
+    if (lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool) and batch:
+        raise TypeError(f"lengths must be integers, not {lengths.dtype}")
     lengths = lengths.to("cpu", torch.int64, copy=True)
-    # While a program is traced there are no values; the operator checks them when it runs.
-    if always or not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
-        values = lengths.tolist()
-        if values and not 0 <= min(values) <= max(values) <= steps:
-            wrong = next(value for value in values if not 0 <= value <= steps)
-            raise ValueError(f"lengths must lie between 0 and the {steps} steps of x; got {wrong}")
+    if torch.compiler.is_compiling() or is_symbolic(lengths):
+        valid = ((lengths >= 0) & (lengths <= steps)).all()
+        torch._assert_async(valid, "lengths must lie between 0 and the number of steps of x")
+    else:
+        check_range(_unwrapped(lengths), steps)
     return lengths
+
+
+def check_range(lengths: Tensor, steps: int) -> None:
+    values = lengths.flatten().tolist()
+    if values and not 0 <= min(values) <= max(values) <= steps:
+        wrong = next(value for value in values if not 0 <= value <= steps)
+        raise ValueError(f"lengths must lie between 0 and the {steps} steps of x; got {wrong}")
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may branch on what a tensor holds, which it may not in a trace or under vmap."""
+    if torch.compiler.is_compiling() or is_symbolic(tensor):
+        return False
+    return _unwrapped(tensor).dim() == tensor.dim()
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether the tensor is a stand-in, or something records the operations on it."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or type(tensor).__module__.startswith("torch._subclasses")
+    )
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def checked_resets(resets: Any, shape: Sequence[int], device: torch.device) -> Tensor | None:
     if resets is None:
         return None
-    resets = _as_tensor(resets, "resets")
+    resets = as_tensor(resets, "resets")
     if resets.dtype != torch.bool:
         raise TypeError(f"resets must be booleans, not {resets.dtype}")
-    if tuple(resets.shape) != tuple(shape):
-        raise ValueError(
-            f"resets must be shaped like the time and batch axes of x, {tuple(shape)}; got {tuple(resets.shape)}"
-        )
+    expected, got = tuple(shape), tuple(resets.shape)
+    if got != expected:
+        raise ValueError(f"resets must be shaped like the time and batch axes of x, {expected}; got {got}")
     return resets.to(device)
 
 
-def _as_tensor(value: Any, name: str) -> Tensor:
+def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ class Job(NamedTuple):
     resets: Tensor | None = None  # where an episode starts, whatever the direction
     reverse: bool = False
     shown: int = 1  # how many of the states are returned at every step
-    weights: Mapping[str, Tensor] = {}  # used in place of the cell's parameters of these names
+    weights: Mapping[str, Tensor] = {}  # replace the cell's parameters of these names
 
 
 def pack(container: type | None, tensors: Sequence[Tensor]) -> Any:
@@ -66,20 +65,26 @@ def checked_states(result: Any, states: Sequence[Tensor]) -> list[Tensor]:
     return new
 
 
+def attribute(module: nn.Module, dotted_name: str) -> Any:
+    value: Any = module
+    for name in dotted_name.split("."):
+        value = getattr(value, name)
+    return value
+
+
 def with_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """A shallow copy with other parameters. Unlike `functional_call`, it is safe beside other threads."""
     if not weights:
         return module
-    twin = object.__new__(type(module))
+    twin: Any = object.__new__(type(module))
     twin.__dict__.update(module.__dict__)
-    twin._parameters = {name: weights.get(name, tensor) for name, tensor in module._parameters.items()}  # type: ignore[misc]
-    twin._modules = copy.copy(module._modules)
-    for name, child in module._modules.items():
-        own = {
-            key.removeprefix(f"{name}."): tensor
-            for key, tensor in weights.items()
-            if key.startswith(f"{name}.")
-        }
-        if child is not None:
-            twin._modules[name] = with_weights(child, own)
+    twin.__dict__["_parameters"] = {name: weights.get(name, own) for name, own in module._parameters.items()}
+    twin.__dict__["_modules"] = {
+        name: None if child is None else with_weights(child, _within(f"{name}.", weights))
+        for name, child in module._modules.items()
+    }
     return twin
+
+
+def _within(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}

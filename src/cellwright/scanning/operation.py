@@ -15,7 +15,7 @@ from torch import Tensor
 from cellwright.backends import reference
 from cellwright.compiler.interpret import interpret
 from cellwright.compiler.step import Step, parse
-from cellwright.scanning.checks import checked_lengths
+from cellwright.scanning.checks import check_range, is_symbolic
 from cellwright.scanning.programs import derive, load_backend, program, verify
 
 
@@ -45,17 +45,11 @@ def run_step(
     """The outputs, then the final states."""
     wanted = [tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
     call = Call(step.text, reverse, backend, precision, wanted if any(wanted) else [])
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_watched(tensors):
+    if torch.compiler.is_compiling() or is_symbolic(tensors[0]):
         return torch.ops.cellwright.scan(tensors, lengths, *call)[:-1]
     if call.wanted:
         return list(_EagerScan.apply(call, lengths, *tensors))
     return _forward(call, tensors, lengths)[0]
-
-
-def _is_watched(tensors: Sequence[Tensor]) -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or type(tensors[0]).__module__.startswith(
-        "torch._subclasses"
-    )
 
 
 def _forward(
@@ -169,7 +163,8 @@ _OPTIONS = "str step, bool reverse, str backend, str precision, bool[] wanted"
 _library = torch.library.Library("cellwright", "DEF")
 _library.define(f"scan(Tensor[] tensors, Tensor? lengths, {_OPTIONS}) -> Tensor[]")
 _library.define(
-    f"scan_backward(Tensor[] tensors, Tensor? lengths, Tensor saved, Tensor[] gradients, {_OPTIONS}) -> Tensor[]"
+    f"scan_backward(Tensor[] tensors, Tensor? lengths, Tensor saved, Tensor[] gradients, {_OPTIONS})"
+    " -> Tensor[]"
 )
 
 
@@ -183,11 +178,21 @@ def _blank_saved(call: Call, like: Tensor) -> Tensor:
     )
 
 
+def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
+    """A saved program reaches the operator without passing the checks of `scan`."""
+    if lengths is None:
+        return None
+    if lengths.dtype != torch.int64 or lengths.shape != like.shape[1:2]:
+        got = f"{lengths.dtype} shaped {tuple(lengths.shape)}"
+        raise ValueError(f"lengths must be int64, one for each of the {like.shape[1]} sequences; got {got}")
+    lengths = lengths.cpu().contiguous()
+    check_range(lengths, like.shape[0])
+    return lengths
+
+
 def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
-    call, (steps, batch) = Call(*options), tensors[0].shape[:2]
-    results, saved = _forward(
-        call, tensors, checked_lengths(lengths, steps, batch, always=True), _blank_saved(call, tensors[0])
-    )
+    call, like = Call(*options), tensors[0]
+    results, saved = _forward(call, tensors, _verified(lengths, like), _blank_saved(call, like))
     return [*results, saved]
 
 
@@ -204,7 +209,7 @@ def _scan_backward(
     shapes = [*_result_shapes(parse(call.step), like), (max(saved.numel(), 1),)]
     if given != [(shape, torch.float32, like.device) for shape in shapes]:
         raise ValueError("gradients and saved must match the results of cellwright::scan")
-    found = _backward(call, tensors, checked_lengths(lengths, *like.shape[:2], always=True), saved, gradients)
+    found = _backward(call, tensors, _verified(lengths, like), saved, gradients)
     wanted = (
         pair
         for pair, is_wanted in zip(zip(found, tensors, strict=True), call.wanted, strict=True)
@@ -232,8 +237,9 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple:
     lengths, saved, *tensors = ctx.saved_tensors
     call, wanted = ctx.call, list(ctx.needs_input_grad[0])
-    gradients, no_gradients = _filled(call, tensors[0], given[:-1]), [None] * len(call)
-    no_gradients += [None if call.wanted else []]
+    gradients = _filled(call, tensors[0], given[:-1])
+    # One for the lengths and for each option. PyTorch takes an empty `wanted` for a list of tensors.
+    no_gradients: list[Any] = [*[None] * len(call), None if call.wanted else []]
     if _needs_a_graph(gradients):
         return _backward_with_graph(call, tensors, lengths, gradients), *no_gradients
     if wanted != list(call.wanted):  # an exported program that is trained otherwise than it was traced

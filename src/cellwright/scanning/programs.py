@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from cellwright.compiler import differentiate
 from cellwright.compiler.step import Step
@@ -21,7 +22,8 @@ def load_backend(name: str) -> Any:
     """Back ends load on first use, as their compilers are slow to import."""
     if name != "cpu":
         raise ValueError(f"there is no compiled back end named {name!r}")
-    return importlib.import_module(f"cellwright.backends.{name}")
+    with _disable_current_modes():  # under torch.compile, a tensor made on import would be a fake one
+        return importlib.import_module(f"cellwright.backends.{name}")
 
 
 def program(

@@ -6,100 +6,67 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from cellwright.backends import reference
 from cellwright.compiler.tracing import Trace
-from cellwright.scanning.choice import COMPILED_DTYPES, Choice, choose, report
+from cellwright.scanning.checks import has_values
+from cellwright.scanning.choice import COMPILED_DTYPES, Choice, choose, is_transformed, report
 from cellwright.scanning.job import Job, with_weights
 from cellwright.scanning.operation import run_step
+from cellwright.scanning.segments import Runner, run_in_segments
 
 
 def run(job: Job, segment: int | None = None) -> list[Tensor]:
-    """The outputs, then the final states. With `segment`, activations are kept for that many steps at a time."""
+    """The outputs, then the final states. With `segment`, only that many steps' activations are kept."""
     job = prepared(job)
-    if segment is not None and torch.is_grad_enabled() and job.inputs[0].shape[0] > segment:
-        return _run_in_segments(job, segment)
-    return _run(job)
+    choice = choose(job)
+    if choice.trace is not None:
+        return _run_compiled(job, choice, choice.trace, segment)
+    results = _run_reference(job, segment)
+    report(job, choice)  # after the loop, so that a mistake in the call is reported as that
+    return results
 
 
 def prepared(job: Job) -> Job:
     """The job with its resets in the order of running, and under autocast with float32 tensors."""
     if job.reverse and job.resets is not None:
-        # An episode's first step is, from the other side, the one before its successor's.
-        resets = torch.cat([job.resets[1:], torch.zeros_like(job.resets[:1])])
-        if job.lengths is not None:
-            following = torch.arange(1, resets.shape[0] + 1, device=resets.device)
-            resets = resets & (following[:, None] < job.lengths.to(resets.device))
-        job = job._replace(resets=resets)
+        # Seen from the other side, an episode starts at the step before the next one's first.
+        resets = job.resets.roll(-1, 0)
+        following = torch.arange(1, resets.shape[0] + 1, device=resets.device)[:, None]
+        ends = resets.shape[0] if job.lengths is None else job.lengths.to(resets.device)
+        job = job._replace(resets=resets & (following < ends))
     if autocast_dtype(job.states[0].device) is not None:
-        job = job._replace(inputs=list(map(_widened, job.inputs)), states=list(map(_widened, job.states)))
+        job = job._replace(inputs=list(map(widened, job.inputs)), states=list(map(widened, job.states)))
     return job
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def precision_of(job: Job) -> str:
     return str(autocast_dtype(job.states[0].device) or job.states[0].dtype).removeprefix("torch.")
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in COMPILED_DTYPES else tensor
-
-
-def _run(job: Job) -> list[Tensor]:
-    choice = choose(job)
-    results = _run_reference(job) if choice.trace is None else _run_compiled(job, choice, choice.trace)
-    if choice.trace is None:  # after the loop, so that a mistake in the call is reported as that
-        report(
-            getattr(job.cell, "__name__", type(job.cell).__name__),
-            choice.backend,
-            choice.reason,
-            choice.fixable,
-        )
-    return results
-
-
-def _run_reference(job: Job) -> list[Tensor]:
-    cell, states = with_weights(job.cell, job.weights), job.states
-    autocasting = autocast_dtype(states[0].device) is not None
-
-    def step(inputs: Sequence[Tensor], previous: Sequence[Tensor]) -> Sequence[Tensor]:
-        try:
-            new = job.call(cell, inputs, previous, *job.options)
-        except RuntimeError as error:
-            x, state = (
-                ", ".join(f"{tuple(t.shape)} {t.dtype}" for t in group) for group in (inputs, previous)
-            )
-            error.args = (f"the cell failed on a step with x of {x} and state of {state}: {error}",)
-            raise
-        return list(map(_widened, new)) if autocasting else new
-
-    return reference.loop(step, job.inputs, states, job.lengths, job.resets, job.reverse, job.shown)
+def widened(tensor: Tensor) -> Tensor:
+    """A narrow float tensor as float32; any other as it is."""
+    return tensor.float() if tensor.dtype is not torch.float32 and tensor.dtype in COMPILED_DTYPES else tensor
 
 
 def kernel_inputs(job: Job, trace: Trace) -> list[Tensor]:
     """The step's inputs, as float32 shaped (time, batch, width)."""
     steps, batch = job.inputs[0].shape[:2]
     given = job.inputs if job.resets is None else [*job.inputs, job.resets]
-    inputs = [(x if x.dim() == 3 else x.reshape(steps, batch, -1)).float() for x in given]
+    inputs = [(x if x.dim() == 3 else x.unsqueeze(-1).flatten(2)).float() for x in given]
     for normal, width in trace.noise:
-        inputs.append(
-            (torch.randn if normal else torch.rand)(
-                steps, batch, width, dtype=torch.float32, device=inputs[0].device
-            )
-        )
+        draw = torch.randn if normal else torch.rand
+        inputs.append(draw(steps, batch, width, dtype=torch.float32, device=inputs[0].device))
     return inputs
 
 
 def kernel_operands(trace: Trace, tensors: dict[int, Tensor], device: torch.device) -> list[Tensor]:
-    tensors = {
-        index: _widened(tensor if tensor.dim() else tensor.to(device)) for index, tensor in tensors.items()
-    }
+    tensors = {i: widened(tensor if tensor.dim() else tensor.to(device)) for i, tensor in tensors.items()}
     if autocast_dtype(device) is None:
         operands = trace.prelude.run(tensors, device)
     else:
@@ -109,31 +76,55 @@ def kernel_operands(trace: Trace, tensors: dict[int, Tensor], device: torch.devi
     return [o if o.dim() == len(shape) else o.reshape(-1) for o, shape in zip(operands, shapes, strict=True)]
 
 
-def _run_compiled(job: Job, choice: Choice, trace: Trace) -> list[Tensor]:
-    dtype, device = job.states[0].dtype, job.states[0].device
-    tensors = [
-        *kernel_inputs(job, trace),
-        *map(_widened, job.states),
-        *kernel_operands(trace, choice.tensors, device),
-    ]
-    results = run_step(trace.step, tensors, job.lengths, job.reverse, choice.backend, precision_of(job))
-    return results if dtype == torch.float32 else [result.to(dtype) for result in results]
+def _run_compiled(job: Job, choice: Choice, trace: Trace, segment: int | None) -> list[Tensor]:
+    dtype, precision = job.states[0].dtype, precision_of(job)
+    step, reverse, backend = trace.step, job.reverse, choice.backend
+    operands = kernel_operands(trace, choice.tensors, job.states[0].device)
+
+    def runner(inputs: Sequence[Tensor], states: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+        return run_step(step, [*inputs, *states, *operands], lengths, reverse, backend, precision)
+
+    results = _apply(runner, kernel_inputs(job, trace), list(map(widened, job.states)), job, segment)
+    return results if dtype is torch.float32 else [result.to(dtype) for result in results]
 
 
-def _run_in_segments(job: Job, segment: int) -> list[Tensor]:
-    """The backward pass runs each segment's forward pass again, from the states at its start."""
-    pieces = list(zip(*(x.split(segment) for x in job.inputs), strict=True))
-    states, outputs = job.states, {}
-    for number in reversed(range(len(pieces))) if job.reverse else range(len(pieces)):
-        start, steps = number * segment, pieces[number][0].shape[0]
-        part = job._replace(
-            inputs=pieces[number],
-            states=states,
-            lengths=None if job.lengths is None else (job.lengths - start).clamp(0, steps),
-            resets=None if job.resets is None else job.resets[start : start + steps],
-        )
-        results = checkpoint(_run, part, use_reentrant=False)
-        outputs[number], states = results[: job.shown], results[job.shown :]
-    return [
-        torch.cat([outputs[number][i] for number in range(len(pieces))]) for i in range(job.shown)
-    ] + list(states)
+def _run_reference(job: Job, segment: int | None) -> list[Tensor]:
+    cell, count = with_weights(job.cell, job.weights), len(job.inputs)
+    autocasting = autocast_dtype(job.states[0].device) is not None
+    readable = job.lengths is None or has_values(job.lengths)
+
+    def step(inputs: Sequence[Tensor], previous: Sequence[Tensor]) -> Sequence[Tensor]:
+        try:
+            new = job.call(cell, inputs, previous, *job.options)
+        except RuntimeError as error:
+            given = f"x of {_describe(inputs)} and state of {_describe(previous)}"
+            error.args = (f"the cell failed on a step with {given}: {error}",)
+            raise
+        return list(map(widened, new)) if autocasting else new
+
+    def runner(inputs: Sequence[Tensor], states: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+        resets = inputs[count] if len(inputs) > count else None
+        return reference.loop(step, inputs[:count], states, lengths, resets, job.reverse, job.shown, readable)
+
+    return _apply(
+        runner, job.inputs if job.resets is None else [*job.inputs, job.resets], job.states, job, segment
+    )
+
+
+def _describe(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors)
+
+
+def _apply(
+    runner: Runner, inputs: Sequence[Tensor], states: Sequence[Tensor], job: Job, segment: int | None
+) -> list[Tensor]:
+    # Checkpoints do not work under torch.func, and would fix the number of steps of an exported program.
+    if (
+        segment is None
+        or not torch.is_grad_enabled()
+        or is_transformed()
+        or torch.compiler.is_exporting()
+        or inputs[0].shape[0] <= segment
+    ):
+        return runner(inputs, states, job.lengths)
+    return run_in_segments(runner, inputs, states, job.lengths, job.reverse, segment)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -40,12 +42,20 @@ def find(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
     found = _found.get((key, signature))
     if found is None:
         with _tracing:
-            found = _found[key, signature] = _trace(cell, signature, tensors)
+            found = _found[key, signature] = _unobserved(_trace, cell, signature, tensors)
             if len(_found) > _MAX_TRACES:
                 del _found[next(iter(_found))]
     if isinstance(found, str):
         raise Untraceable(found)
     return found, tensors
+
+
+def _unobserved(function: Callable[..., Found | str], *args: Any) -> Found | str:
+    """PyTorch's own tracers record what this thread does, and must not record our trial steps."""
+    if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+        return function(*args)
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(function, *args).result()
 
 
 def _trace(cell: Any, signature: Signature, tensors: list[Tensor]) -> Found | str:
@@ -56,10 +66,9 @@ def _trace(cell: Any, signature: Signature, tensors: list[Tensor]) -> Found | st
         )
     except Untraceable as error:
         return str(error)
-    names = {}
-    for prefix, module in cell.named_modules() if isinstance(cell, nn.Module) else ():
+    owner = cell.__self__ if isinstance(cell, MethodType) else cell
+    names: dict[int, str] = {}
+    for prefix, module in owner.named_modules() if isinstance(owner, nn.Module) else ():
         for name, value in (module._parameters | module._buffers | vars(module)).items():
             names.setdefault(id(value), f"{prefix}.{name}" if prefix else name)
-    return Found(
-        traced, {index: names[id(tensor)] for index, tensor in enumerate(tensors) if id(tensor) in names}
-    )
+    return Found(traced, {i: names[id(tensor)] for i, tensor in enumerate(tensors) if id(tensor) in names})
