@@ -16,6 +16,8 @@ _AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+# XLA compiles a small loop as one function. Its own limit is far below where that stops paying.
+_XLA_FLAGS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
 _PACKAGES = "cellwright", "torch", "llvmlite", "triton", "jax", "onnxruntime"
 
 
@@ -25,6 +27,7 @@ def configure(device: str, threads: int | None, avx2: bool) -> None:
         os.environ.update(_AVX2)
     if device == "cpu":
         os.environ.update(JAX_PLATFORMS="cpu", ACCELERATE_USE_CPU="true")
+        os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
     else:
         # TF32 is off for all: by default cuDNN and JAX would use it, and PyTorch's products would not.
         os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")

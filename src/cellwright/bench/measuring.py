@@ -71,7 +71,7 @@ def _agreeing_contenders(problem: Problem, result: Result) -> dict[str, Contende
             contender = contenders.build(name, problem)
             arrays = contender.read(contender.call())
         except (Unavailable, RuntimeError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = str(error).partition("\n")[0].partition(". ")[0]
             if name == OURS:
                 result.failures.append(f"{OURS} failed: {reason}")
                 break

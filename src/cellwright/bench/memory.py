@@ -48,10 +48,8 @@ def _each_in_a_fork(entries: Sequence[Entry]) -> list[int]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # OpenMP's threads would not survive a fork
     # What a library loads or sets up once for all layers is no part of any one call.
-    for case, name in {(replace(case, shape=Shape(2, 2, 3, 3), cell="lstm"), name) for case, name in entries}:
-        contenders.build(
-            name, Problem(case if case.work != "language model" else Case("lstm", case.shape))
-        ).call()
+    for case, name in {(replace(case, cell="lstm", shape=Shape(2, 2, 3, 3)), name) for case, name in entries}:
+        contenders.build(name, Problem(case)).call()
     gc.collect()
     gc.freeze()
     peaks = []

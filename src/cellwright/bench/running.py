@@ -51,7 +51,7 @@ def run(
     cells: Sequence[str] = (),
     shapes: Sequence[Shape] = (),
     device: str = "cpu",
-    seconds: float = 0.5,
+    seconds: float,
     with_memory: bool = True,
     progress: Callable[[str], None] = lambda line: None,
 ) -> Report:
@@ -63,9 +63,10 @@ def run(
         for case in cases[name]:
             progress(f"[{(done := done + 1)}/{total}] {name}: {label(case)}")
             results.append(measure(case, seconds))
-            _compare_with_peak(results[-1], report.peak_gflops)
         suite = SUITES[device][name]
         report.suites.append(SuiteReport(name, suite.title, results, summarise(results, suite.targets)))
+        if device == "cpu":
+            _compare_with_peaks(report)
     if with_memory and memory.can_measure(device):
         progress("measuring memory")
         _add_memory(report.results)
@@ -87,11 +88,14 @@ def summarise(results: Sequence[Result], targets: dict[str, float]) -> list[Summ
     return summaries
 
 
-def _compare_with_peak(result: Result, peaks: dict[str, float]) -> None:
-    if result.case.device == "cpu" and result.gflops and (precision := result.precision_used):
-        if precision not in peaks:
-            peaks[precision] = peak_gflops(precision)
-        result.share_of_peak = result.gflops / peaks[precision]
+def _compare_with_peaks(report: Report) -> None:
+    """Peaks are measured again after each suite: one busy moment would otherwise flatter every share."""
+    peaks = report.peak_gflops
+    for precision in {result.precision_used for result in report.suites[-1].results if result.precision_used}:
+        peaks[precision] = max(peaks.get(precision, 0), peak_gflops(precision))
+    for result in report.results:
+        if result.gflops and result.precision_used:
+            result.share_of_peak = result.gflops / peaks[result.precision_used]
 
 
 def _add_memory(results: Sequence[Result]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-_TURNS = 4
+_TURNS = 3
 _LONG_CALL = 0.05  # seconds; beside this, waking threads and refilling caches cost nothing
 _OUTCLASSED = 2.5  # times the fastest peer's time
 _CROWDED = 0.6  # threads waiting for a core, on average; one turn like that can be 50 times slower
@@ -44,19 +44,26 @@ def interleave(
     quiet: dict[str, list[float]] = {name: [] for name in calls}
     crowded: dict[str, list[float]] = {name: [] for name in calls}
     block = seconds / _TURNS / len(calls)
-    for _ in range(_TURNS):
-        fastest = min((min(quiet[name]) for name in peers if quiet[name]), default=0)
+    for turn in range(_TURNS):
+        known = {name: quiet[name] + (crowded[name] if turn > 1 else []) for name in peers}
+        best = {name: min(times) for name, times in known.items() if times}
         for name, call in calls.items():
-            # A slow peer that cannot be the fastest gets one turn, or it would take most of the run.
-            if name in peers and min(quiet[name], default=0) > max(_LONG_CALL, _OUTCLASSED * fastest):
+            # A slow peer that cannot be the fastest would take most of the run, so it stops early.
+            if name in best and best[name] > max(_LONG_CALL, _OUTCLASSED * min(best.values())):
                 continue
             _wait_for_idle_threads()
             start, waited = time.perf_counter(), _seconds_waited_for_cores()
-            warm_up = _block(call, block / 3)
-            times = warm_up if min(warm_up) > _LONG_CALL else _block(call, block * 2 / 3)
+            times = _turn(call, block)
             waiting = (_seconds_waited_for_cores() - waited) / (time.perf_counter() - start)
             (crowded if waiting > _CROWDED else quiet)[name] += times
     return {name: Timing.of(quiet[name] or crowded[name], not quiet[name]) for name in calls}
+
+
+def _turn(call: Callable[[], object], seconds: float) -> list[float]:
+    warm_up = _block(call, seconds / 3)
+    if min(warm_up) < _LONG_CALL:
+        return _block(call, seconds * 2 / 3)
+    return warm_up + (_block(call, seconds - sum(warm_up)) if sum(warm_up) < seconds else [])
 
 
 def _block(call: Callable[[], object], seconds: float) -> list[float]:

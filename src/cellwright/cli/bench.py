@@ -34,7 +34,7 @@ def bench(
     ] = None,
     seconds: Annotated[
         float, Option(min=0, max=3600, help="Spent timing each case; slow calls take more.")
-    ] = 0.5,
+    ] = 0.3,
     device: Annotated[Literal["cpu", "cuda"], Option(help="Where to run.")] = "cpu",
     isa: Annotated[
         Literal["native", "avx2"], Option(help="Hold every library to these instructions.")
