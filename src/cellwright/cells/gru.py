@@ -12,7 +12,7 @@ from cellwright.cells.base import Cell, Mask
 
 
 class GRUCell(Cell):
-    """The reset gate acts after the recurrent product, as in PyTorch, or before it, as in Cho et al. (2014)."""
+    """The reset gate acts after the recurrent product, as in PyTorch, or before it (Cho et al., 2014)."""
 
     def __init__(
         self,

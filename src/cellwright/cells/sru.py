@@ -13,7 +13,10 @@ from cellwright.cells.base import Cell, Mask
 
 
 class SRUCell(Cell):
-    """The state is (h, c), and only c is read. `weight_ih` holds f, r, the candidate and, if widths differ, x's projection."""
+    """The state is (h, c), and only c is read.
+
+    `weight_ih` holds f, r, the candidate and, if the widths differ, x's projection.
+    """
 
     outputs_only = 1
 

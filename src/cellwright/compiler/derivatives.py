@@ -12,11 +12,6 @@ def _equal(a: Node, b: Node | float) -> Node:
     return apply("eq", a, b)
 
 
-def _share_of_max(g: Node, y: Node, a: Node) -> Node:
-    winners = _equal(a, y)
-    return where(winners, g / reduce("sum", winners), 0)
-
-
 def _if_larger(g: Node, a: Node, b: Node) -> Node:
     return where(a < b, 0, where(_equal(a, b), g * 0.5, g))
 
@@ -50,5 +45,4 @@ DERIVATIVES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "where": (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)),
     "broadcast": (lambda g, y, a: reduce("sum", g),),
     "sum": (lambda g, y, a: broadcast(g, a.width),),
-    "max": (_share_of_max,),
 }

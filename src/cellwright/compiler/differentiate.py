@@ -51,7 +51,7 @@ def inference(step: Step) -> Recurrence:
 
 
 def training(step: Step, wanted: Sequence[bool]) -> tuple[Recurrence, Recurrence]:
-    """The forward and backward loops. `wanted` says, for each input and then operand, if it needs a gradient."""
+    """The forward and backward loops. `wanted` says which inputs, then operands, need a gradient."""
     nodes = graph.ordered(step.updates)
     # A first derivation, with a placeholder for every forward value, shows which of them are read.
     number = {node: index for index, node in enumerate(nodes)}
@@ -72,7 +72,9 @@ def _choose_saves(needed: list[Node]) -> tuple[Node, ...]:
     """What the forward loop keeps so that `needed` can be had again without a product or a reduction."""
 
     def is_costly(node: Node) -> bool:
-        return node.op == "product" or node.op in REDUCTIONS
+        # A value that is computed again may be rounded differently, and no longer equal its row's maximum.
+        finds_winner = node.op == "eq" and all(arg.op != "constant" for arg in node.args)
+        return node.op == "product" or node.op in REDUCTIONS or finds_winner
 
     def sources(node: Node, kept: dict[Node, None]) -> list[Node]:
         under = graph.ordered([node], lambda n: n in kept or is_costly(n))

@@ -34,7 +34,8 @@ class Line:
         return self._reduce("sum", "add", x)
 
     def max(self, x: Node) -> Node:
-        return self._reduce("max", "maximum", x)
+        """Passes no gradient: how equal maxima share one depends on the operation."""
+        return self._reduce("max", "maximum", graph.apply("detach", x))
 
     def mean(self, x: Node) -> Node:
         return self.sum(x) * (1 / self.size)
@@ -75,7 +76,7 @@ class Labels:
     def order(self, lines: torch.Tensor) -> torch.Tensor:
         """For labels shaped (lines, length): the lines that belong to each row, shaped (batch, count)."""
         rows = lines[:, 0] % (self.batch + 1)
-        if lines.shape[0] % self.batch:
+        if lines.shape[0] % self.batch or bool((rows == self.batch).any()):
             raise Untraceable("it mixes the rows of the batch")
         return rows.argsort(stable=True).view(self.batch, -1)
 
@@ -95,10 +96,10 @@ class Labels:
             start = end
         return graph.concat(parts)
 
-    def map(
-        self, rule: Callable[..., Node], operands: Sequence[torch.Tensor], guide: torch.Tensor
-    ) -> torch.Tensor:
-        """Applies an element-wise rule. All labels have one shape; `guide` has no shared ones."""
+    def map(self, rule: Callable[..., Node], operands: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Applies an element-wise rule, with broadcasting."""
+        operands = torch.broadcast_tensors(*operands)
+        guide = min(operands, key=lambda labels: int((labels % (self.batch + 1) == self.batch).sum()))
         order = self.order(guide.reshape(-1, 1))
         result = torch.empty(guide.numel(), dtype=torch.int64)
         node = rule(*(self.read(operand.reshape(-1)[order]) for operand in operands))

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cellwright.compiler.tracing.untraceable import Untraceable
+
 aten = torch.ops.aten
 
 
@@ -26,6 +28,10 @@ class Literal:
 
     values: Any
     dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Literal:
+        return cls(tensor.tolist(), tensor.dtype)
 
 
 class Instruction(NamedTuple):
@@ -76,11 +82,18 @@ class Tape:
         self.examples.setdefault(slot, tensor)
         self.kept.append(tensor)
 
+    def slot_of(self, tensor: torch.Tensor) -> Slot:
+        if id(tensor) not in self.slots:
+            raise Untraceable("it uses indices, or a tensor that cannot be reached from the cell")
+        return self.slots[id(tensor)]
+
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs `op` on examples and records it."""
+        slot_args, slot_kwargs = tree_map_only(torch.Tensor, self.slot_of, (args, kwargs))
         result = op(*args, **kwargs)
-        slots = tree_map_only(torch.Tensor, lambda tensor: self.slots[id(tensor)], (args, kwargs))
-        self.append(Instruction(op, *slots, torch.is_grad_enabled()), result)
+        if op in (aten.view.default, aten._unsafe_view.default):
+            op = aten.reshape.default  # the weights of a later call may have other strides
+        self.append(Instruction(op, slot_args, slot_kwargs, torch.is_grad_enabled()), result)
         return result
 
     def append(self, instruction: Instruction, result: Any) -> None:
@@ -90,10 +103,11 @@ class Tape:
 
     def transposed(self, matrix: torch.Tensor) -> torch.Tensor:
         """`matrix.t()`, without an instruction where that undoes one."""
-        slot = self.slots[id(matrix)]
+        slot = self.slot_of(matrix)
         if slot.item is not None:
             op, args, _, differentiable = self.instructions[slot.index]
-            if op is aten.t.default and differentiable:
+            # The base may since have been transposed in place.
+            if op is aten.t.default and differentiable and self.slot_of(self.examples[args[0]]) == args[0]:
                 return self.examples[args[0]]
         return self.call(aten.t.default, matrix)
 

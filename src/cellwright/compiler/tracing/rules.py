@@ -1,4 +1,7 @@
-"""ATen operations in terms of the graph's primitives. Arguments have ATen's order and defaults."""
+"""Element-wise ATen operations in terms of the graph's primitives.
+
+Arguments have ATen's order and defaults. At kinks the gradients are PyTorch's.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 from cellwright.compiler.graph import Node, Operand, apply, constant, where
-from cellwright.compiler.tracing.labels import Line
-from cellwright.compiler.tracing.untraceable import Untraceable
 
 PRIMITIVES = "abs atan cos erf exp expm1 floor log log1p maximum minimum neg sigmoid sin sqrt tanh"
 abs_, exp, expm1, log, log1p, sigmoid, sqrt, tanh = (
@@ -18,17 +19,38 @@ abs_, exp, expm1, log, log1p, sigmoid, sqrt, tanh = (
 )
 
 
-def _equal(a: Operand, b: Operand) -> Node:
+def equal(a: Operand, b: Operand) -> Node:
     return apply("eq", a, b)
 
 
-def _truth(x: Operand) -> Node:
-    return 1 - _equal(x, 0)
+def truth(x: Operand) -> Node:
+    return 1 - equal(x, 0)
+
+
+def is_infinite(x: Node) -> Node:
+    return equal(abs_(x), math.inf)
 
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    for bound, is_beyond in (min, operator.lt), (max, operator.gt):
+        if bound is not None:
+            x = where(is_beyond(x, bound), bound, x)
+        if isinstance(bound, Node):
+            x = where(equal(bound, bound), x, bound)  # a NaN bound
+    return x
+
+
+def _lerp(a: Node, b: Node, weight: Operand) -> Node:
+    """From the nearer end, so that weights of 0 and 1 are exact."""
+    from_a, from_b = a + (b - a) * weight, b - (b - a) * (1 - weight)
+    if isinstance(weight, Node):
+        return where(abs_(weight) < 0.5, from_a, from_b)
+    return from_a if abs(weight) < 0.5 else from_b
+
+
+def unrecorded_write(old: Node, new: Node) -> Node:
+    """Under no_grad, a write changes the value and leaves the gradient's path as it was."""
+    return apply("detach", new) + where(abs_(old) < math.inf, old - apply("detach", old), 0)
 
 
 def _hardtanh(x: Node, min_val: float = -1, max_val: float = 1) -> Node:
@@ -54,7 +76,7 @@ def _log_sigmoid(x: Node) -> Node:
 
 
 def _logaddexp(a: Node, b: Node) -> Node:
-    return apply("maximum", a, b) + log1p(exp(-abs_(where(_equal(a, b), 0, a - b))))
+    return apply("maximum", a, b) + log1p(exp(-abs_(where(equal(a, b), 0, a - b))))
 
 
 def _gelu(x: Node, approximate: str = "none") -> Node:
@@ -63,21 +85,27 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
-def _power(x: Operand, exponent: Operand) -> Node:
+def power(x: Operand, exponent: Operand) -> Node:
     if isinstance(x, Node) and not isinstance(exponent, Node):
         if exponent in (1, 2, 3, 4):
             return functools.reduce(operator.mul, [x] * int(exponent))
         if exponent == 0.5:
             return sqrt(x)
         if exponent in (-0.5, -1, -2):
-            return 1 / _power(x, -exponent)
+            return 1 / power(x, -exponent)
     return apply("pow", x, exponent)
 
 
-def _divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
-    if rounding_mode:
-        raise Untraceable("a rounded division is not supported")
-    return apply("div", a, b)
+def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
+    quotient = apply("div", a, b)
+    if rounding_mode == "floor":
+        whole = apply("floor", quotient)
+        return whole - ((a - whole * b) * b < 0)  # the division may have rounded up to a whole number
+    return _truncate(quotient) if rounding_mode else quotient
+
+
+def _truncate(x: Node) -> Node:
+    return where(x < 0, -apply("floor", -x), apply("floor", x))
 
 
 def _round(x: Node, decimals: int = 0) -> Node:
@@ -88,9 +116,9 @@ def _nan_to_num(
     x: Node, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
 ) -> Node:
     largest = 3.4028234663852886e38
-    x = where(_equal(x, math.inf), largest if posinf is None else posinf, x)
-    x = where(_equal(x, -math.inf), -largest if neginf is None else neginf, x)
-    return where(_equal(x, x), x, nan or 0.0)
+    x = where(equal(x, math.inf), largest if posinf is None else posinf, x)
+    x = where(equal(x, -math.inf), -largest if neginf is None else neginf, x)
+    return where(equal(x, x), x, nan or 0.0)
 
 
 def _scaled(x: Operand, factor: float) -> Operand:
@@ -104,12 +132,17 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b, alpha=1: apply("sub", b, _scaled(a, alpha)),
     "mul": lambda a, b: apply("mul", a, b),
     "div": _divide,
+    "floor_divide": lambda a, b: _divide(a, b, "floor"),
+    "remainder": lambda a, b: a - _divide(a, b, "floor") * b,
+    "fmod": lambda a, b: a - ((a > 0) - (a < 0)) * _divide(abs_(a), abs_(b), "floor") * abs_(b),
+    "trunc": _truncate,
+    "frac": lambda x: x - _truncate(x),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
-    "pow": _power,
+    "pow": power,
     "addcmul": lambda x, a, b, value=1: x + a * b * value,
     "addcdiv": lambda x, a, b, value=1: x + a / b * value,
-    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "lerp": _lerp,
     "exp2": lambda x: exp(x * math.log(2)),
     "log2": lambda x: log(x) * (1 / math.log(2)),
     "log10": lambda x: log(x) * (1 / math.log(10)),
@@ -127,14 +160,14 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
-    "eq": _equal,
-    "ne": lambda a, b: 1 - _equal(a, b),
-    "isnan": lambda x: 1 - _equal(x, x),
-    "isinf": lambda x: _equal(abs_(x), math.inf),
-    "logical_not": lambda x: _equal(x, 0),
-    "logical_and": lambda a, b: _truth(a) * _truth(b),
-    "logical_or": lambda a, b: apply("maximum", _truth(a), _truth(b)),
-    "logical_xor": lambda a, b: 1 - _equal(_truth(a), _truth(b)),
+    "eq": equal,
+    "ne": lambda a, b: 1 - equal(a, b),
+    "isnan": lambda x: 1 - equal(x, x),
+    "isinf": is_infinite,
+    "logical_not": lambda x: equal(x, 0),
+    "logical_and": lambda a, b: truth(a) * truth(b),
+    "logical_or": lambda a, b: apply("maximum", truth(a), truth(b)),
+    "logical_xor": lambda a, b: 1 - equal(truth(a), truth(b)),
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "nan_to_num": _nan_to_num,
@@ -158,81 +191,25 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "log_sigmoid_forward": _log_sigmoid,
     "fill": lambda x, value: value if isinstance(value, Node) else constant(value),
+    "copy": lambda x, source, non_blocking=False: source,
+    "_to_copy": lambda x, **options: x,
+    "detach": lambda x: x,  # the recorder cuts the gradient, as it does under no_grad
     "zero": lambda x: constant(0),
 }
 # Only booleans reach these: integer tensors are refused before any rule runs.
 ELEMENTWISE |= {f"bitwise_{op}": ELEMENTWISE[f"logical_{op}"] for op in ("not", "and", "or", "xor")}
 
 
-def to_boolean(x: Node) -> Node:
-    return _truth(x)
-
-
-def _largest(line: Line, x: Node) -> Node:
-    return apply("detach", line.max(x))
-
-
-def _softmax(line: Line, x: Node) -> Node:
-    weights = exp(x - _largest(line, x))
-    return weights * (1 / line.sum(weights))
-
-
-def _log_softmax(line: Line, x: Node) -> Node:
-    shifted = x - _largest(line, x)
-    return shifted - log(line.sum(exp(shifted)))
-
-
-def _logsumexp(line: Line, x: Node) -> Node:
-    largest = _largest(line, x)
-    shift = where(_equal(abs_(largest), math.inf), 0, largest)
-    return log(line.sum(exp(x - shift))) + shift
-
-
-def _variance(line: Line, x: Node, correction: float | None = None) -> Node:
-    centred = x - line.mean(x)
-    return line.sum(centred * centred) / max(line.size - (1 if correction is None else correction), 0)
-
-
-def _root(square: Node, exponent: float = 0.5) -> Node:
-    """PyTorch's norms and deviations have a zero gradient at zero."""
-    return where(_equal(square, 0), 0, _power(where(_equal(square, 0), 1, square), exponent))
-
-
-def _norm(line: Line, x: Node, ord: float = 2) -> Node:
-    if ord == math.inf:
-        return line.max(abs_(x))
-    if ord < 1:
-        raise Untraceable(f"a norm of order {ord} is not supported")
-    return _root(line.sum(x * x if ord == 2 else _power(abs_(x), ord)), 1 / ord)
-
-
-def normalise(line: Line, x: Node, eps: float, centre: bool) -> Node:
-    """Layer norm when `centre`, else RMS norm, without gain or shift."""
-    x = x - line.mean(x) if centre else x
-    return x * (1 / sqrt(line.mean(x * x) + eps))
-
-
-# (line, x, **options): the result has x's shape.
-ALONG_UNITS: dict[str, Callable[..., Node]] = {
-    "_softmax": _softmax,
-    "_log_softmax": _log_softmax,
-}
-
-# (line, x, **options): the result loses the reduced axes.
-OVER_UNITS: dict[str, Callable[..., Node]] = {
-    "sum": Line.sum,
-    "mean": Line.mean,
-    "amax": Line.max,
-    "amin": lambda line, x: -line.max(-x),
-    "logsumexp": _logsumexp,
-    "var": _variance,
-    "std": lambda line, x, correction=None: _root(_variance(line, x, correction)),
-    "linalg_vector_norm": _norm,
-}
+# With a boolean result, these need their numbers turned back into 0 and 1.
+MAY_LEAVE_ZERO_AND_ONE = frozenset(
+    {"add", "copy", "_to_copy", "fill", "masked_fill", "constant_pad_nd", "index_put"}
+)
 
 # Operations that only move elements about.
 MOVES = frozenset(
-    ["alias", "cat", "chunk", "clone", "expand", "flip", "narrow", "permute", "repeat", "roll", "select", "slice", "split", "split_with_sizes", "squeeze", "stack", "t", "transpose", "unbind", "unfold", "unsafe_split", "unsafe_split_with_sizes", "unsqueeze", "view", "_reshape_alias", "_unsafe_view"]
+    {"alias", "clone", "view", "_reshape_alias", "_unsafe_view", "squeeze", "unsqueeze", "expand", "repeat"}
+    | {"t", "transpose", "permute", "flip", "roll", "cat", "stack", "select", "slice", "unfold", "diagonal"}
+    | {"unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
 )
 
 # The value that a new tensor is filled with; None where it is the `fill_value` argument.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import linecache
 import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +16,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from cellwright.compiler import graph
 from cellwright.compiler.step import Step, parse
-from cellwright.compiler.tracing.fingerprint import fingerprint
+from cellwright.compiler.tracing import side_effects
+from cellwright.compiler.tracing.fingerprint import fingerprint, is_library, opaque
+from cellwright.compiler.tracing.guards import EscapeGuard
+from cellwright.compiler.tracing.noise import Noise
 from cellwright.compiler.tracing.prelude import Prelude, Slot, Tape
 from cellwright.compiler.tracing.products import arrange_products
-from cellwright.compiler.tracing.recorder import EscapeGuard, Noise, Recorder
-from cellwright.compiler.tracing.untraceable import Untraceable
+from cellwright.compiler.tracing.recorder import Recorder
+from cellwright.compiler.tracing.shadows import Shadows
+from cellwright.compiler.tracing.untraceable import Untraceable, source_line
 
 InputKind = tuple[tuple[int, ...], torch.dtype]  # the shape after the batch axis; float32 or bool
 StepFunction = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
@@ -29,7 +32,7 @@ StepFunction = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], Sequence[Tens
 
 @dataclass(frozen=True)
 class Trace:
-    """The step's inputs are the cell's, then the resets if any, then the noise. Its operands are the prelude's."""
+    """The step's inputs are the cell's, the resets if any, then the noise. The prelude gives its operands."""
 
     step: Step
     prelude: Prelude
@@ -60,14 +63,22 @@ def trace(
             *state_widths,
             *(n for t in tensors for n in map(int, t.shape)),
         ]
-        # Two batch sizes give the same graph unless the cell computes with the batch size.
-        first, second = (
-            _trace_once(cell, tensors, call, inputs, state_widths, resets, shown, batch)
-            for batch in itertools.islice(_unmistakable_batches(sizes), 2)
-        )
-    if first.step is not second.step or repr(first.prelude) != repr(second.prelude):
-        raise Untraceable("its arithmetic depends on the batch size")
-    return first
+        batches = _unmistakable_batches(sizes)
+
+        def attempt() -> Trace:
+            # Two batch sizes give the same graph unless the cell computes with the batch size.
+            first, second = (
+                _trace_once(cell, tensors, call, inputs, state_widths, resets, shown, batch)
+                for batch in itertools.islice(batches, 2)
+            )
+            if first.step is not second.step or repr(first.prelude) != repr(second.prelude):
+                raise Untraceable("its arithmetic depends on the batch size, or differs from run to run")
+            return first
+
+        try:
+            return attempt()
+        except Untraceable:  # a size that arises only inside the step may have been mistaken for the batch's
+            return attempt()
 
 
 def _unmistakable_batches(sizes: Sequence[int]) -> Iterator[int]:
@@ -97,7 +108,7 @@ def _trace_once(
     shown: int,
     batch: int,
 ) -> Trace:
-    tape, replacements = Tape(), {}
+    tape, replacements = Tape(), opaque(cell)
     input_widths = [math.prod(shape) for shape, _ in inputs] + [1] * resets
     states = [graph.leaf("state", index, width) for index, width in enumerate(state_widths)]
     if resets:
@@ -108,21 +119,15 @@ def _trace_once(
             tape.bind(replacements[id(tensor)], Slot(index))
             if type(tensor) in (Tensor, torch.nn.Parameter):
                 tape.bind(tensor, Slot(index))  # a closure or a global still leads to the original
-        recorder = Recorder(tape, batch, len(input_widths))
-        x = [
-            recorder.introduce(graph.leaf("input", i, input_widths[i]), *kind)
-            for i, kind in enumerate(inputs)
-        ]
-        previous = [recorder.introduce(state, [state.width], torch.float32) for state in states]
+        shadows, guard = Shadows(tape, batch), EscapeGuard(batch)
+        recorder = Recorder(shadows, len(input_widths), guard)
+        x = [shadows.introduce(graph.leaf("input", i, input_widths[i]), *k) for i, k in enumerate(inputs)]
+        previous = [shadows.introduce(state, [state.width], torch.float32) for state in states]
         twin = copy.deepcopy(cell, replacements)
-        before = fingerprint(twin)
-        with EscapeGuard(), recorder:
+        with side_effects.forbidden(twin), guard, recorder:
             results = call(twin, x, previous)
-        after = fingerprint(twin)
-        if before[0] != after[0] or any(a is not b for a, b in zip(before[1], after[1], strict=True)):
-            raise Untraceable("it changes its own attributes or a global in the step")
-        updates = [recorder.labels.read(recorder.labels_of(result)) for result in results]
-        arranged, operands, shapes = arrange_products(updates, recorder.operands, tape)
+        updates = [shadows.labels.read(shadows.labels_of(result)) for result in results]
+        arranged, operands, shapes = arrange_products(updates, shadows.operands, tape)
     except Exception as error:
         problem = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
         raise Untraceable(problem + _users_line(error)) from error
@@ -132,7 +137,6 @@ def _trace_once(
 
 def _users_line(error: Exception) -> str:
     for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "cellwright", "copy"):
-            file = frame.f_code.co_filename
-            return f" ({file}, line {number}: {linecache.getline(file, number).strip()})"
+        if not is_library(frame.f_globals.get("__name__")):
+            return source_line(frame.f_code.co_filename, number)
     return ""

@@ -1,0 +1,136 @@
+"""Stops a trace where the cell does something that a graph of one step cannot stand for."""
+
+from __future__ import annotations
+
+import dis
+import operator
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cellwright.compiler.tracing.calls import Call, tensors_in
+from cellwright.compiler.tracing.fingerprint import is_library
+from cellwright.compiler.tracing.untraceable import Untraceable
+
+_READS_VALUE = "it reads a tensor's value in Python, as `if`, `.item()`, `float()` and `print()` do"
+# Methods and attributes that the dispatcher does not see, or not always.
+_ESCAPES = {
+    **dict.fromkeys(["item", "tolist", "numpy", "data_ptr", "untyped_storage", "storage"], _READS_VALUE),
+    **dict.fromkeys(["__bool__", "__float__", "__int__", "__index__", "__complex__"], _READS_VALUE),
+    **dict.fromkeys(["__array__", "__dlpack__", "__repr__", "__format__"], _READS_VALUE),
+    **dict.fromkeys(
+        ["backward", "detach_", "grad", "grad_fn", "register_hook", "requires_grad", "requires_grad_"],
+        "it works with autograd itself",
+    ),
+    "retain_grad": "it works with autograd itself",
+}
+# These read the values of tensors in a list with the dispatcher switched off.
+_BUILD_FROM_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__"})
+
+
+def check_operation(call: Call) -> None:
+    if _inside_custom_function():
+        raise Untraceable("it is part of a custom autograd.Function")
+    if not any("Tensor" in str(result.type) for result in call.func._schema.returns):
+        raise Untraceable(_READS_VALUE)
+    if "batch_norm" in call.name and call.named.get("training"):
+        raise Untraceable("it mixes the rows of the batch")
+    by_position = call.name == "index" and all(index.dtype != torch.bool for index in call.tensors[1:])
+    if torch.Tag.dynamic_output_shape in call.func.tags and not by_position:
+        raise Untraceable("the shape of its result depends on a tensor's values")
+
+
+def _inside_custom_function() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__")
+        if module in ("cellwright.compiler.tracing.trace", "torch.autograd.function"):
+            return module == "torch.autograd.function"
+    return False
+
+
+class EscapeGuard(TorchFunctionMode):
+    """Watches what passes from tensors to Python."""
+
+    def __init__(self, batch: int) -> None:
+        super().__init__()
+        self.batch = batch
+        self.running = ""  # the name of the function or attribute that the cell last asked for
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__set__":
+            raise Untraceable(f"`{func.__self__.__name__}`: it assigns to an attribute of a tensor")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in _ESCAPES:
+            raise Untraceable(f"`{name.strip('_') if name[:2] == '__' else name}`: {_ESCAPES[name]}")
+        if name in _BUILD_FROM_LISTS and _lists_tensors(name, [*args, *kwargs.values()]):
+            raise Untraceable(f"`{name.strip('_')}`: it copies the values of a list of tensors; use `stack`")
+        self.running = name
+        result = func(*args, **kwargs)
+        if name in ("shape", "size", "numel"):
+            return (
+                torch.Size(map(self._marked, result)) if isinstance(result, tuple) else self._marked(result)
+            )
+        # Python strips the mark from a length, so any comparison beside it may be one of the batch size.
+        if name == "__len__" and isinstance(self._marked(result), _BatchSize) and _caller_compares():
+            raise Untraceable("`len`: it may branch on the batch size; use `.shape[0]`")
+        return result
+
+    def _marked(self, size: int) -> int:
+        return _BatchSize(size) if size and size % self.batch == 0 else size
+
+
+def _lists_tensors(name: str, arguments: list[Any]) -> bool:
+    if name == "__getitem__" and isinstance(arguments[1], tuple):
+        arguments = list(arguments[1])
+    return any(tensors_in(argument) for argument in arguments if not isinstance(argument, Tensor))
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    return module != __name__ and not is_library(module)
+
+
+def _caller_compares() -> bool:
+    frame = next(frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_users(frame))
+    return any(step.opname in ("COMPARE_OP", "CONTAINS_OP") for step in dis.get_instructions(frame.f_code))
+
+
+def _guarded(
+    apply: Callable[[int, Any], Any], harmless: Callable[[int, Any], bool], marks: bool = False
+) -> Any:
+    def method(self: int, other: Any) -> Any:
+        if not isinstance(other, (int, float)):
+            return NotImplemented
+        both = isinstance(other, _BatchSize)
+        plain = int(self), int(other) if both else other
+        if not both and not harmless(*plain) and _is_users(sys._getframe(1)):
+            raise Untraceable("it branches on the batch size, or computes with it")
+        result = apply(*plain)
+        return _BatchSize(result) if marks and not both and isinstance(result, int) else result
+
+    return method
+
+
+class _BatchSize(int):
+    """A multiple of the batch size. Two traces cannot reveal `if batch == 1`, so the number itself does."""
+
+    __hash__ = int.__hash__
+    __eq__ = _guarded(operator.eq, lambda size, other: other <= 0 or size == other)
+    __ne__ = _guarded(operator.ne, lambda size, other: other <= 0 or size == other)
+    __lt__ = _guarded(operator.lt, lambda size, other: other <= 1)
+    __ge__ = _guarded(operator.ge, lambda size, other: other <= 1)
+    __gt__ = _guarded(operator.gt, lambda size, other: other <= 0)
+    __le__ = _guarded(operator.le, lambda size, other: other <= 0)
+    __mul__ = __rmul__ = _guarded(operator.mul, lambda size, other: True, marks=True)
+    __floordiv__ = _guarded(operator.floordiv, lambda size, other: size % other == 0, marks=True)
+    __mod__ = _guarded(operator.mod, lambda size, other: size % other == 0)
+    __add__ = __radd__ = _guarded(operator.add, lambda size, other: other == 0, marks=True)
+    __sub__ = _guarded(operator.sub, lambda size, other: other == 0, marks=True)

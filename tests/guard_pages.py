@@ -1,0 +1,41 @@
+"""Tensors that touch a protected page, so that a kernel that strays past one kills the process."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+from unittest import mock
+
+import torch
+
+from cellwright.backends.cpu import memory
+
+_GUARD = 16 * mmap.PAGESIZE
+
+
+def guarded(shape, at_end, dtype=torch.float32):
+    """NaNs (or true) that end at, or else start after, a page that may not be read or written."""
+    count = math.prod(shape)
+    if not count:
+        return torch.empty(shape, dtype=dtype)
+    size = count * dtype.itemsize
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    region = mmap.mmap(-1, _GUARD + room + _GUARD)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    for address in start, start + _GUARD + room:
+        if ctypes.CDLL(None, use_errno=True).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(_GUARD), 0):
+            raise OSError(ctypes.get_errno(), "mprotect failed")
+    offset = _GUARD + (room - size if at_end else 0)
+    return (
+        torch.frombuffer(region, dtype=dtype, count=count, offset=offset).fill_(math.nan).view(shape).detach()
+    )
+
+
+@contextlib.contextmanager
+def guard_pages(at_end):
+    """Guards all that the CPU back end allocates. Yields a function that copies a tensor to guarded memory."""
+    with (
+        mock.patch.object(memory, "allocate", lambda *shape: guarded(shape, at_end)),
+        mock.patch.object(memory, "scratch", lambda floats: guarded([floats], at_end)),
+    ):
+        yield lambda tensor: guarded(tensor.shape, at_end, tensor.dtype).copy_(tensor)

@@ -1,0 +1,270 @@
+"""A cell outside the cell language runs right, with one warning that names the operation and the line."""
+
+import copy
+import inspect
+import itertools
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from cell_checks import Problem, assert_close
+from torch import nn
+from torch.nn import functional as F
+
+import cellwright as cw
+
+CALLS = 0
+
+
+class Custom(nn.Module):
+    """Applies `change(self, y)` to a plain recurrent cell's result."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.linear = change, nn.Linear(4, 4)
+        self.scalar = nn.Parameter(torch.tensor(0.5))
+        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("mask", torch.tensor([True, False, True, True]))
+        self.count, self.log = 0, []
+        self.python_random, self.numpy_random = random.Random(0), np.random.default_rng(0)
+
+    def forward(self, x, h):
+        return self.change(self, torch.tanh(x + self.linear(h)))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+@torch.library.custom_op("cellwright_tests::sigmoid", mutates_args=())
+def not_sigmoid(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+not_sigmoid.register_autograd(lambda ctx, gradient: gradient * 3)
+
+
+def counts(self, y):
+    self.count += 1  # here
+    return y / self.count
+
+
+def counts_globally(self, y):
+    global CALLS
+    CALLS += 1  # here
+    return y / CALLS
+
+
+def logs(self, y):
+    self.log.append(1)  # here
+    return y / len(self.log)
+
+
+def keeps_a_tensor(self, y):
+    self.last = y.detach()  # here
+    return y
+
+
+def hooks_a_tensor(self, y):
+    y.register_hook(lambda gradient: gradient * 2)  # here
+    return y
+
+
+def writes_without_gradients(self, y):
+    y = y + 1
+    with torch.no_grad():
+        y.mul_(2)
+    return y
+
+
+def writes_after_detaching(self, y):
+    y = y + 1
+    detached = y.detach()
+    y += 1  # here
+    return y + detached
+
+
+REFUSED = {
+    "if": ("`bool`", lambda self, y: y if self.scalar > 0 else -y),
+    "item": ("`item`", lambda self, y: y * self.scalar.item()),
+    "tolist": ("`tolist`", lambda self, y: y * self.scalar.tolist()),
+    "numpy": ("`numpy`", lambda self, y: y * float(self.scalar.detach().numpy())),
+    "tensor as number": ("value", lambda self, y: F.leaky_relu(y, self.scalar.detach())),
+    "tensor of tensors": ("`tensor`", lambda self, y: y * torch.tensor([self.scalar.detach()] * 4)),
+    "legacy constructor": ("`float`", lambda self, y: y * torch.Tensor([self.scalar.detach()])),
+    "shape from values": ("`index`", lambda self, y: y * len(self.total[self.mask])),
+    "unknown operation": ("`sort`", lambda self, y: y.sort(1).values),
+    "indices": ("indices", lambda self, y: y * y.max(1, keepdim=True).indices),
+    "foreign operation": ("`sigmoid`", lambda self, y: not_sigmoid(y)),
+    "float64": ("float64", lambda self, y: y.double().exp().float()),
+    "custom function": ("autograd.Function", lambda self, y: Reversed.apply(y)),
+    "custom function of a weight": ("autograd.Function", lambda self, y: y * Reversed.apply(self.scalar)),
+    "detach in place": ("`detach_`", lambda self, y: y + (y * 2).detach_()),
+    "requires_grad": ("`requires_grad`", lambda self, y: y * (2 if y.requires_grad else 1)),
+    "tensor hook": ("`register_hook`", hooks_a_tensor),
+    "write after detach": ("`add_`", writes_after_detaching),
+    "write to a buffer": ("`add_`", lambda self, y: y + self.total.add_(1)),
+    "write through data": ("`add_`", lambda self, y: y + self.total.data.add_(1)),
+    "counter": ("`count`", counts),
+    "global counter": ("`CALLS`", counts_globally),
+    "list": ("`log`", logs),
+    "kept tensor": ("`last`", keeps_a_tensor),
+    "python random": ("`random`", lambda self, y: y if random.random() < 0.9 else -y),
+    "numpy random": ("`random`", lambda self, y: y if np.random.rand() < 0.9 else -y),
+    "held random": ("`python_random`", lambda self, y: y * self.python_random.random()),
+    "held generator": ("`numpy_random`", lambda self, y: y * self.numpy_random.random()),
+    "noise that rows share": ("`rand`", lambda self, y: y * torch.rand(4)),
+    "batch mean": ("`mean`", lambda self, y: y - y.mean(0)),
+    "batch softmax": ("`_softmax`", lambda self, y: y.softmax(0)),
+    "batch norm": ("batch_norm", lambda self, y: F.batch_norm(y, None, None, training=True)),
+    "first row": ("rows of the batch", lambda self, y: y + y[0]),
+    "neighbouring row": ("rows of the batch", lambda self, y: y + y.roll(1, 0)),
+    "attention over the batch": ("rows of the batch", lambda self, y: (y @ y.T) @ y),
+    "scrambling view": ("rows of the batch", lambda self, y: y + y.view(4, -1).t()),
+    "batch of three": ("batch size", lambda self, y: y * 2 if y.shape[0] == 3 else y),
+    "small batch": ("batch size", lambda self, y: y * 2 if y.size(0) < 5 else y),
+    "few elements": ("batch size", lambda self, y: y * 2 if y.numel() < 20 else y),
+    "batch by len": ("batch size", lambda self, y: y * 2 if len(y) == 3 else y),
+    "batch rounded": ("batch size", lambda self, y: y * (y.shape[0] // 10)),
+}
+# No one line is at fault for these.
+REFUSED_AS_A_WHOLE = {
+    "batch as a factor": ("batch size", lambda self, y: y / y.shape[0]),
+    "rows reversed": ("rows of the batch", lambda self, y: y.flip(0)),
+    "grad mode": ("is_grad_enabled", lambda self, y: y * 2 if torch.is_grad_enabled() else y),
+}
+
+
+def python_loop(cell, x, h):
+    outputs = [h := cell(step, h) for step in x]
+    return torch.stack(outputs), h
+
+
+def warnings_of_a_right_run(cell):
+    """Two calls, forward and backward, equal those of a Python loop that starts from the same seeds."""
+
+    def run(scan):
+        global CALLS
+        CALLS, twin, results = 0, copy.deepcopy(cell), []
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        for _ in range(2):
+            outputs = scan(twin, torch.randn(5, 3, 4), torch.randn(3, 4))[0]
+            gradients = torch.autograd.grad(
+                outputs.square().sum(), [*twin.parameters()], materialize_grads=True
+            )
+            results.append([outputs, *gradients])
+        return results
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.testing.assert_close(run(cw.scan), run(python_loop))
+    return [str(warning.message) for warning in caught if warning.category is cw.SlowCellWarning]
+
+
+def unique_cell(change):
+    """A warning is given once for each name of a class."""
+    torch.manual_seed(0)
+    return type(f"Custom{id(change)}", (Custom,), {})(change)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_names_the_operation_and_the_line(name):
+    words, change = REFUSED[name]
+    (message,) = warnings_of_a_right_run(unique_cell(change))
+    lines, first = inspect.getsourcelines(change)
+    line = first + next((index for index, text in enumerate(lines) if "# here" in text), 0)
+    reason, place = message.split(f" ({__file__}, ")
+    assert words in reason
+    assert place.startswith(f"line {line}:")
+
+
+@pytest.mark.parametrize("name", REFUSED_AS_A_WHOLE)
+def test_names_the_cause(name):
+    words, change = REFUSED_AS_A_WHOLE[name]
+    (message,) = warnings_of_a_right_run(unique_cell(change))
+    assert words in message
+
+
+def test_a_hook_runs_at_every_step():
+    cell = unique_cell(lambda self, y: y)
+    cell.linear.register_forward_hook(lambda module, args, result: result * 2)
+    (message,) = warnings_of_a_right_run(cell)
+    assert "Linear has hooks" in message
+
+
+def test_a_hook_on_all_modules_runs_at_every_step():
+    with nn.modules.module.register_module_forward_hook(lambda module, args, result: result * 0.9):
+        (message,) = warnings_of_a_right_run(unique_cell(lambda self, y: y))
+    assert "hooks" in message
+
+
+def test_an_iterator_is_not_advanced_by_tracing():
+    counter = itertools.count(1)
+    with pytest.warns(cw.SlowCellWarning, match="iterator"):
+        outputs = cw.scan(lambda x, h: x * next(counter), torch.ones(3, 1, 1), torch.zeros(1, 1))[0]
+    assert outputs.flatten().tolist() == [1, 2, 3]
+
+
+def test_a_forced_back_end_raises():
+    with cw.backend("cpu"), pytest.raises(RuntimeError, match="`sort`"):
+        cw.scan(lambda x, h: x.sort(1).values, torch.ones(3, 2, 4), torch.zeros(2, 4))
+
+
+def checks_shapes(self, y):
+    batch, width = y.shape
+    assert batch > 0 and y.shape == (batch, 4) and y.size(0) == (y + 1).size(0)
+    return y.reshape(batch * 2, width // 2).softmax(1).view(y.numel() // width, -1)
+
+
+def writes_through_views(self, y):
+    y = y + 1
+    left, turned = y[:, :2], y.t()
+    turned[1:3] *= 2
+    left.add_(self.scalar)
+    y[y > 2] = 0.5
+    return torch.cat([left, y.view(-1, 2, 2)[:, 1]], 1)
+
+
+def writes_to_a_computed_weight(self, y):
+    weight = self.linear.weight * 2
+    row = weight[0]
+    weight.fill_diagonal_(0)
+    row += 1
+    return y @ weight
+
+
+def reads_without_gradients(self, y):
+    with torch.no_grad():
+        scale, bias = y.abs() * self.scalar, self.linear.bias * 2
+    return y * scale + bias
+
+
+def fills_new_tensors(self, y):
+    first, second = torch.empty_like(y), y.new_zeros(len(y), 2, 2)
+    first[:, :1], first[:, 1:] = self.scalar, y[:, :3]
+    second[:, 0] += y[:, 2:]
+    return first + second.flatten(1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        checks_shapes,
+        writes_through_views,
+        writes_to_a_computed_weight,
+        reads_without_gradients,
+        writes_without_gradients,
+        fills_new_tensors,
+    ],
+)
+def test_look_alikes_compile(change):
+    made = Problem(unique_cell(change), torch.randn(4, 3, 4), torch.randn(3, 4).requires_grad_(), {})
+    assert_close(made.on("cpu"), made.expected())
