@@ -18,7 +18,7 @@ _SUITES_HELP = f"{', '.join(SUITES['cpu'])}. On CUDA: {', '.join(SUITES['cuda'])
 
 
 def bench(
-    suites: Annotated[list[str] | None, Argument(metavar="[SUITE]...", help=_SUITES_HELP)] = None,
+    suites: Annotated[list[str] | None, Argument(metavar="SUITE", help=_SUITES_HELP)] = None,
     all_suites: Annotated[bool, Option("--all", help="Run every suite.")] = False,
     cell: Annotated[
         list[str] | None,
