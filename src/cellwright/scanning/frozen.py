@@ -20,6 +20,7 @@ def is_plain_call() -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
         or forced() not in (None, "cpu")
     )

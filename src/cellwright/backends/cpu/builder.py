@@ -41,6 +41,9 @@ class Condition(Value):
     def __or__(self, other: Condition) -> Condition:
         return self._binary("or_", other)
 
+    def __invert__(self) -> Condition:
+        return Condition(self.code, self.code.ir.not_(self.value))
+
     def select(self, chosen: V | float, otherwise: V | float) -> V:
         model: Any = chosen if isinstance(chosen, Value) else otherwise
         return type(model)(
@@ -307,6 +310,13 @@ class Function:
     def __exit__(self, *error: object) -> None:
         if not self.ir.block.is_terminated:
             self.ir.ret_void()
+
+    def read_fields(self, record: Any, addresses: int) -> Any:
+        """A named tuple from the 64-bit words at the first argument, of which the first few are addresses."""
+        words = self.args[0]
+        return record(
+            *((words.pointer_at if i < addresses else words.index_at)(i) for i in range(len(record._fields)))
+        )
 
     def index(self, value: Int | int) -> Int:
         return value if isinstance(value, Int) else Int(self, I64(int(value)))

@@ -6,17 +6,16 @@ sums weight gradients of its own. Giving them columns of each product reverses b
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cellwright.backends.cpu.layout import Layout
-from cellwright.backends.cpu.skeleton import NEAR_FLOATS
+from cellwright.backends.cpu.products import NEAR_FLOATS
 from cellwright.compiler.plan import Stage
 
 _MAX_SLOTS = 96  # more sequences than this in a team push a step's rows out of the near caches
-_MAX_CHUNK_ROWS = int(os.environ.get("ROWS", 256))
-_MIN_CHUNK_FLOATS = int(os.environ.get("FLOATS", 50_000))
+_MAX_CHUNK_ROWS = 384
+_MIN_CHUNK_FLOATS = 50_000
 # In cycles, or floats a cycle.
 _START, _BARRIER = 6000, 500
 _NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 12, 4, 4
@@ -65,8 +64,6 @@ def divide(
     works: Sequence[Work], steps: int, batch: int, threads: int, lanes: int, teams: int | None = None
 ) -> Division:
     """The best division for running all of `works`. A backward pass gives its forward pass's `teams`."""
-    if "DIV" in os.environ:
-        return Division(*eval(os.environ["DIV"]))
     options = []
     for groups in range(1, min(threads, teams or batch) + 1):
         for members in {1, threads // groups}:

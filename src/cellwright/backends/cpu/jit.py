@@ -58,7 +58,6 @@ def optimise(module: ir.Module, target: Target) -> Any:
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.add_loop_rotate_pass()
-        passes.add_new_gvn_pass()
         passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         return parsed
 

@@ -40,7 +40,6 @@ class Header(NamedTuple):
     thread_floats: Any
 
 
-ADDRESSES = frozenset(Header._fields[: Header._fields.index("packs")])
 TENSOR_KINDS = ("input", "output", "initial", "final", "operand", "gradient")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from array import array
 
@@ -17,7 +18,10 @@ _ROUNDS = 1_000_000
 
 
 def peak_gflops(precision: str = "float32") -> float:
-    """The best rate of bare multiply-adds in registers, on PyTorch's number of threads."""
+    """The rate of bare multiply-adds in registers, on PyTorch's number of threads.
+
+    It is a median, as timings are: on a shared machine it changes from moment to moment.
+    """
     target, count = host(), threads.available()
     chosen = available_precision(precision, target)
     library = jit.load(f"peak {chosen.name}", lambda: _emit(target, chosen), target, ["kernel"], {})
@@ -27,7 +31,7 @@ def peak_gflops(precision: str = "float32") -> float:
         start = time.perf_counter()
         threads.launch(entry, arguments.buffer_info()[0], count, target)
         seconds.append(time.perf_counter() - start)
-    return 2 * _CHAINS * _ROUNDS * target.lanes * chosen.per_word * count / min(seconds) / 1e9
+    return 2 * _CHAINS * _ROUNDS * target.lanes * chosen.per_word * count / statistics.median(seconds) / 1e9
 
 
 def _emit(target: Target, precision: Precision) -> ir.Module:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,10 +19,10 @@ from cellwright.backends.cpu.builder import Floats, Function, Int
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.target import Target
 
+NEAR_FLOATS = 160_000  # what a core's second-level cache can be trusted to hold beside the rows
 LINE = 16  # floats in a cache line
-DEPTH = int(
-    os.environ.get("DEPTH", 256)
-)  # words of the summed axis in one block, so that a panel's block stays in a near cache
+DEPTH = 1024  # words of the summed axis in one block, so that a panel's block stays in a near cache
+NEXT_PANEL = -1
 EXPORTS = ("pack", "multiply", "outer", "sum_rows", "add_partials")
 
 
@@ -116,7 +115,7 @@ class _Emitter:
         panels = vectors.ceil_div(self.tile_vectors)
         first, end = (panels * tiles).share(member, members)
         with code.when(first < end), code.loop(first // tiles, end.ceil_div(tiles)) as panel:
-            low, high = vectors.share(panel, panels)
+            low, high = vectors * panel // panels, vectors * (panel + 1) // panels
             before = panel * tiles
             yield _Panel(
                 low * self.lanes, high - low, (first - before).at_least(0), (end - before).at_most(tiles)
@@ -198,43 +197,43 @@ class _Emitter:
                         code.call("pack_rows", *panel, source + start, stride, depth, width - start, vectors)
 
     def multiply(self) -> None:
-        """c = a @ packed. The rows of c have room for whole vectors."""
+        """c = a @ packed, or c += that. Up to `room` floats of a row of c may be written.
+
+        Meanwhile `ahead_floats` from `ahead` on are drawn into the cache, a little at each multiply-add;
+        with NEXT_PANEL for that number, the next panel is.
+        """
         lanes, precision = self.lanes, self.precision
-        with Function(self.module, "multiply", "pipipiiiipii") as code:
-            c, c_stride, a, a_stride, packed, height, width, depth, far, scratch, member, members = code.args
+        with Function(self.module, "multiply", "piipipiiiipipii") as code:
+            c, c_stride, room, a, a_stride, packed, height, width, depth, accumulate = code.args[:10]
+            ahead, ahead_floats, scratch, member, members = code.args[10:]
             if precision.per_word > 1:
                 stride = row_stride(depth, precision)
                 with code.loop(0, height) as row:
                     precision.narrow_row(code, scratch + row * stride, a + row * a_stride, depth, lanes)
                 a, a_stride = scratch, stride
             words, tiles = precision.words(depth), height.ceil_div(self.tile_rows)
+            panel_floats = self.tile_vectors * lanes
+            rounds = (tiles * words * width.ceil_div(panel_floats)).at_least(1)
+            own = ahead_floats.equals(NEXT_PANEL)
+            pace = own.select(words * width, ahead_floats).ceil_div(rounds).at_most(LINE)
+            wanted = code.variable(ahead)
             # Scales apply to a whole sum; and one tile has no use for a block that stays near.
             blocks = code.index(1) if precision.trailer else (tiles > 1).select(words.ceil_div(DEPTH), 1)
             with self._panels(code, tiles, width, member, members) as panel, code.loop(0, blocks) as block:
                 low, high = words.share(block, blocks)
                 row_floats, count = panel.vectors * lanes, high - low
                 b = packed + panel.start * (words + precision.trailer) + low * row_floats
+                wanted.set(own.select(b + count * row_floats, wanted.get()))
                 with code.loop(panel.first_tile, panel.end_tile) as tile:
                     top, bottom = height.share(tile, tiles)
-                    # While this block is in use, each tile fetches a part of the next from a far cache.
-                    part = (tile - panel.first_tile) * LINE
-                    fetches = (far > 0) & (part < row_floats)
-                    ahead = (
-                        fetches.select(b + count * (row_floats + part), b),
-                        fetches.select(code.index(LINE), 0),
-                    )
                     result = c + top * c_stride + panel.start, c_stride
-                    rows = a + top * a_stride + low, a_stride, 1
-                    code.call(
-                        "tile",
-                        *result,
-                        *rows,
-                        b,
-                        count,
-                        block,
-                        *ahead,
-                        self._size(bottom - top, panel.vectors),
+                    factors = a + top * a_stride + low, a_stride, 1, b, count
+                    adds, size = (
+                        (accumulate + block).at_most(1),
+                        (bottom - top, panel.vectors, room - panel.start),
                     )
+                    code.call("clipped_tile", *result, *factors, adds, wanted.get(), pace, *size)
+                    wanted.set(wanted.get() + pace * count)
 
     def outer(self) -> None:
         """c = left.T @ right, or c += that, summed over `depth` rows."""

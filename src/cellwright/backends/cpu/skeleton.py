@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from cellwright.backends.cpu.builder import I64, Condition, Function, Int, Pointer
-from cellwright.backends.cpu.layout import ADDRESSES, Header, Layout
+from cellwright.backends.cpu.builder import I64, Function, Int, Pointer
+from cellwright.backends.cpu.layout import Header, Layout
+from cellwright.backends.cpu.products import NEAR_FLOATS, NEXT_PANEL, padded
 from cellwright.backends.cpu.sweeps import emit_sweep
 from cellwright.backends.cpu.target import Target
 from cellwright.backends.cpu.threads import BARRIER_WORDS, flushing_denormals
 from cellwright.compiler.plan import Place, Product, Stage
-
-NEAR_FLOATS = 160_000  # what a core's second-level cache can be trusted to hold beside the rows
 
 
 class _Rows(NamedTuple):
@@ -60,12 +59,7 @@ class _Skeleton:
     def __init__(self, code: Function, layout: Layout, target: Target) -> None:
         self.code, self.layout, self.plan, self.target = code, layout, layout.plan, target
         self.arguments, thread, threads = code.args
-        header = Header(
-            *(
-                (self.arguments.pointer_at if name in ADDRESSES else self.arguments.index_at)(word)
-                for word, name in enumerate(Header._fields)
-            )
-        )
+        header = code.read_fields(Header, addresses=Header._fields.index("packs"))
         # OpenMP may give fewer threads than were asked for; the first then does everything.
         whole = threads.equals(header.groups * header.members)
         fewer = {
@@ -207,22 +201,31 @@ class _Skeleton:
         code, members = self.code, self.header.loop_members
         with code.when(self.member < members), self._in_direction(self.first_step, self.end_step) as step:
             rows, _, count = self._step(step)
-            matrices = sum(
-                self.layout.elements(p.operand) for stage in self.plan.loop for p in stage.products
-            )
+            ahead = self._wanted_next(rows, count)
             for stage in self.plan.loop:
                 if stage.products:
                     self._wait(members)
-                    self._multiply(stage.products, rows, count, members, members * NEAR_FLOATS < matrices)
+                    self._multiply(stage.products, rows, count, members, ahead)
+                    ahead = ahead[0], ahead[1].at_most(0)
                     self._wait(members)
                 self._sweep(stage, rows, step, self.member, count, members)
         self._wait(self.header.members)
+
+    def _wanted_next(self, rows: _Rows, count: Int) -> tuple[Pointer, Int]:
+        """What a step's product fetches: weights that outgrow the cache, else about the next step's saved rows."""
+        layout, members = self.layout, self.header.loop_members
+        weights = sum(layout.elements(p.operand) for stage in self.plan.loop for p in stage.products)
+        floats = members.equals(1).select(count * layout.records["saved"].stride, 0)
+        start = rows.saved + (self.header.reverse > 0).select(0 - floats, floats)
+        return start, (members * NEAR_FLOATS < layout.precision.words(weights)).select(NEXT_PANEL, floats)
 
     def _run_at_once(self, stages: list[Stage]) -> None:
         code, members = self.code, self.header.members
         for stage in stages:
             if stage.products:
-                self._multiply(stage.products, self.chunk, self.row_count, members, members > 0)
+                self._multiply(
+                    stage.products, self.chunk, self.row_count, members, (self.scratch, NEXT_PANEL)
+                )
                 self._wait(members)
             if stage.sweeps:
                 with code.loop(self.first_step, self.end_step) as step:
@@ -237,17 +240,17 @@ class _Skeleton:
             record.offsets[place.buffer.index] + place.start
         ), record.stride
 
-    def _multiply(
-        self, products: list[Product], rows: _Rows, count: Int, members: Int, far: Condition
-    ) -> None:
+    def _multiply(self, products: list[Product], rows: _Rows, count: Int, members: Int, ahead: tuple) -> None:
         for product in products:
             depth, width = self.layout.sizes(product)
             packed = self.header.packed + self.layout.packings[product.operand, product.transposed]
-            factors = *self._located(product.target, rows), *self._located(product.source, rows), packed
-            fetches_ahead = far.select(self.code.index(1), 0)
-            self.code.call(
-                "multiply", *factors, count, width, depth, fetches_ahead, self.scratch, self.member, members
+            factors = (
+                *self._located(product.target, rows),
+                padded(width),
+                *self._located(product.source, rows),
             )
+            sizes, share = (count, width, depth), (self.scratch, self.member, members)
+            self.code.call("multiply", *factors, packed, *sizes, 0, *ahead, *share)
 
     def _add_gradients(self) -> None:
         code, layout, started = self.code, self.layout, set()

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 
 from cellwright.backends.cpu.arithmetic import PRIMITIVES, REDUCTIONS
 from cellwright.backends.cpu.builder import Floats, Function, Int, Pointer
 from cellwright.compiler.graph import Node
 from cellwright.compiler.plan import Place, Sweep
-
-# Two vectors at a time give the processor independent work while it waits on a long chain, as in tanh.
-_INTERLEAVE = int(os.environ.get("INTERLEAVE", 2))
 
 
 def emit_sweep(code: Function, sweep: Sweep, address: Callable[[Place], Pointer], lanes: int) -> None:
@@ -46,18 +42,17 @@ def emit_sweep(code: Function, sweep: Sweep, address: Callable[[Place], Pointer]
         if node.width == 1 and node not in reductions:
             numbers[node] = evaluate(node, numbers, 0, 1)
     if sweep.width > 1:
-        stride = lanes * _INTERLEAVE
-        tail = sweep.width % stride
-        totals = {node: code.variable(code.floats(REDUCTIONS[node.op][1], stride)) for node in reductions}
+        tail = sweep.width % lanes
+        totals = {node: code.variable(code.floats(REDUCTIONS[node.op][1], lanes)) for node in reductions}
 
         def gather(values: dict[Node, Floats], count: int) -> None:
             for node, total in totals.items():
                 combine, neutral = REDUCTIONS[node.op]
-                total.set(combine(total.get(), values[node.args[0]].resized(count).resized(stride, neutral)))
+                total.set(combine(total.get(), values[node.args[0]].resized(count).resized(lanes, neutral)))
 
-        if sweep.width >= stride:
-            with code.loop(0, sweep.width - tail, stride) as unit:
-                gather(visit_units(unit, stride), stride)
+        if sweep.width >= lanes:
+            with code.loop(0, sweep.width - tail, lanes) as unit:
+                gather(visit_units(unit, lanes), lanes)
         if tail:
             gather(visit_units(sweep.width - tail, tail), tail)
         numbers |= {node: total.get().fold(REDUCTIONS[node.op][0]) for node, total in totals.items()}
