@@ -85,7 +85,7 @@ def tanh(x: Floats) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    power, q = _split_exp((-x).at_least(-88).at_most(88.3))
+    power, q = _split_exp((-x).at_least(-88).at_most(88.3), exact=True)
     return 1 / (power * q + (power + 1))
 
 
@@ -132,8 +132,10 @@ def _sine(x: Floats, half_turns_ahead: float) -> Floats:
 
 def power(x: Floats, y: Floats) -> Floats:
     size = exp(y * log(x.intrinsic("fabs")))
-    negative = _is_whole(y).select(_is_whole(y * 0.5).select(size, -size), math.nan)
-    return (y.equals(0) | x.equals(1)).select(1, (x < 0).select(negative, size))
+    size = (x.equals(-1) & _is_whole(y)).select(1, size)
+    signed = _is_whole(y * 0.5).select(size, size.intrinsic("copysign", x))
+    fractional = ((x < 0) & (x > -math.inf)).select(math.nan, size)
+    return (y.equals(0) | x.equals(1)).select(1, _is_whole(y).select(signed, fractional))
 
 
 def maximum(a: Floats, b: Floats) -> Floats:

@@ -13,7 +13,8 @@ from torch import Tensor
 from cellwright.backends.cpu import memory, threads
 from cellwright.backends.cpu.kernel import Shape
 from cellwright.backends.cpu.precisions import available_precision
-from cellwright.backends.cpu.programs import Inference, Tensors, dense_rows
+from cellwright.backends.cpu.programs import Inference, Tensors
+from cellwright.backends.rows import dense_rows
 
 
 class Frozen:

@@ -20,6 +20,7 @@ from cellwright.backends.cpu.precisions import Precision, available_precision
 from cellwright.backends.cpu.products import LINE
 from cellwright.backends.cpu.skeleton import emit_kernel
 from cellwright.backends.cpu.target import Target, host
+from cellwright.backends.rows import dense_rows
 from cellwright.compiler.differentiate import Recurrence
 from cellwright.compiler.schedule import schedule
 
@@ -40,16 +41,6 @@ def listing(recurrence: Recurrence, variant: Variant) -> str:
     target, precision = variant
     layout = Layout(schedule(recurrence), precision, target.lanes)
     return str(jit.optimise(emit_kernel(layout, target), target))
-
-
-def dense_rows(tensor: Tensor) -> Tensor:
-    """With a dense last axis. Broadcast leading axes, as `sum().backward()` sends, are not written out."""
-    if tensor.is_neg() or not tensor.data_ptr():  # its memory does not hold its values
-        tensor = tensor.clone()
-    if tensor.stride(-1) == 1:
-        return tensor
-    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:-1])]
-    return distinct.contiguous().expand(tensor.shape)
 
 
 class Inference:
