@@ -18,11 +18,11 @@ if TYPE_CHECKING:
         IndRNN,
         MinGRU,
         Recurrent,
-        convert,
-        explain,
         freeze,
         linear_cross_entropy,
     )
+    from cellwright.layers.convert import convert
+    from cellwright.layers.explain import explain
     from cellwright.scanning import SlowCellWarning, backend, scan
     from cellwright.tasks import load
 

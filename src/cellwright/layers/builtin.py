@@ -15,6 +15,7 @@ from cellwright.cells import Cell
 from cellwright.layers.arguments import checked_flag
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import with_weights
+from cellwright.scanning.traces import seal
 
 _FLAGS = ("bias", "layer_norm", "reset_after")
 
@@ -49,6 +50,7 @@ class BuiltIn(Stack):
                 self.register_parameter(full_name, parameter)
                 setattr(cell, name, nn.Parameter(torch.empty(parameter.shape, device="meta")))
             equations.append(cell)
+            seal(cell)
         self._equations: tuple[Any, ...] = tuple(equations)
         self._container = tuple if len(self.state_widths) > 1 else None
         self._outputs_only, self._main_states = cell.outputs_only, cell.main_states
@@ -56,6 +58,11 @@ class BuiltIn(Stack):
         if not cell.recurrent_weights and (self.recurrent_dropout or self.weight_dropout):
             problem = f"{type(self).__name__} has no recurrent weights"
             warnings.warn(f"{problem}: recurrent_dropout and weight_dropout do nothing", stacklevel=3)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for cell in self._equations:
+            seal(cell)
 
     def _options_of(self, layer: int) -> dict[str, Any]:
         return {}

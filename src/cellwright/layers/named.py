@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cellwright import cells
+from cellwright.layers.bounds import keep_within_bound
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.stack import Options
 
@@ -164,9 +165,7 @@ class IndRNN(BuiltIn):
 
     def _cell(self, index: int) -> tuple[Any, dict[str, Tensor]]:
         if self.training:
-            cells.indrnn.keep_within(
-                getattr(self, self._names[index]["weight_hh"]), self._equations[index].bound
-            )
+            keep_within_bound(self, self._names[index]["weight_hh"], self._equations[index])
         return super()._cell(index)
 
 

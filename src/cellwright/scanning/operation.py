@@ -43,7 +43,9 @@ def run_step(
     step: Step, tensors: list[Tensor], lengths: Tensor | None, reverse: bool, backend: str, precision: str
 ) -> list[Tensor]:
     """The outputs, then the final states."""
-    wanted = [tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
+    # torch.jit.trace insists on the same graph with and without gradients.
+    training = torch.is_grad_enabled() and not torch.jit.is_tracing()
+    wanted = [tensor.requires_grad for tensor in tensors] if training else []
     call = Call(step.text, reverse, backend, precision, wanted if any(wanted) else [])
     if torch.compiler.is_compiling() or is_symbolic(tensors[0]):
         return torch.ops.cellwright.scan(tensors, lengths, *call)[:-1]
@@ -159,7 +161,8 @@ class _EagerScan(torch.autograd.Function):
         return None, None, *_backward(ctx.call, tensors, ctx.lengths, saved, gradients)
 
 
-_OPTIONS = "str step, bool reverse, str backend, str precision, bool[] wanted"
+# `wanted` holds flags, as integers because torch.jit.trace cannot record a list of booleans.
+_OPTIONS = "str step, bool reverse, str backend, str precision, int[] wanted"
 _library = torch.library.Library("cellwright", "DEF")
 _library.define(f"scan(Tensor[] tensors, Tensor? lengths, {_OPTIONS}) -> Tensor[]")
 _library.define(

@@ -45,7 +45,7 @@ def verify(
 ) -> None:
     """The last check before raw pointers: every tensor is just what the kernels were built for."""
     steps, batch = inputs[0].shape[:2]
-    expected = [(steps, batch, width) for width in step.input_widths]
+    expected: list[tuple[int, ...]] = [(steps, batch, width) for width in step.input_widths]
     expected += [(batch, width) for width in step.state_widths]
     expected += step.operand_shapes
     tensors, device = (*inputs, *states, *operands), states[0].device

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from types import MethodType
 from typing import Any, NamedTuple
@@ -33,29 +34,48 @@ class Found(NamedTuple):
 
 
 _found: dict[Hashable, Found | str] = {}
+_sealed: dict[int, dict[Signature, tuple[Found, list[Tensor]]]] = {}  # by the cell's id
 _tracing = threading.RLock()
+
+
+def seal(cell: nn.Module) -> None:
+    """Promises that `cell` will never change, which spares each call a walk through its attributes."""
+    if id(cell) not in _sealed:
+        _sealed[id(cell)] = {}
+        weakref.finalize(cell, _sealed.pop, id(cell))
 
 
 def find(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
     """The trace, and the cell's tensors in the order that it numbers them. Raises `Untraceable`."""
+    known = _sealed.get(id(cell))
+    if known is None:
+        return _find_by_fingerprint(cell, signature)
+    if (result := known.get(signature)) is None:
+        if len(known) > _MAX_TRACES:
+            known.clear()
+        result = known[signature] = _find_by_fingerprint(cell, signature)
+    return result
+
+
+def _find_by_fingerprint(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
+    if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+        return _look_up(cell, signature)
+    # PyTorch's own tracers record what this thread does, and must not record our trial steps.
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(_look_up, cell, signature).result()
+
+
+def _look_up(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
     key, tensors = fingerprint(cell)
     found = _found.get((key, signature))
     if found is None:
         with _tracing:
-            found = _found[key, signature] = _unobserved(_trace, cell, signature, tensors)
+            found = _found[key, signature] = _trace(cell, signature, tensors)
             if len(_found) > _MAX_TRACES:
                 del _found[next(iter(_found))]
     if isinstance(found, str):
         raise Untraceable(found)
     return found, tensors
-
-
-def _unobserved(function: Callable[..., Found | str], *args: Any) -> Found | str:
-    """PyTorch's own tracers record what this thread does, and must not record our trial steps."""
-    if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
-        return function(*args)
-    with ThreadPoolExecutor(1) as other_thread:
-        return other_thread.submit(function, *args).result()
 
 
 def _trace(cell: Any, signature: Signature, tensors: list[Tensor]) -> Found | str:

@@ -33,7 +33,7 @@ class DeepIndRNN(nn.Module):
         connection: plain, residual or dense.
         norm: batch norm with statistics for each "step", over the whole "sequence", or None.
             Only "sequence" lets a step see later ones.
-        norm_position: "before" or "after" each recurrence.
+        norm_position: "after" or "before" each recurrence.
         dropout: after every recurrence but the last, with one mask for all steps.
         kernel_size: makes the input connections convolutions, and each step an image.
         max_steps, max_gain: bound and initialise the recurrent weights, as in `IndRNN`.
@@ -51,7 +51,7 @@ class DeepIndRNN(nn.Module):
         *,
         connection: str = "plain",
         norm: str | None = "step",
-        norm_position: str = "before",
+        norm_position: str = "after",
         dropout: float = 0.0,
         kernel_size: int | None = None,
         max_steps: int | None = None,

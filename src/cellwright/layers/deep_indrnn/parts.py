@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cellwright.cells.indrnn import IndRNNCell, keep_within
+from cellwright.cells import IndRNNCell
+from cellwright.layers.bounds import keep_within_bound
 from cellwright.layers.deep_indrnn.norm import SequenceNorm
 from cellwright.scanning import scan
 
@@ -52,7 +53,7 @@ class Recurrence(nn.Module):
 
     def forward(self, x: Tensor, call: Call) -> Tensor:
         if self.training:
-            keep_within(self.cell.weight_hh, self.cell.bound)
+            keep_within_bound(self.cell, "weight_hh", self.cell)
         if self.norm is not None and self.norm_first:
             x = self.norm(x, call.padding)
         rows = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
