@@ -58,7 +58,7 @@ class Problem:
     options: dict
 
     def solve(self, scan, dtype=torch.float32, device="cpu", place=lambda tensor: tensor):
-        """Every result and gradient by name. `place` moves each tensor to the memory that the call is to use."""
+        """Every result and gradient by name. `place` moves a tensor to the memory that the call uses."""
 
         def moved(tensor):
             data = tensor.detach().to(device, dtype if tensor.is_floating_point() else None, copy=True)

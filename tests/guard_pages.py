@@ -33,7 +33,7 @@ def guarded(shape, at_end, dtype=torch.float32):
 
 @contextlib.contextmanager
 def guard_pages(at_end):
-    """Guards all that the CPU back end allocates. Yields a function that copies a tensor to guarded memory."""
+    """Guards what the CPU back end allocates. Yields a function that copies a tensor to guarded memory."""
     with (
         mock.patch.object(memory, "allocate", lambda *shape: guarded(shape, at_end)),
         mock.patch.object(memory, "scratch", lambda floats: guarded([floats], at_end)),

@@ -288,7 +288,7 @@ class Clockwork(nn.Module):
 
 
 class MatrixMemory(nn.Module):
-    """The delta rule of Schlag et al. (2021). A state viewed as a matrix, with bmm between varying tensors."""
+    """The delta rule of Schlag et al. (2021). A state viewed as a matrix, and bmm of varying tensors."""
 
     def __init__(self, inputs, units, size=3):
         super().__init__()

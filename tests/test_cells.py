@@ -5,7 +5,9 @@ import functools
 import pytest
 import torch
 from cell_catalogue import CELLS, cell_problem
-from cell_checks import BACKENDS, assert_close, ragged
+from cell_checks import BACKENDS, DEVICES, assert_close, ragged
+
+import cellwright as cw
 
 STEPS, BATCH = 6, 7
 
@@ -24,3 +26,16 @@ def solved(name, call):
 def test_matches_a_float64_loop(name, call, backend):
     problem, expected = solved(name, call)
     assert_close(problem.on(backend), expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_value_that_is_only_looked_at_cannot_spoil_gradients(backend):
+    def cell(x, state):
+        h = state[0] + x
+        return h, h.square().sum(1, keepdim=True).sqrt()  # its slope at zero is infinite
+
+    x = torch.zeros(3, 2, 4, device=DEVICES[backend], requires_grad=True)
+    with cw.backend(backend):
+        (h, _), _ = cw.scan(cell, x, (x.new_zeros(2, 4), x.new_zeros(2, 1)), all_states=True)
+    h.sum().backward()
+    assert x.grad[:, 0, 0].tolist() == [3, 2, 1]

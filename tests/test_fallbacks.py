@@ -92,7 +92,23 @@ def writes_after_detaching(self, y):
     return y + detached
 
 
+def catches_the_refusal(self, y):
+    try:
+        return y.sort(1).values  # here
+    except Exception:
+        return y
+
+
+def acts_as_an_extension(self, y):
+    result = torch.empty_like(y)
+    with torch.utils._python_dispatch._disable_current_modes():
+        result.copy_(y)
+    return result * 2  # here
+
+
 REFUSED = {
+    "caught refusal": ("`sort`", catches_the_refusal),
+    "extension": ("C extension", acts_as_an_extension),
     "if": ("`bool`", lambda self, y: y if self.scalar > 0 else -y),
     "item": ("`item`", lambda self, y: y * self.scalar.item()),
     "tolist": ("`tolist`", lambda self, y: y * self.scalar.tolist()),
@@ -211,6 +227,27 @@ def test_an_iterator_is_not_advanced_by_tracing():
     with pytest.warns(cw.SlowCellWarning, match="iterator"):
         outputs = cw.scan(lambda x, h: x * next(counter), torch.ones(3, 1, 1), torch.zeros(1, 1))[0]
     assert outputs.flatten().tolist() == [1, 2, 3]
+
+
+def test_a_tensor_subclass_keeps_its_own_arithmetic():
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                return (
+                    func(*args, **(kwargs or {})) * 2 if func is F.linear else func(*args, **(kwargs or {}))
+                )
+
+    weight = torch.ones(1, 1).as_subclass(Doubled)
+    with pytest.warns(cw.SlowCellWarning, match="Doubled"):
+        outputs = cw.scan(lambda x, h: F.linear(h, weight), torch.ones(3, 1, 1), torch.ones(1, 1))[0]
+    assert outputs.flatten().tolist() == [2, 4, 8]
+
+
+def test_a_cell_may_overwrite_its_state():
+    with pytest.warns(cw.SlowCellWarning, match="`add_`: it overwrites its input or its previous state"):
+        final = cw.scan(lambda x, h: h.add_(x), torch.ones(3, 1, 1), torch.ones(1, 1))[1]
+    assert final.item() == 4
 
 
 def test_a_forced_back_end_raises():

@@ -207,6 +207,38 @@ def test_untied_weights():
     assert_follows(cell, lambda: setattr(cell.held, "weight", nn.Parameter(torch.randn(4, 4))))
 
 
+def test_parameter_that_becomes_a_plain_tensor():
+    cell = Scaled(
+        lambda self: 2 if isinstance(self.held[0], nn.Parameter) else 1, [nn.Parameter(torch.ones(1))]
+    )
+    assert_follows(cell, lambda: cell.held.insert(0, cell.held.pop().data))
+
+
+def test_attribute_of_a_tensor():
+    cell = Scaled(lambda self: getattr(self.linear.weight, "scale", 1))
+    assert_follows(cell, lambda: setattr(cell.linear.weight, "scale", 2))
+
+
+def test_identity_of_a_held_object():
+    special = Config()
+    cell = Scaled(lambda self: 2 if self.held is special else 1, Config())
+    assert_follows(cell, lambda: setattr(cell, "held", special))
+
+
+def test_attribute_that_pickling_drops():
+    class Forgetful(Scaled):
+        def __getstate__(self):
+            return vars(self) | {"held": 1.0}
+
+    cell = Forgetful(lambda self: self.held, 1.0)
+    assert_follows(cell, lambda: setattr(cell, "held", 2.0))
+
+
+def test_strides_of_a_weight():
+    cell = Scaled(lambda self: self.held.clone().fill_diagonal_(0).sum(), torch.arange(8.0).view(2, 4))
+    assert_follows(cell, lambda: setattr(cell, "held", torch.arange(8.0).view(4, 2).t()))
+
+
 def test_module_in_a_closure():
     linear = nn.Linear(4, 4)
     assert_follows(lambda x, h: linear(h).tanh() * x, lambda: linear.weight.data.mul_(2))

@@ -33,8 +33,8 @@ class Cell(nn.Module):
     def add_parameters(self, factory: dict[str, Any], **shapes: tuple[int, ...] | bool) -> None:
         """Registers a parameter of each shape, and None for each `False`."""
         for name, shape in shapes.items():
-            exists = not isinstance(shape, bool)
-            self.register_parameter(name, nn.Parameter(torch.empty(shape, **factory)) if exists else None)  # type: ignore[arg-type]
+            parameter = None if isinstance(shape, bool) else nn.Parameter(torch.empty(shape, **factory))
+            self.register_parameter(name, parameter)
 
     def add_gates(self, factory: dict[str, Any], gates: int, bias: bool) -> None:
         """The four parameters of torch.nn's cells."""

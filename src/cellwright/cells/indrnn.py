@@ -59,12 +59,3 @@ class IndRNNCell(Cell):
         u = fixed.clamp(-self.bound, self.bound) + (self.weight_hh - fixed)
         total = (x if self.input_size is None else linear(x, self.weight_ih, self.bias_ih)) + u * (h * mask)
         return total if self.nonlinearity == "identity" else getattr(torch, self.nonlinearity)(total)
-
-
-def keep_within(u: Tensor, bound: float) -> None:
-    """Moves a parameter back inside its bound, after whatever an optimiser did to it.
-
-    The cell clamps too, so no result changes, and graphs that already hold the parameter stay valid.
-    """
-    if isinstance(u, nn.Parameter) and not torch.compiler.is_compiling():
-        u.data.clamp_(-bound, bound)

@@ -115,6 +115,7 @@ def _backward(
     inputs = len(step.input_widths)
     nodes = graph.ordered(step.updates)
     live = _on_a_gradient_path(nodes, wanted[:inputs], wanted[inputs:])
+    essential = _behind_the_first_state(step)
     shares: defaultdict[Node, _Shares] = defaultdict(_Shares)
 
     def send(node: Node, gradient: Node, start: int = 0) -> None:
@@ -154,7 +155,12 @@ def _backward(
         else:
             for arg, rule in zip(node.args, DERIVATIVES[node.op], strict=True):
                 if rule and arg in live:
-                    send(arg, rule(gradient, value(node), *map(value, node.args)))
+                    share = rule(gradient, value(node), *map(value, node.args))
+                    if node not in essential and share.width == gradient.width:
+                        # Autograd never visits a value that is only looked at; here its zero gradient
+                        # must not meet an infinite slope, such as a square root's at zero.
+                        share = graph.where(graph.apply("eq", gradient, 0), 0, share)
+                    send(arg, share)
 
     return Recurrence(
         step.input_widths + step.state_widths[: step.shown],
@@ -165,6 +171,17 @@ def _backward(
         outers=tuple(outers),
         output_sources=tuple(outputs),
     )
+
+
+def _behind_the_first_state(step: Step) -> set[Node]:
+    """The nodes that affect the first state, at this step or a later one."""
+    states = {0}
+    while True:
+        nodes = graph.ordered(step.updates[index] for index in states)
+        read = {node.attr for node in nodes if node.op == "state"}
+        if read <= states:
+            return set(nodes)
+        states |= read
 
 
 def _on_a_gradient_path(nodes: list[Node], inputs: Sequence[bool], operands: Sequence[bool]) -> set[Node]:

@@ -72,7 +72,9 @@ class _Planner:
         for index, node in enumerate(recurrence.outputs):
             self._store(node, Place(Buffer("output", index, node.width)), LOOP)
         gradients = [
-            Gradient(o.operand, o.left and self._laid_out(o.left, AFTER), self._laid_out(o.right, AFTER))
+            Gradient(
+                o.operand, self._laid_out(o.left, AFTER) if o.left else None, self._laid_out(o.right, AFTER)
+            )
             for o in recurrence.outers
         ]
         for node, buffer in zip(recurrence.updates, states, strict=True):

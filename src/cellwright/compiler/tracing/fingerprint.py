@@ -14,8 +14,8 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -39,11 +39,18 @@ _OPAQUE = (
 _MODE_QUERIES = frozenset({"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"})
 
 
+_Result = TypeVar("_Result")
+
+
+def _by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
 def fingerprint(cell: object) -> tuple[Hashable, list[torch.Tensor]]:
     """A key, and the tensors within the cell's reach. Cells with equal keys have the same trace.
 
     The key covers attributes at any depth, class attributes, and the globals and closures of the
-    user's own functions. It holds a tensor's shape and dtype, never its values.
+    user's own functions. It holds a tensor's shape, strides and dtype, never its values.
     """
     walk = _Walk()
     walk.visit(cell)
@@ -64,18 +71,22 @@ def opaque(cell: object) -> dict[int, Any]:
     return walk.opaque
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter or type(tensor) is torch.Tensor
+
+
 @functools.lru_cache(maxsize=1024)
 def is_library(module: str | None) -> bool:
     """Library code does not change while a program runs, so its identity is enough."""
     return module is not None and (module.partition(".")[0] in _LIBRARIES or module.startswith(_OWN_CODE))
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def _users_classes(kind: type) -> tuple[type, ...]:
     return tuple(base for base in kind.__mro__ if not is_library(base.__module__))
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def _slots(kind: type) -> tuple[str, ...]:
     owners = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return tuple(n for o in owners for n, v in vars(o).items() if isinstance(v, types.MemberDescriptorType))
@@ -112,8 +123,7 @@ class _Walk:
         else:
             self.seen[id(value)] = len(key), value
             if isinstance(value, torch.Tensor):
-                key.append((tuple(map(int, value.shape)), value.dtype))
-                self.tensors.append(value)
+                self._tensor(value)
             elif isinstance(value, torch.nn.Module):
                 self._module(value)
             elif kind is dict:
@@ -122,6 +132,18 @@ class _Walk:
                 self._items(value)
             else:
                 self._other(value)
+
+    def _tensor(self, tensor: torch.Tensor) -> None:
+        self.tensors.append(tensor)
+        if is_plain(tensor):
+            strides = tensor.stride() if tensor.layout is torch.strided else None
+            self.key.append((type(tensor), tensor.shape, strides, tensor.dtype))
+            if vars(tensor):
+                self._mapping({name: value for name, value in vars(tensor).items() if name[0] != "_"})
+        elif any("__torch_function__" in vars(base) for base in _users_classes(type(tensor))):
+            raise Untraceable(f"it holds a {type(tensor).__name__}, which redefines PyTorch's functions")
+        else:
+            self.key.append((type(tensor), tuple(map(int, tensor.shape)), tensor.dtype))
 
     def _items(self, items: Collection[Any]) -> None:
         if len(items) + len(self.key) > MAX_ITEMS:
@@ -149,6 +171,8 @@ class _Walk:
             self.visit(base)
 
     def _other(self, value: Any) -> None:
+        if isinstance(value, torch.jit.ScriptFunction):
+            raise Untraceable(f"`{value.name}`: TorchScript may run operations out of the trace's sight")
         if (parts := _parts_of_wrapper(value)) is not None:
             self._items(parts)
         elif isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__")):
@@ -164,7 +188,7 @@ class _Walk:
             self.key.append(type(value))  # a step that draws from one is refused for its side effect
         elif isinstance(value, _OPAQUE):
             self._by_identity(value)
-        elif isinstance(value, Iterator) and not _users_classes(type(value)):
+        elif isinstance(value, Iterator) and is_library(type(value).__module__):
             raise Untraceable(f"it holds an iterator ({type(value).__name__}), whose place cannot be watched")
         else:
             self._object(value)

@@ -61,17 +61,23 @@ class EscapeGuard(TorchFunctionMode):
         super().__init__()
         self.batch = batch
         self.running = ""  # the name of the function or attribute that the cell last asked for
+        self.refusals: list[Untraceable] = []
+
+    def refusal(self, reason: str) -> Untraceable:
+        """An error to raise inside the cell. It is kept, since the cell may catch it and carry on."""
+        self.refusals.append(Untraceable(reason))
+        return self.refusals[-1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__set__":
-            raise Untraceable(f"`{func.__self__.__name__}`: it assigns to an attribute of a tensor")
+            raise self.refusal(f"`{func.__self__.__name__}`: it assigns to an attribute of a tensor")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         if name in _ESCAPES:
-            raise Untraceable(f"`{name.strip('_') if name[:2] == '__' else name}`: {_ESCAPES[name]}")
+            raise self.refusal(f"`{name.strip('_') if name[:2] == '__' else name}`: {_ESCAPES[name]}")
         if name in _BUILD_FROM_LISTS and _lists_tensors(name, [*args, *kwargs.values()]):
-            raise Untraceable(f"`{name.strip('_')}`: it copies the values of a list of tensors; use `stack`")
+            raise self.refusal(f"`{name.strip('_')}`: it copies the values of a list of tensors; use `stack`")
         self.running = name
         result = func(*args, **kwargs)
         if name in ("shape", "size", "numel"):
@@ -80,11 +86,11 @@ class EscapeGuard(TorchFunctionMode):
             )
         # Python strips the mark from a length, so any comparison beside it may be one of the batch size.
         if name == "__len__" and isinstance(self._marked(result), _BatchSize) and _caller_compares():
-            raise Untraceable("`len`: it may branch on the batch size; use `.shape[0]`")
+            raise self.refusal("`len`: it may branch on the batch size; use `.shape[0]`")
         return result
 
     def _marked(self, size: int) -> int:
-        return _BatchSize(size) if size and size % self.batch == 0 else size
+        return _BatchSize(size, self) if size and size % self.batch == 0 else size
 
 
 def _lists_tensors(name: str, arguments: list[Any]) -> bool:
@@ -94,33 +100,40 @@ def _lists_tensors(name: str, arguments: list[Any]) -> bool:
 
 
 def _is_users(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__")
-    return module != __name__ and not is_library(module)
+    return not is_library(frame.f_globals.get("__name__"))
 
 
 def _caller_compares() -> bool:
-    frame = next(frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_users(frame))
-    return any(step.opname in ("COMPARE_OP", "CONTAINS_OP") for step in dis.get_instructions(frame.f_code))
+    callers = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()) if _is_users(frame)]
+    steps = dis.get_instructions(callers[0]) if callers else ()
+    return any(step.opname in ("COMPARE_OP", "CONTAINS_OP") for step in steps)
 
 
 def _guarded(
     apply: Callable[[int, Any], Any], harmless: Callable[[int, Any], bool], marks: bool = False
 ) -> Any:
-    def method(self: int, other: Any) -> Any:
+    def method(self: _BatchSize, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             return NotImplemented
         both = isinstance(other, _BatchSize)
         plain = int(self), int(other) if both else other
         if not both and not harmless(*plain) and _is_users(sys._getframe(1)):
-            raise Untraceable("it branches on the batch size, or computes with it")
+            raise self.guard.refusal("it branches on the batch size, or computes with it")
         result = apply(*plain)
-        return _BatchSize(result) if marks and not both and isinstance(result, int) else result
+        return _BatchSize(result, self.guard) if marks and not both and isinstance(result, int) else result
 
     return method
 
 
 class _BatchSize(int):
     """A multiple of the batch size. Two traces cannot reveal `if batch == 1`, so the number itself does."""
+
+    guard: EscapeGuard
+
+    def __new__(cls, size: int, guard: EscapeGuard) -> _BatchSize:
+        marked = super().__new__(cls, size)
+        marked.guard = guard
+        return marked
 
     __hash__ = int.__hash__
     __eq__ = _guarded(operator.eq, lambda size, other: other <= 0 or size == other)

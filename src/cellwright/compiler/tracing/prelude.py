@@ -91,8 +91,6 @@ class Tape:
         """Runs `op` on examples and records it."""
         slot_args, slot_kwargs = tree_map_only(torch.Tensor, self.slot_of, (args, kwargs))
         result = op(*args, **kwargs)
-        if op in (aten.view.default, aten._unsafe_view.default):
-            op = aten.reshape.default  # the weights of a later call may have other strides
         self.append(Instruction(op, slot_args, slot_kwargs, torch.is_grad_enabled()), result)
         return result
 

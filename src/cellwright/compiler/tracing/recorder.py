@@ -18,7 +18,7 @@ from cellwright.compiler.tracing.noise import DISTRIBUTIONS, Noise
 from cellwright.compiler.tracing.prelude import Instruction, Literal
 from cellwright.compiler.tracing.shadows import Shadows, storage
 from cellwright.compiler.tracing.translate import translate
-from cellwright.compiler.tracing.untraceable import Untraceable
+from cellwright.compiler.tracing.untraceable import Untraceable, describe
 
 aten = torch.ops.aten
 
@@ -40,11 +40,14 @@ class Recorder(TorchDispatchMode):
         if call.name == "detach" and args[0] is just_made and self.guard.running not in ("detach", "data"):
             call = Call(aten.alias.default, args, {})  # PyTorch detaches what `zeros` and its like return
         try:
-            result = self._record(call)
-        except Untraceable as error:
-            raise Untraceable(f"`{func.overloadpacket.__name__}`: {error}") from None
+            with torch._C.DisableTorchFunction():  # the guard is for the cell, not for work on labels
+                result = self._record(call)
+        except Exception as error:
+            raise self.guard.refusal(f"`{func.overloadpacket.__name__}`: {describe(error)}") from error
         if call.name in rules.FILLS or torch.Tag.nondeterministic_seeded in func.tags:
             self._just_made = result
+        if "empty" in call.name.split("_"):
+            self.shadows.note_empty(result)
         return result
 
     def _record(self, call: Call) -> Any:
@@ -58,7 +61,9 @@ class Recorder(TorchDispatchMode):
             return self._record(Call(leaky.default, (call.args[0], slope), {}))
         check_operation(call)
         for tensor in call.written:
-            self.shadows.check_writable(tensor)
+            self.shadows.note_write(tensor)
+        if not (call.func.is_view or call.name in rules.FILLS or call.name.endswith("_like")):
+            self.shadows.check_initialised(call.tensors)
         if torch.Tag.nondeterministic_seeded in call.func.tags:
             return self._draw(call)
         if call.name in rules.FILLS and not call.written:
@@ -123,8 +128,9 @@ class Recorder(TorchDispatchMode):
             labels = self.labels.map(lambda _: constant, [self.shadows.labels_of(call.args[0])])
         elif self.labels.batch in result.shape:
             labels = self.labels.with_rows(self.labels.shared(constant).expand(result.shape))
+        elif call.name.endswith("_like"):
+            return self.tape.call(call.func, *call.args, **call.kwargs)
         else:
-            value = 0 if "empty" in call.name else value
             options = {"dtype": result.dtype, "device": result.device}
             self.tape.append(Instruction(aten.full.default, (list(result.shape), value), options), result)
             return result

@@ -215,6 +215,6 @@ MOVES = frozenset(
 # The value that a new tensor is filled with; None where it is the `fill_value` argument.
 FILLS: dict[str, float | None] = {
     form.format(name): value
-    for name, value in {"zeros": 0.0, "ones": 1.0, "empty": math.nan, "full": None}.items()
+    for name, value in {"zeros": 0.0, "ones": 1.0, "empty": 0.0, "full": None}.items()
     for form in ("{}", "new_{}", "{}_like")
 }

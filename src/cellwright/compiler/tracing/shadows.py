@@ -21,6 +21,7 @@ class Shadows:
         self.tape, self.labels = tape, Labels(batch)
         self.operands: list[Tensor] = []
         self._varying: dict[int, tuple[Tensor, Tensor]] = {}  # id -> (tensor, its labels)
+        self._unwritten: set[int] = set()
         self._protected = {storage(tensor): "a parameter or buffer" for tensor in tape.kept}
 
     def varies(self, tensor: Tensor) -> bool:
@@ -63,7 +64,15 @@ class Shadows:
     def protect(self, tensor: Tensor, description: str) -> None:
         self._protected.setdefault(storage(tensor), description)
 
-    def check_writable(self, tensor: Tensor) -> None:
+    def note_empty(self, tensor: Tensor) -> None:
+        self._unwritten.add(storage(tensor))
+
+    def check_initialised(self, tensors: Sequence[Tensor]) -> None:
+        if any(storage(tensor) in self._unwritten for tensor in tensors):
+            raise Untraceable("it reads memory that no PyTorch operation has written, as from a C extension")
+
+    def note_write(self, tensor: Tensor) -> None:
+        self._unwritten.discard(storage(tensor))
         if storage(tensor) in self._protected:
             raise Untraceable(f"it overwrites {self._protected[storage(tensor)]}")
 

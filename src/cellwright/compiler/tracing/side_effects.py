@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cellwright.compiler.tracing.fingerprint import fingerprint, reachable
+from cellwright.compiler.tracing.fingerprint import fingerprint, is_library, reachable
 from cellwright.compiler.tracing.names import code_within, names_in
 from cellwright.compiler.tracing.untraceable import Untraceable, source_line
 
@@ -87,6 +87,9 @@ def _variables(value: Any) -> Iterator[_Variables]:
     elif isinstance(value, types.FunctionType):
         scope, names = value.__globals__, names_in(value.__code__).globals
         yield _Variables(lambda: {n: scope[n] for n in names if n in scope}, scope.__setitem__, scope.pop)
+        for module in map(scope.get, names):
+            if isinstance(module, types.ModuleType) and not is_library(module.__name__):
+                yield from _variables(module)
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         yield _Variables(
             lambda: {name: cell.cell_contents for name, cell in cells.items() if _is_assigned(cell)},

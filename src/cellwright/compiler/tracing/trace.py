@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 import traceback
@@ -17,14 +16,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 from cellwright.compiler import graph
 from cellwright.compiler.step import Step, parse
 from cellwright.compiler.tracing import side_effects
-from cellwright.compiler.tracing.fingerprint import fingerprint, is_library, opaque
+from cellwright.compiler.tracing.fingerprint import fingerprint, is_library
 from cellwright.compiler.tracing.guards import EscapeGuard
 from cellwright.compiler.tracing.noise import Noise
-from cellwright.compiler.tracing.prelude import Prelude, Slot, Tape
+from cellwright.compiler.tracing.prelude import Prelude, Tape
 from cellwright.compiler.tracing.products import arrange_products
 from cellwright.compiler.tracing.recorder import Recorder
 from cellwright.compiler.tracing.shadows import Shadows
-from cellwright.compiler.tracing.untraceable import Untraceable, source_line
+from cellwright.compiler.tracing.twin import make_twin
+from cellwright.compiler.tracing.untraceable import Untraceable, describe, source_line
 
 InputKind = tuple[tuple[int, ...], torch.dtype]  # the shape after the batch axis; float32 or bool
 StepFunction = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
@@ -90,14 +90,6 @@ def _unmistakable_batches(sizes: Sequence[int]) -> Iterator[int]:
             yield batch
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta:
-        return tensor.detach().to("cpu", dtype)
-    blank = torch.zeros(tuple(map(int, tensor.shape)), dtype=dtype)
-    return blank.normal_(generator=torch.Generator()) if blank.is_floating_point() else blank
-
-
 def _trace_once(
     cell: object,
     tensors: Sequence[Tensor],
@@ -108,29 +100,26 @@ def _trace_once(
     shown: int,
     batch: int,
 ) -> Trace:
-    tape, replacements = Tape(), opaque(cell)
+    tape = Tape()
     input_widths = [math.prod(shape) for shape, _ in inputs] + [1] * resets
     states = [graph.leaf("state", index, width) for index, width in enumerate(state_widths)]
     if resets:
         states = [graph.where(graph.leaf("input", len(inputs), 1), 0, state) for state in states]
     try:
-        for index, tensor in enumerate(tensors):
-            replacements[id(tensor)] = _stand_in(tensor)
-            tape.bind(replacements[id(tensor)], Slot(index))
-            if type(tensor) in (Tensor, torch.nn.Parameter):
-                tape.bind(tensor, Slot(index))  # a closure or a global still leads to the original
+        twin = make_twin(cell, tensors, tape)
         shadows, guard = Shadows(tape, batch), EscapeGuard(batch)
         recorder = Recorder(shadows, len(input_widths), guard)
         x = [shadows.introduce(graph.leaf("input", i, input_widths[i]), *k) for i, k in enumerate(inputs)]
         previous = [shadows.introduce(state, [state.width], torch.float32) for state in states]
-        twin = copy.deepcopy(cell, replacements)
         with side_effects.forbidden(twin), guard, recorder:
             results = call(twin, x, previous)
+        if guard.refusals:
+            raise guard.refusals[0]
+        shadows.check_initialised(results)
         updates = [shadows.labels.read(shadows.labels_of(result)) for result in results]
         arranged, operands, shapes = arrange_products(updates, shadows.operands, tape)
     except Exception as error:
-        problem = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
-        raise Untraceable(problem + _users_line(error)) from error
+        raise Untraceable(describe(error) + _users_line(error)) from error
     step = Step((*input_widths, *(noise.width for noise in recorder.noise)), shapes, arranged, shown)
     return Trace(parse(step.text), tape.finish(operands), tuple(recorder.noise))
 

@@ -1,0 +1,33 @@
+"""Every Python example in the README and the docs runs. The blocks of one page share a namespace."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if EXAMPLE.search(page.read_text("utf-8"))
+]
+
+
+@pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "book.txt", "other-book.txt":  # the files that the examples take a reader to have
+        Path(name).write_text("It was a dark and stormy night.\n" * 60)
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    torch.manual_seed(0)
+    text = page.read_text("utf-8")
+    examples = list(EXAMPLE.finditer(text))
+    assert len(examples) == text.count("```python"), "an example is indented or unclosed, and would not run"
+    for example in examples:
+        padding = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback shows the page's line
+        exec(compile(padding + example[1], str(page), "exec"), vars(module))
