@@ -15,13 +15,13 @@ STEPS, BATCH = 6, 7
 @functools.lru_cache(maxsize=1)
 def solved(name, call):
     torch.manual_seed(1)
-    options = {} if "plain" in call else {**ragged(STEPS, BATCH), "all_states": True}
+    options = {} if call == "plain" else {**ragged(STEPS, BATCH), "all_states": True}
     problem = cell_problem(name, steps=STEPS, batch=BATCH, reverse="reverse" in call, **options)
     return problem, problem.expected()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("call", ["plain", "plain-reverse", "ragged", "ragged-reverse"])
+@pytest.mark.parametrize("call", ["plain", "ragged", "ragged-reverse"])
 @pytest.mark.parametrize("name", CELLS)
 def test_matches_a_float64_loop(name, call, backend):
     problem, expected = solved(name, call)

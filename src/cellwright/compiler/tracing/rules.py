@@ -100,7 +100,8 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
     quotient = apply("div", a, b)
     if rounding_mode == "floor":
         whole = apply("floor", quotient)
-        return whole - ((a - whole * b) * b < 0)  # the division may have rounded up to a whole number
+        whole -= (a - whole * b) * b < 0  # the division may have rounded up to a whole number
+        return where(equal(abs_(a), math.inf) * truth(b), math.nan, whole)
     return _truncate(quotient) if rounding_mode else quotient
 
 
