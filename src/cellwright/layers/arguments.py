@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cellwright.scanning.checks import check_device
@@ -62,3 +63,10 @@ def _check_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> N
     ):
         mismatch = f"{name} has dtype {tensor.dtype}, unlike {other_name} ({other.dtype})"
         raise ShapeError(f"{mismatch}; convert it with .to()")
+
+
+def stock_arguments(layer: Any, kind: type) -> dict[str, Any]:
+    """What rebuilds a layer of torch.nn's class `kind` as one of ours, or the other way, but for dropout."""
+    names = ["input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional"]
+    names += {torch.nn.RNN: ["nonlinearity"], torch.nn.LSTM: ["proj_size"]}.get(kind, [])
+    return {name: getattr(layer, name) for name in names}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cellwright.cells import Cell
+from cellwright.layers import cudnn
 from cellwright.layers.arguments import checked_flag
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import with_weights
@@ -64,12 +65,23 @@ class BuiltIn(Stack):
         for cell in self._equations:
             seal(cell)
 
+    def stock_class(self) -> type[nn.RNNBase] | None:
+        """The torch.nn layer with the same equations, if there is one."""
+        return None
+
+    def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
+        return cudnn.run(self, input, hx) if cudnn.takes(self, input, lengths, resets) else None
+
     def _options_of(self, layer: int) -> dict[str, Any]:
         return {}
 
     def weights(self, index: int) -> dict[str, Tensor]:
         """A cell's weights, by the cell's names for them."""
-        return {name: getattr(self, full_name) for name, full_name in self._names[index].items()}
+        own: dict[str, Any] = self._parameters  # quicker than getattr, which parametrized weights need
+        return {
+            name: own[full] if full in own else getattr(self, full)
+            for name, full in self._names[index].items()
+        }
 
     def cell(self, index: int) -> Any:
         """Cell number `index` as a module that shares this layer's parameters, for use with `cw.scan`."""

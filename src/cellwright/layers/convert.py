@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from cellwright.layers.arguments import stock_arguments
 from cellwright.layers.named import GRU, LSTM, RNN
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,9 +40,7 @@ def _converted(module: Any, done: dict[nn.Module, nn.Module]) -> Any:
 
 
 def _replacement(old: Any, kind: type) -> nn.Module:
-    names = ["input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional"]
-    names += {nn.RNN: ["nonlinearity"], nn.LSTM: ["proj_size"]}.get(kind, [])
-    new = _REPLACEMENTS[kind](**{name: getattr(old, name) for name in names}, device="meta")
+    new = _REPLACEMENTS[kind](**stock_arguments(old, kind), device="meta")
     new.dropout = old.dropout
     # Taking over the module's own tables brings parameters, buffers, hooks and the training flag.
     own = vars(kind(1, 1, device="meta")).keys() - _MODULE_STATE

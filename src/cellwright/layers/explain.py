@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cellwright.layers import cudnn
+from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.recurrent import initial_states
 from cellwright.layers.stack import Stack
 from cellwright.scanning.api import make_job
@@ -20,6 +22,8 @@ def explain(
     """Tells how `layer(x, state)` or `scan(cell, x, state)` would run. A layer's plan is its first cell's."""
     if isinstance(layer_or_cell, nn.RNNBase):
         raise TypeError("this is one of torch.nn's layers; explain cw.convert(layer)")
+    if isinstance(layer_or_cell, BuiltIn) and cudnn.takes(layer_or_cell, x, lengths, resets):
+        return Explanation("cudnn", "it is a stock layer, and our kernels are not measured to be faster")
     with torch.random.fork_rng(devices=[]):  # jobs draw their dropout masks
         if isinstance(layer_or_cell, Stack):
             return explain_jobs(layer_or_cell.example_jobs(x, state, lengths, resets))

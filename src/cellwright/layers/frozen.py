@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from cellwright.layers.forms import Batch
 from cellwright.layers.stack import Stack
-from cellwright.scanning.frozen import FrozenCell, is_plain_call
+from cellwright.scanning.frozen import FrozenCell
 from cellwright.scanning.job import pack
 from cellwright.scanning.programs import load_backend
+from cellwright.scanning.shortcuts import is_plain_call
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 
@@ -69,9 +70,11 @@ class FrozenLayer(nn.Module):
         # A streaming step takes a few microseconds, so its plain form has a short way of its own.
         if self._chain and lengths is None and resets is None and type(input) is Tensor and is_plain_call():
             chain, container, batch_first, starts_at_zero = self._chain
-            if type(hx) is (container or Tensor) or (hx is None and starts_at_zero):
+            if (type(hx) is (container or Tensor) and (container is None or hx)) or (
+                hx is None and starts_at_zero
+            ):
                 x = input.transpose(0, 1) if batch_first and input.dim() == 3 else input
-                if results := chain.run(x, (hx,) if type(hx) is Tensor else hx):
+                if results := chain.run(x, (hx,) if type(hx) is Tensor else hx or ()):
                     y, finals = results
                     return y.transpose(0, 1) if batch_first else y, pack(container, finals)
         with torch.no_grad():

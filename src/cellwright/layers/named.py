@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cellwright import cells
 from cellwright.layers.bounds import keep_within_bound
@@ -36,6 +36,9 @@ class RNN(BuiltIn):
     @property
     def mode(self) -> str:
         return f"RNN_{self._equations[0].nonlinearity}".upper()
+
+    def stock_class(self) -> type[nn.RNNBase] | None:
+        return nn.RNN
 
 
 class LSTM(BuiltIn):
@@ -77,6 +80,10 @@ class LSTM(BuiltIn):
             forget_bias=forget_bias,
         )
 
+    def stock_class(self) -> type[nn.RNNBase] | None:
+        cell = self._equations[0]
+        return nn.LSTM if cell.variant == "np" and cell.gain_c is None else None
+
 
 class GRU(BuiltIn):
     """A drop-in for `torch.nn.GRU`. With `reset_after=False`, the reset gate precedes the product."""
@@ -101,6 +108,9 @@ class GRU(BuiltIn):
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
         self._build(cells.GRUCell, device, dtype, bias=bias, reset_after=reset_after, forget_bias=forget_bias)
+
+    def stock_class(self) -> type[nn.RNNBase] | None:
+        return nn.GRU if self._equations[0].reset_after else None
 
 
 class IRNN(BuiltIn):

@@ -126,10 +126,16 @@ class Stack(nn.Module):
     def _run(self, index: int, job: Job) -> list[Tensor]:
         return run(job, self.recompute)
 
+    def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
+        """The call's result, where another library runs the whole stack."""
+        return None
+
     def forward(
         self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, Any]:
         """Returns the last layer's output at every step, and the final states, shaped as in torch.nn."""
+        if result := self._run_whole(input, hx, lengths, resets):
+            return result
         batch = time_major(input, lengths, resets, self.input_size, self.batch_first)
         x, given, finals = batch.x, self._given_states(hx, batch), []
         if x.dtype is not torch.float32 and autocast_dtype(x.device):

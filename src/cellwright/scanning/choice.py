@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 import operator
+import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from cellwright.scanning.checks import check_device
 from cellwright.scanning.job import Job
 
 COMPILED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 class Choice(NamedTuple):
@@ -26,8 +29,11 @@ class Choice(NamedTuple):
 
 
 def choose(job: Job) -> Choice:
-    if forced() == "reference":
+    if (wanted := forced()) == "reference":
         return Choice("reference", "it was forced")
+    backend = wanted or ("cpu" if job.states[0].is_cpu else "triton")
+    if reason := _unavailable(backend, job.states[0].device):
+        return Choice("reference", reason)
     if refusal := _refusal(job):
         return refusal
     inputs = [
@@ -49,7 +55,7 @@ def choose(job: Job) -> Choice:
                 continue
             return Choice("reference", f"it holds {tensor.dtype} beside a {dtype} state", fixable=True)
     return _refusal_of_memory(tensors.values()) or Choice(
-        "cpu", "the cell compiles to fused kernels", found.trace, tensors
+        backend, "the cell compiles to fused kernels", found.trace, tensors
     )
 
 
@@ -75,13 +81,27 @@ def _dynamo() -> Any:
     return dynamo
 
 
+def _unavailable(backend: str, device: torch.device) -> str | None:
+    if backend == "cpu":
+        return None if device.type == "cpu" else f"its tensors are on {device}"
+    if backend == "cudnn":
+        return "it runs only stock RNN, LSTM and GRU layers"
+    if device.type not in ("cpu", "cuda"):
+        return f"there are no kernels for {device.type} devices"
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if device.type == "cpu":
+        return None if os.environ.get("TRITON_INTERPRET") == "1" else "CPU tensors need TRITON_INTERPRET=1"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs a GPU of compute capability 8.0 or more"
+    return None
+
+
 def _refusal(job: Job) -> Choice | None:
     """The reference back end, if the call rules out kernels whatever the cell does."""
     state, tensors = job.states[0], (*job.inputs, *job.states)
     if is_transformed():
         return Choice("reference", "torch.func and forward-mode derivatives need PyTorch's own operations")
-    if not state.is_cpu:
-        return Choice("reference", f"there are no kernels for {state.device.type} devices")
     if state.dtype not in COMPILED_DTYPES:
         return Choice("reference", f"{state.dtype} is not compiled")
     for index, tensor in enumerate(tensors):

@@ -7,7 +7,7 @@ import contextvars
 import warnings
 from collections.abc import Iterator
 
-BACKENDS = ("cpu", "reference")
+BACKENDS = ("cpu", "triton", "cudnn", "reference")
 
 _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", default=None)
 _warned: set[tuple[str, str]] = set()

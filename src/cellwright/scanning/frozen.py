@@ -4,26 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cellwright.compiler.tracing import Trace
-from cellwright.scanning.choice import choose, forced
+from cellwright.scanning.binding import Memo, checked_runner, layouts, tensor_shapes
+from cellwright.scanning.choice import choose
 from cellwright.scanning.job import Job
-from cellwright.scanning.programs import load_backend, program, verify
-from cellwright.scanning.running import kernel_inputs, kernel_operands, prepared, run
-
-
-def is_plain_call() -> bool:
-    """Whether nothing traces, transforms or redirects this call, so that it may go straight to a kernel."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or forced() not in (None, "cpu")
-    )
+from cellwright.scanning.programs import load_backend, program
+from cellwright.scanning.running import kernel_inputs, kernel_operands, prepared, run, widened
+from cellwright.scanning.shortcuts import is_plain_call
 
 
 class FrozenCell:
@@ -32,6 +21,7 @@ class FrozenCell:
     def __init__(self, precision: str) -> None:
         self.precision = precision
         self._packed: dict[bool, tuple[Trace, Any]] = {}  # by whether there are resets
+        self._runners = Memo()
 
     def packed(self, job: Job) -> tuple[Trace, Any] | None:
         """The trace and the back end's `Frozen`; None where the back end keeps no packed weights."""
@@ -40,19 +30,24 @@ class FrozenCell:
             choice = choose(job)
             if choice.trace is None or choice.backend != "cpu":
                 return None
-            trace, device = choice.trace, job.states[0].device
-            operands = kernel_operands(trace, choice.tensors, device)
-            verify(trace.step, kernel_inputs(job, trace), [state.float() for state in job.states], operands)
-            kernels = program(trace.step, choice.backend, self.precision, device, None)
-            self._packed[key] = trace, load_backend(choice.backend).Frozen(kernels, operands)
+            step, device, backend = choice.trace.step, job.states[0].device, load_backend("cpu")
+            operands = [o.resolve_neg() for o in kernel_operands(choice.trace, choice.tensors, device)]
+            if tuple(operand.shape for operand in operands) != step.operand_shapes:
+                raise ValueError(f"the cell needs weights of the shapes {step.operand_shapes}")
+            kernels = program(step, "cpu", backend.variant(self.precision, device), None)
+            self._packed[key] = choice.trace, backend.Frozen(kernels, operands)
         return self._packed[key]
 
     def run(self, job: Job) -> list[Tensor]:
-        plain = all(type(tensor) is Tensor and tensor.numel() for tensor in (*job.inputs, *job.states))
-        if not (plain and is_plain_call() and (packed := self.packed(prepared(job)))):
+        plain = is_plain_call() and all(type(t) is Tensor and t.numel() for t in (*job.inputs, *job.states))
+        if not (plain and (packed := self.packed(ready := prepared(job)))):
             return run(job)
-        job, (trace, frozen) = prepared(job), packed
-        inputs, states = kernel_inputs(job, trace), [state.float() for state in job.states]
-        verify(trace.step, inputs, states, frozen.stand_ins)
-        results = frozen.run(inputs, states, job.lengths, job.reverse)
-        return [result.to(job.states[0].dtype) for result in results]
+        trace, frozen = packed
+        tensors = [*kernel_inputs(ready, trace), *map(widened, ready.states)]
+        key = job.reverse, layouts(tensors)
+        tensors += frozen.stand_ins
+        if (runner := self._runners.get(key)) is None:
+            shapes = tensor_shapes(trace.step, tensors[0])
+            runner = checked_runner(lambda example: frozen.forward(example, job.reverse), tensors, shapes)
+            self._runners.keep(key, runner)
+        return [result.to(ready.states[0].dtype) for result in runner(tensors, job.lengths, None)[0]]

@@ -6,8 +6,8 @@ through an autograd.Function, which spares them the dispatcher's tens of microse
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,32 +15,19 @@ from torch import Tensor
 from cellwright.backends import reference
 from cellwright.compiler.interpret import interpret
 from cellwright.compiler.step import Step, parse
+from cellwright.scanning.binding import Bound, Call, bind, result_shapes
 from cellwright.scanning.checks import check_range, is_symbolic
-from cellwright.scanning.programs import derive, load_backend, program, verify
-
-
-class Call(NamedTuple):
-    """The operator's arguments that are not tensors. Its tensors are the inputs, states and operands."""
-
-    step: str
-    reverse: bool
-    backend: str
-    precision: str
-    wanted: Sequence[bool]  # for each tensor, whether its gradient is prepared for; empty for inference
-
-    def split(self, items: Sequence) -> tuple[Step, Any, Any, Any]:
-        step = parse(self.step)
-        inputs, states = len(step.input_widths), len(step.updates)
-        return step, items[:inputs], items[inputs : inputs + states], items[inputs + states :]
-
-    def derived(self) -> tuple[bool, ...] | None:
-        """The states' gradients are always computed."""
-        _, inputs, _, operands = self.split(self.wanted)
-        return (*inputs, *operands) if self.wanted else None
+from cellwright.scanning.programs import derive, load_backend
 
 
 def run_step(
-    step: Step, tensors: list[Tensor], lengths: Tensor | None, reverse: bool, backend: str, precision: str
+    step: Step,
+    tensors: list[Tensor],
+    lengths: Tensor | None,
+    reverse: bool,
+    backend: str,
+    precision: str,
+    remember: Callable[[Bound, Sequence[Tensor]], None] | None = None,
 ) -> list[Tensor]:
     """The outputs, then the final states."""
     # torch.jit.trace insists on the same graph with and without gradients.
@@ -49,73 +36,35 @@ def run_step(
     call = Call(step.text, reverse, backend, precision, wanted if any(wanted) else [])
     if torch.compiler.is_compiling() or is_symbolic(tensors[0]):
         return torch.ops.cellwright.scan(tensors, lengths, *call)[:-1]
-    if call.wanted:
-        return list(_EagerScan.apply(call, lengths, *tensors))
-    return _forward(call, tensors, lengths)[0]
+    bound = bind(call, tensors)
+    if remember:
+        remember(bound, tensors)
+    return run_bound(bound, tensors, lengths)
 
 
-def _forward(
-    call: Call, tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor | None = None
-) -> tuple[list[Tensor], Any]:
-    step, *groups = call.split(tensors)
-    verify(step, *groups)
-    kernels = program(step, call.backend, call.precision, tensors[0].device, call.derived())
-    if call.wanted:
-        return kernels.forward(*groups, lengths, call.reverse, saved)
-    return kernels.run(*groups, lengths, call.reverse), saved
-
-
-def _backward(
-    call: Call, tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor, gradients: Sequence[Tensor]
-) -> list[Any]:
-    """A gradient for each tensor; None where none flows."""
-    step, inputs, _, operands = call.split(tensors)
-    verify(step, inputs, gradients[step.shown :], operands)
-    derived = call.derived()
-    kernels = program(step, call.backend, call.precision, tensors[0].device, derived)
-    results, of_operands = kernels.backward(
-        [*inputs, *gradients[: step.shown]],
-        gradients[step.shown :],
-        operands,
-        lengths,
-        call.reverse,
-        saved.contiguous(),
-    )
-    sources = derive(step, derived)[1].output_sources
-    of_inputs = dict(zip(sources, results, strict=False))
-    return [
-        *map(of_inputs.get, range(len(inputs))),
-        *results[len(sources) :],
-        *map(of_operands.get, range(len(operands))),
-    ]
-
-
-def _result_shapes(step: Step, like: Tensor) -> list[tuple[int, ...]]:
-    steps, batch, _ = like.shape
-    return [(steps, batch, w) for w in step.state_widths[: step.shown]] + [
-        (batch, w) for w in step.state_widths
-    ]
+def run_bound(bound: Bound, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+    if bound.call.wanted:
+        return list(_EagerScan.apply(bound, lengths, *tensors))
+    return bound.forward(tensors, lengths, None)[0]
 
 
 def _filled(call: Call, like: Tensor, gradients: Sequence[Tensor | None]) -> list[Tensor]:
-    """An unused result has no gradient; one row of zeros stands in for all of it."""
-    shapes = _result_shapes(parse(call.step), like)
-    return [
-        like.new_zeros(shape[-1]).expand(shape) if g is None else g
-        for g, shape in zip(gradients, shapes, strict=True)
-    ]
+    pairs = zip(gradients, result_shapes(parse(call.step), like), strict=True)
+    return [like.new_zeros(shape[-1]).expand(shape) if g is None else g for g, shape in pairs]
 
 
-def _needs_a_graph(gradients: Sequence[Tensor]) -> bool:
+def _needs_a_graph(gradients: Sequence[Tensor | None]) -> bool:
     """Second derivatives and batched gradients."""
     functorch = torch._C._functorch
     return torch.is_grad_enabled() or any(
-        functorch.is_functorch_wrapped_tensor(g) or functorch.is_legacy_batchedtensor(g) for g in gradients
+        functorch.is_functorch_wrapped_tensor(g) or functorch.is_legacy_batchedtensor(g)
+        for g in gradients
+        if g is not None
     )
 
 
 def _backward_with_graph(
-    call: Call, tensors: Sequence[Tensor], lengths: Tensor | None, gradients: Sequence[Tensor]
+    call: Call, tensors: Sequence[Tensor], lengths: Tensor | None, gradients: Sequence[Tensor | None]
 ) -> list[Any]:
     """Runs the traced step again as a loop of PyTorch operations, and differentiates that."""
     create_graph = torch.is_grad_enabled()
@@ -132,33 +81,42 @@ def _backward_with_graph(
             call.reverse,
             step.shown,
         )
-        pairs = [(result, g) for result, g in zip(results, gradients, strict=True) if result.requires_grad]
-        wanted = [alias for alias in aliases if alias.requires_grad]
-        if not pairs:
-            return [None] * len(tensors)
-        outputs, seeds = zip(*pairs, strict=True)
-        found = iter(
-            torch.autograd.grad(outputs, wanted, seeds, create_graph=create_graph, allow_unused=True)
-        )
-    return [next(found) if alias.requires_grad else None for alias in aliases]
+        return gradients_of(results, aliases, gradients, create_graph)
+
+
+def gradients_of(
+    results: Sequence[Tensor], sources: Sequence[Tensor], seeds: Sequence[Tensor | None], create_graph: bool
+) -> list[Any]:
+    """`torch.autograd.grad`, with None for whatever has no gradient."""
+    pairs = [
+        (r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad and seed is not None
+    ]
+    if not pairs:
+        return [None] * len(sources)
+    (roots, given), wanted = zip(*pairs, strict=True), [source for source in sources if source.requires_grad]
+    found = iter(torch.autograd.grad(roots, wanted, given, create_graph=create_graph, allow_unused=True))
+    return [next(found) if source.requires_grad else None for source in sources]
 
 
 class _EagerScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, lengths: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, saved = _forward(call, tensors, lengths)
-        ctx.call, ctx.lengths = call, lengths
+    def forward(ctx: Any, bound: Bound, lengths: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, saved = bound.forward(tensors, lengths, None)
+        ctx.bound, ctx.lengths = bound, lengths
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, *tensors)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, *tensors = ctx.saved_tensors
-        gradients = _filled(ctx.call, tensors[0], given)
-        if _needs_a_graph(gradients):
-            return None, None, *_backward_with_graph(ctx.call, tensors, ctx.lengths, gradients)
-        return None, None, *_backward(ctx.call, tensors, ctx.lengths, saved, gradients)
+        (saved, *tensors), bound = ctx.saved_tensors, ctx.bound
+        if _needs_a_graph(given):
+            return None, None, *_backward_with_graph(bound.call, tensors, ctx.lengths, given)
+        if is_symbolic(tensors[0]):  # a mode that began after the forward pass must see it
+            gradients = _filled(bound.call, tensors[0], given)
+            return None, None, *_backward_by_operator(bound.call, tensors, ctx.lengths, saved, gradients)
+        gradients = [zero if g is None else g for g, zero in zip(given, bound.zero_gradients, strict=True)]
+        return None, None, *bound.backward(tensors, gradients, ctx.lengths, saved)
 
 
 # `wanted` holds flags, as integers because torch.jit.trace cannot record a list of booleans.
@@ -195,13 +153,13 @@ def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
 
 def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
     call, like = Call(*options), tensors[0]
-    results, saved = _forward(call, tensors, _verified(lengths, like), _blank_saved(call, like))
+    results, saved = bind(call, tensors).forward(tensors, _verified(lengths, like), _blank_saved(call, like))
     return [*results, saved]
 
 
 def _fake_scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
     call, like = Call(*options), tensors[0]
-    return [*map(like.new_empty, _result_shapes(parse(call.step), like)), _blank_saved(call, like)]
+    return [*map(like.new_empty, result_shapes(parse(call.step), like)), _blank_saved(call, like)]
 
 
 def _scan_backward(
@@ -209,10 +167,10 @@ def _scan_backward(
 ) -> list[Tensor]:
     call, like = Call(*options), tensors[0]
     given = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*gradients, saved)]
-    shapes = [*_result_shapes(parse(call.step), like), (max(saved.numel(), 1),)]
+    shapes = [*result_shapes(parse(call.step), like), (max(saved.numel(), 1),)]
     if given != [(shape, torch.float32, like.device) for shape in shapes]:
         raise ValueError("gradients and saved must match the results of cellwright::scan")
-    found = _backward(call, tensors, _verified(lengths, like), saved, gradients)
+    found = bind(call, tensors).backward(tensors, gradients, _verified(lengths, like), saved)
     wanted = (
         pair
         for pair, is_wanted in zip(zip(found, tensors, strict=True), call.wanted, strict=True)
@@ -248,8 +206,14 @@ def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple:
     if wanted != list(call.wanted):  # an exported program that is trained otherwise than it was traced
         call = call._replace(wanted=wanted)
         saved = torch.ops.cellwright.scan(tensors, lengths, *call)[-1]
+    return _backward_by_operator(call, tensors, lengths, saved, gradients), *no_gradients
+
+
+def _backward_by_operator(
+    call: Call, tensors: list[Tensor], lengths: Tensor | None, saved: Tensor, gradients: list[Tensor]
+) -> list[Any]:
     found = iter(torch.ops.cellwright.scan_backward(tensors, lengths, saved, gradients, *call))
-    return [next(found) if is_wanted else None for is_wanted in wanted], *no_gradients
+    return [next(found) if is_wanted else None for is_wanted in call.wanted]
 
 
 _library.impl("scan", _scan, "CompositeExplicitAutograd")

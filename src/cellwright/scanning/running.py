@@ -14,14 +14,18 @@ from cellwright.scanning.choice import COMPILED_DTYPES, Choice, choose, is_trans
 from cellwright.scanning.job import Job, with_weights
 from cellwright.scanning.operation import run_step
 from cellwright.scanning.segments import Runner, run_in_segments
+from cellwright.scanning.shortcuts import Lookup, look_up
 
 
 def run(job: Job, segment: int | None = None) -> list[Tensor]:
     """The outputs, then the final states. With `segment`, only that many steps' activations are kept."""
+    lookup = None if segment else look_up(job)
+    if lookup and (results := lookup.run(job.lengths)):
+        return results
     job = prepared(job)
     choice = choose(job)
     if choice.trace is not None:
-        return _run_compiled(job, choice, choice.trace, segment)
+        return _run_compiled(job, choice, choice.trace, segment, lookup)
     results = _run_reference(job, segment)
     report(job, choice)  # after the loop, so that a mistake in the call is reported as that
     return results
@@ -76,13 +80,16 @@ def kernel_operands(trace: Trace, tensors: dict[int, Tensor], device: torch.devi
     return [o if o.dim() == len(shape) else o.reshape(-1) for o, shape in zip(operands, shapes, strict=True)]
 
 
-def _run_compiled(job: Job, choice: Choice, trace: Trace, segment: int | None) -> list[Tensor]:
+def _run_compiled(
+    job: Job, choice: Choice, trace: Trace, segment: int | None, lookup: Lookup | None
+) -> list[Tensor]:
     dtype, precision = job.states[0].dtype, precision_of(job)
     step, reverse, backend = trace.step, job.reverse, choice.backend
     operands = kernel_operands(trace, choice.tensors, job.states[0].device)
 
     def runner(inputs: Sequence[Tensor], states: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
-        return run_step(step, [*inputs, *states, *operands], lengths, reverse, backend, precision)
+        tensors, remember = [*inputs, *states, *operands], lookup.remember if lookup else None
+        return run_step(step, tensors, lengths, reverse, backend, precision, remember)
 
     results = _apply(runner, kernel_inputs(job, trace), list(map(widened, job.states)), job, segment)
     return results if dtype is torch.float32 else [result.to(dtype) for result in results]

@@ -33,23 +33,33 @@ class Found(NamedTuple):
     names: dict[int, str]  # of the cell's tensors that have a dotted name
 
 
+class _Seal:
+    def __init__(self) -> None:
+        self.known: dict[Signature, tuple[Found, list[Tensor]]] = {}
+
+
 _found: dict[Hashable, Found | str] = {}
-_sealed: dict[int, dict[Signature, tuple[Found, list[Tensor]]]] = {}  # by the cell's id
+_sealed: dict[int, _Seal] = {}  # by the cell's id
 _tracing = threading.RLock()
 
 
 def seal(cell: nn.Module) -> None:
     """Promises that `cell` will never change, which spares each call a walk through its attributes."""
     if id(cell) not in _sealed:
-        _sealed[id(cell)] = {}
+        _sealed[id(cell)] = _Seal()
         weakref.finalize(cell, _sealed.pop, id(cell))
+
+
+def seal_of(cell: Any) -> Hashable | None:
+    """What stands for a sealed cell in a key. Unlike its id, it is never another's."""
+    return _sealed.get(id(cell))
 
 
 def find(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
     """The trace, and the cell's tensors in the order that it numbers them. Raises `Untraceable`."""
-    known = _sealed.get(id(cell))
-    if known is None:
+    if id(cell) not in _sealed:
         return _find_by_fingerprint(cell, signature)
+    known = _sealed[id(cell)].known
     if (result := known.get(signature)) is None:
         if len(known) > _MAX_TRACES:
             known.clear()

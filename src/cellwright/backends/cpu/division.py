@@ -21,7 +21,7 @@ _START, _BARRIER = 6000, 500
 _NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 12, 4, 4
 
 
-class Division(NamedTuple):
+class Shares(NamedTuple):
     teams: int
     groups: int
     members: int
@@ -62,21 +62,19 @@ class Work(NamedTuple):
 
 def divide(
     works: Sequence[Work], steps: int, batch: int, threads: int, lanes: int, teams: int | None = None
-) -> Division:
+) -> Shares:
     """The best division for running all of `works`. A backward pass gives its forward pass's `teams`."""
     options = []
     for groups in range(1, min(threads, teams or batch) + 1):
         for members in {1, threads // groups}:
             slots = _MAX_SLOTS * members if steps > 1 else _MAX_CHUNK_ROWS * members
             own_teams = teams or min(groups * -(-batch // (groups * slots)), batch)
-            options += [Division(own_teams, groups, members, loop_members) for loop_members in {1, members}]
-    return min(
-        options, key=lambda division: sum(_cycles(work, division, steps, batch, lanes) for work in works)
-    )
+            options += [Shares(own_teams, groups, members, loop_members) for loop_members in {1, members}]
+    return min(options, key=lambda shares: sum(_cycles(work, shares, steps, batch, lanes) for work in works))
 
 
-def _cycles(work: Work, division: Division, steps: int, batch: int, lanes: int) -> float:
-    teams, groups, members, loop_members = division
+def _cycles(work: Work, shares: Shares, steps: int, batch: int, lanes: int) -> float:
+    teams, groups, members, loop_members = shares
     slots, rate = -(-batch // teams), 2 * lanes
 
     def products(weights: float, rows: int) -> float:
@@ -104,7 +102,7 @@ def _cycles(work: Work, division: Division, steps: int, batch: int, lanes: int) 
 
 def chunk_steps(layout: Layout, steps: int, slots: int) -> int:
     """Long enough to use each weight many times once it is fetched; short enough to stay in a near cache."""
-    floats = max(_MIN_CHUNK_FLOATS, 2 * (layout.packed_floats + layout.partials.stride))
+    floats = max(_MIN_CHUNK_FLOATS, (layout.packed_floats + layout.partials.stride) // 4)
     rows = min(_MAX_CHUNK_ROWS, floats // max(layout.records["chunk"].stride, 1))
     chunks = -(-steps // max(1, round(rows / slots)))
     return -(-steps // chunks)

@@ -1,107 +1,121 @@
-"""One compiled recurrence, and the call that hands it tensors."""
+"""One compiled recurrence, and calls of it that are prepared once for each layout of tensors."""
 
 from __future__ import annotations
 
 import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from cellwright.backends.cpu import jit, memory, products, threads
-from cellwright.backends.cpu.division import Division, Work, chunk_steps
+from cellwright.backends.cpu.division import Work, chunk_steps, divide
 from cellwright.backends.cpu.layout import Header, Layout
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.skeleton import emit_kernel
 from cellwright.backends.cpu.target import Target
 from cellwright.compiler.plan import Plan
 
-_SCRATCH, _PACKED, _ORDER, _LENGTHS = map(Header._fields.index, ("scratch", "packed", "order", "lengths"))
-
-
-class Shape(NamedTuple):
-    """What follows from a call's size and its division."""
-
-    words: tuple[int, ...]  # the header from `steps` on
-    teams: int
-    threads: int
-    scratch_floats: int
-    order: array
-    barriers: array
+_SCRATCH, _PACKED, _SAVED, _ORDER, _LENGTHS = map(
+    Header._fields.index, ("scratch", "packed", "saved", "order", "lengths")
+)
+_ADDRESSES = len(Header._fields)
 
 
 class Kernel:
     def __init__(self, plan: Plan, target: Target, precision: Precision) -> None:
         self.layout = layout = Layout(plan, precision, target.lanes)
-        self.target, self.work = target, Work.of(layout)
+        self.target = target
+        self.works = [Work.of(layout)]  # of every kernel that must share this one's teams
         imports = {name: products.runtime(target, precision)[name] for name in products.EXPORTS}
         imports["barrier"] = threads.runtime(target)["barrier"]
-        description = f"{plan}\n{precision.name}"
-        self._library = jit.load(
-            description, lambda: emit_kernel(layout, target), target, ["kernel"], imports
-        )
+        emit = functools.partial(emit_kernel, layout, target)
+        self._library = jit.load(f"{plan}\n{precision.name}", emit, target, ["kernel"], imports)
         self.address: int = self._library["kernel"]
         self.entry = threads.Entry(self.address)
-        self.shape = functools.lru_cache(maxsize=64)(self._shape)
 
-    def _shape(self, steps: int, batch: int, division: Division) -> Shape:
-        layout, slots = self.layout, -(-batch // division.teams)
-        chunk = chunk_steps(layout, steps, slots)
-        group_floats, thread_floats = (
-            layout.group_scratch(slots, chunk)["end"],
-            layout.thread_scratch(slots * chunk),
-        )
-        count = division.groups * division.members
-        floats = (
-            count * thread_floats
-            + division.groups * group_floats
-            + (division.groups - 1) * layout.partials.stride
-        )
-        words = (steps, batch, *division, slots, chunk, group_floats, thread_floats)
-        barriers = array("q", [0]) * (threads.BARRIER_WORDS * (division.groups + 2))
-        return Shape(words, division.teams, count, floats, array("q", range(batch)), barriers)
 
-    def arguments(
+class Division(NamedTuple):
+    arguments: array  # complete but for addresses
+    teams: int
+    threads: int
+    scratch_floats: int
+
+
+class PreparedCall:
+    """All that calls share when their inputs, initial states and operands have the same shapes and strides.
+
+    Those are float32, of the plan's widths, and dense along their last axis. `packed` holds the matrices
+    if they are packed already, or with `packs`, receives them; without it they are packed into scratch.
+    """
+
+    def __init__(
         self,
-        tensors: Sequence[Tensor],
-        shape: Shape,
+        kernel: Kernel,
+        given: Sequence[Tensor],
         reverse: bool,
-        saved: int = 0,
         packed: Tensor | None = None,
         packs: bool = True,
-    ) -> array:
-        """`tensors` are in the layout's order, float32, of the plan's widths, and dense along the last axis.
-
-        Without `packed`, the weights are packed into the scratch.
-        """
-        own_packed = 0 if packed is None else packed.data_ptr()
-        words = [
-            self.address,
-            0,
-            own_packed,
-            saved,
-            shape.order.buffer_info()[0],
-            0,
-            packs,
-            reverse,
-            *shape.words,
+    ) -> None:
+        self.kernel, layout = kernel, kernel.layout
+        self.steps, self.batch, _ = given[0].shape
+        self.result_shapes = layout.result_shapes(self.steps, self.batch)
+        self.order = array("q", range(self.batch))
+        self.packed_floats = layout.packed_floats if packed is None else 0
+        packed_address = 0 if packed is None else packed.data_ptr()
+        self.header = [kernel.address, 0, packed_address, 0, self.order.buffer_info()[0], 0, packs, reverse]
+        strides = [tensor.stride() for tensor in given]
+        strides += [
+            (shape[1] * shape[2], shape[2]) if len(shape) == 3 else shape[-1:] for shape in self.result_shapes
         ]
-        for tensor in tensors:
-            words += (tensor.data_ptr(), *tensor.stride(), 0, 0)[:3]
-        return array("q", words) + shape.barriers
+        self.strides = [word for stride in strides for word in (0, *stride, 0)[:3]]
+        self.addresses = slice(_ADDRESSES, _ADDRESSES + len(self.strides), 3)
+        self.allocators: list[Callable[[], Tensor]] = list(map(memory.allocator, self.result_shapes))
+        self.divisions: dict[tuple[int, int | None], Division] = {}
 
-    def launch(self, arguments: array, shape: Shape, lengths: Tensor | None = None) -> None:
-        packed_floats = 0 if arguments[_PACKED] else self.layout.packed_floats
-        scratch = memory.scratch(packed_floats + shape.scratch_floats)
-        start = scratch.data_ptr()
-        arguments[_SCRATCH] = start + 4 * packed_floats
-        if packed_floats:
+    def divided(self, teams: int | None = None) -> Division:
+        """For the present number of threads. A backward pass gives its forward pass's `teams`."""
+        key = threads.available(), teams
+        return self.divisions.get(key) or self.divisions.setdefault(key, self._divide(*key))
+
+    def _divide(self, thread_count: int, teams: int | None) -> Division:
+        kernel, layout = self.kernel, self.kernel.layout
+        shares = divide(kernel.works, self.steps, self.batch, thread_count, kernel.target.lanes, teams)
+        slots, count = -(-self.batch // shares.teams), shares.groups * shares.members
+        chunk = chunk_steps(layout, self.steps, slots)
+        of_group, of_thread = layout.group_scratch(slots, chunk)["end"], layout.thread_scratch(slots * chunk)
+        floats = count * of_thread + shares.groups * of_group + (shares.groups - 1) * layout.partials.stride
+        sizes = self.steps, self.batch, *shares, slots, chunk, of_group, of_thread
+        barriers = [0] * (threads.BARRIER_WORDS * (shares.groups + 2))
+        arguments = array("q", [*self.header, *sizes, *self.strides, *barriers])
+        return Division(arguments, shares.teams, count, self.packed_floats + floats)
+
+    def launch(
+        self, division: Division, addresses: list[int], lengths: Tensor | None = None, saved: int = 0
+    ) -> None:
+        """`addresses` are those of the given tensors, then of the results."""
+        arguments, scratch = division.arguments[:], memory.scratch(division.scratch_floats)
+        arguments[self.addresses] = array("q", addresses)
+        arguments[_SAVED], start = saved, scratch.data_ptr()
+        arguments[_SCRATCH] = start + 4 * self.packed_floats
+        if self.packed_floats:
             arguments[_PACKED] = start
         if lengths is not None:
-            length_of, teams = lengths.tolist().__getitem__, shape.teams
-            longest_first = sorted(shape.order, key=length_of, reverse=True)
+            length_of, teams = lengths.tolist().__getitem__, division.teams
+            longest_first = sorted(self.order, key=length_of, reverse=True)
             order = array("q", [sequence for team in range(teams) for sequence in longest_first[team::teams]])
             sorted_lengths = array("q", map(length_of, order))
             arguments[_ORDER], arguments[_LENGTHS] = order.buffer_info()[0], sorted_lengths.buffer_info()[0]
-        threads.launch(self.entry, arguments.buffer_info()[0], shape.threads, self.target)
+        threads.launch(self.kernel.entry, arguments.buffer_info()[0], division.threads, self.kernel.target)
+
+    def run(
+        self, division: Division, given: Sequence[Tensor], lengths: Tensor | None, saved: int = 0
+    ) -> list[Tensor]:
+        """The outputs, the final states and the operands' gradients."""
+        results = [allocate() for allocate in self.allocators]
+        addresses = list(map(Tensor.data_ptr, (*given, *results)))
+        if 0 in addresses:
+            raise ValueError("a tensor's storage has been freed")
+        self.launch(division, addresses, lengths, saved)
+        return results

@@ -40,7 +40,7 @@ class Header(NamedTuple):
     thread_floats: Any
 
 
-TENSOR_KINDS = ("input", "output", "initial", "final", "operand", "gradient")
+TENSOR_KINDS = ("input", "initial", "operand", "output", "final", "gradient")
 
 
 class Record:
@@ -83,7 +83,7 @@ class Layout:
             and 2 * shape[0] * -(-shape[1] // lanes) > 3 * shape[1] * -(-shape[0] // lanes)
         }
         states = len(self.state_widths)
-        counts = len(recurrence.input_widths), len(recurrence.outputs), states, states, len(self.shapes)
+        counts = len(recurrence.input_widths), states, len(self.shapes), len(recurrence.outputs), states
         starts = accumulate((*counts, len(self.gradients)), initial=0)
         self.first_tensor = dict(zip((*TENSOR_KINDS, "end"), starts, strict=True))
 
@@ -95,6 +95,13 @@ class Layout:
     def elements(self, operand: int) -> int:
         shape = self.shapes[operand]
         return shape[0] * shape[-1] if len(shape) == 2 else shape[0]
+
+    def result_shapes(self, steps: int, batch: int) -> list[tuple[int, ...]]:
+        return [
+            *((steps, batch, node.width) for node in self.plan.recurrence.outputs),
+            *((batch, width) for width in self.state_widths),
+            *(self.shapes[operand][:: -1 if operand in self.turned else 1] for operand in self.gradients),
+        ]
 
     def word(self, kind: str, index: int) -> int:
         """Where a tensor's address is among the arguments."""

@@ -1,35 +1,65 @@
-"""Memory for kernels. Large blocks are used again, as faulting in fresh pages can take longer than a kernel."""
+"""Memory for kernels. Large blocks are used again: faulting in fresh pages can take longer than a kernel."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import threading
-import weakref
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_MIN_POOLED_FLOATS = 1 << 16
+_MIN_POOLED_FLOATS = 1 << 17
 _MAX_IDLE_FLOATS = 1 << 27  # 512 MB
-_MAX_IDLE_BLOCKS = 128
-_MAX_SCRATCH_FLOATS = 1 << 20  # kept by each thread; more comes from the pool
+_MAX_SCRATCH_FLOATS = 1 << 22  # kept by each thread, and resident only as far as it is used
 
 _like = torch.empty(0, dtype=torch.float32, device="cpu")
 _kept = threading.local()
 
 
-class _Block:
-    def __init__(self, floats: int) -> None:
+class _Pool:
+    """Blocks come back from any thread, even during a collection, so there is no lock.
+
+    Whoever succeeds in removing a block from `idle` owns it.
+    """
+
+    def __init__(self) -> None:
+        self.idle: dict[int, np.ndarray] = {}  # by id, oldest first
+
+    def take(self, floats: int) -> np.ndarray:
         step = 1 << (floats.bit_length() - 4)  # sizes that differ a little share a block
-        self.floats = -(-floats // step) * step
-        self.values = _like.new_empty(self.floats).numpy()
+        size = -(-floats // step) * step
+        best = None
+        for block in list(self.idle.values()):
+            if size <= block.size <= 2 * size and (best is None or block.size <= best.size):
+                best = block
+        if best is not None and self.idle.pop(id(best), None) is not None:
+            return best
+        outgrown = [block for block in list(self.idle.values()) if block.size < size <= 2 * block.size]
+        if outgrown:
+            self.idle.pop(id(outgrown[0]), None)
+        return _like.new_empty(size).numpy()
+
+    def give_back(self, block: np.ndarray) -> None:
+        self.idle[id(block)] = block
+        blocks = list(self.idle.values())
+        excess = sum(map(len, blocks)) - _MAX_IDLE_FLOATS
+        while excess > 0:
+            excess -= blocks[0].size
+            self.idle.pop(id(blocks.pop(0)), None)
 
 
-# Oldest first. Blocks come back from any thread, even during a collection, so there is no lock:
-# whoever succeeds in removing a block owns it.
-_idle: list[_Block] = []
+class _Lease(np.ndarray):
+    """A tensor's storage holds this for as long as it lives."""
+
+    __slots__ = ("block",)
+    block: np.ndarray
+    pool = _Pool()
+
+    def __del__(self) -> None:
+        self.pool.give_back(self.block)
 
 
 def allocate(*shape: int) -> Tensor:
@@ -37,27 +67,17 @@ def allocate(*shape: int) -> Tensor:
     floats = math.prod(shape)
     if not _MIN_POOLED_FLOATS <= floats <= _MAX_IDLE_FLOATS:
         return _like.new_empty(*shape)
-    block = _take(floats)
-    lease: np.ndarray = block.values[:floats].reshape(shape)
-    weakref.finalize(lease, _give_back, block).atexit = False
+    block = _Lease.pool.take(floats)
+    lease = _Lease(shape, np.float32, block)
+    lease.block = block
     return torch.from_numpy(lease)
 
 
-def _take(floats: int) -> _Block:
-    near = [block for block in _idle[::-1] if floats <= 2 * block.floats <= 4 * floats]
-    for block in sorted(near, key=lambda block: (block.floats < floats, block.floats)):
-        with contextlib.suppress(ValueError):
-            _idle.remove(block)
-            if block.floats >= floats:
-                return block
-            break  # outgrown: the new block takes its place
-    return _Block(floats)
-
-
-def _give_back(block: _Block) -> None:
-    _idle.append(block)
-    while len(_idle) > _MAX_IDLE_BLOCKS or sum(idle.floats for idle in _idle[:]) > _MAX_IDLE_FLOATS:
-        del _idle[:1]
+def allocator(shape: tuple[int, ...]) -> Callable[[], Tensor]:
+    """The quickest way to `allocate` this shape again and again."""
+    if math.prod(shape) < _MIN_POOLED_FLOATS:
+        return functools.partial(_like.new_empty, *shape)
+    return functools.partial(allocate, *shape)
 
 
 def scratch(floats: int) -> Tensor:

@@ -1,0 +1,37 @@
+"""What a kernel is built for."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+_INTERPRETED_SHARED_BYTES = 227 * 1024  # as on an H100
+
+
+class Target(NamedTuple):
+    precision: str  # of the products: float32, tf32, bfloat16 or float16
+    shared_bytes: int
+    interpreted: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of a product's factors."""
+        return getattr(torch, self.precision.replace("tf32", "float32"))
+
+
+def target_of(precision: str, device: torch.device) -> Target:
+    if triton.knobs.runtime.interpret:
+        return Target(precision, _INTERPRETED_SHARED_BYTES, True)
+    if device.type != "cuda":
+        raise ValueError(f"the triton back end runs on {device} only with TRITON_INTERPRET=1")
+    if precision == "float32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        precision = "tf32"
+    return Target(precision, _shared_bytes(device))
+
+
+@functools.cache
+def _shared_bytes(device: torch.device) -> int:
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]

@@ -1,0 +1,61 @@
+"""Remembers the kernels that a plain eager call ended in, so that the next like it goes straight there."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cellwright.scanning import forcing, traces
+from cellwright.scanning.binding import Bound, Memo, layouts
+from cellwright.scanning.job import Job
+from cellwright.scanning.operation import run_bound
+
+_PLAIN = frozenset({Tensor, nn.Parameter})
+_shortcuts = Memo()
+
+
+def is_plain_call() -> bool:
+    """Whether nothing traces, transforms or redirects this call, so that it may go straight to a kernel."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or forcing.forced() not in (None, "cpu")
+    )
+
+
+class Lookup(NamedTuple):
+    key: Hashable
+    tensors: list[Tensor]
+
+    def run(self, lengths: Tensor | None) -> list[Tensor] | None:
+        bound, positions = _shortcuts.get(self.key, (None, ()))
+        if bound is None or bound.variant_now() != bound.variant:
+            return None
+        return run_bound(bound, [self.tensors[position] for position in positions], lengths)
+
+    def remember(self, bound: Bound, tensors: Sequence[Tensor]) -> None:
+        """Only if the kernel took the call's own tensors, each known by one position, with nothing computed."""
+        positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        if len(positions) == len(self.tensors) and all(id(tensor) in positions for tensor in tensors):
+            _shortcuts.keep(self.key, (bound, [positions[id(tensor)] for tensor in tensors]))
+
+
+def look_up(job: Job) -> Lookup | None:
+    """For the sealed cells of built-in layers, whose every weight is in the job."""
+    if job.resets is not None or not is_plain_call() or (seal := traces.seal_of(job.cell)) is None:
+        return None
+    tensors = [*job.inputs, *job.states, *job.weights.values()]
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or not tensor.is_cpu:
+            return None
+    wanted = torch.is_grad_enabled() and tuple([tensor.requires_grad for tensor in tensors])
+    narrowed = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return Lookup(
+        (seal, job.call, job.options, job.reverse, job.shown, wanted, narrowed, layouts(tensors)), tensors
+    )
