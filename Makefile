@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/.installed
 	$(BIN)/cellwright demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2
+
+# With the Python that is there, and no install: the tests of GPU kernels, then the benchmark.
+gpu: export PYTHONPATH := $(CURDIR)/src
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA device'"
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n logical --maxprocesses 16
+	$(PYTHON) -m cellwright bench train resets cells elementwise --device cuda --no-memory \
+		--shape 256,16,64,64 --shape 256,64,256,256 --shape 1024,64,1024,1024
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

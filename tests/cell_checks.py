@@ -1,6 +1,7 @@
 """Holds a cell on a back end to a float64 loop that shares nothing with the library."""
 
 import copy
+import importlib.util
 import math
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ import cellwright as cw
 
 # The back ends under test, with the device that each runs on.
 DEVICES = {"cpu": "cpu", "reference": "cpu"}
+if importlib.util.find_spec("triton"):
+    DEVICES["triton"] = "cuda" if torch.cuda.is_available() else "cpu"  # the latter in its interpreter
 BACKENDS = list(DEVICES)
 COMPILED = [name for name in BACKENDS if name != "reference"]
 TOLERANCE = 1e-4

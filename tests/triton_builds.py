@@ -39,7 +39,9 @@ def shared_bytes(source, target, capability):
 def build(capability, name, width, precision):
     cell, target = CELLS[name](width, width), Target(precision, SHARED_BYTES[capability])
     state = tuple(torch.zeros(2, size) for size in as_list_of_widths(cell))
-    job = make_job(cell, torch.zeros(2, 2, width), state if len(state) > 1 else state[0], None, None, False, False)
+    job = make_job(
+        cell, torch.zeros(2, 2, width), state if len(state) > 1 else state[0], None, None, False, False
+    )
     step = choose(job).trace.step
     for loop in derive(step, (True,) * (len(step.input_widths) + len(step.operand_shapes))):
         program = Inference(loop, target)

@@ -39,6 +39,7 @@ def lm(
     patience: Annotated[int | None, Option(help="Stop after this many epochs without a gain.")] = None,
     max_steps: Annotated[int | None, Option(help="Stop when the run has made this many updates.")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    device: Annotated[Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue RUN from its last checkpoint.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the run that RUN holds.")] = False,
     encoding: Encoding = "utf-8",

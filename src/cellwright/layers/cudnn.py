@@ -40,7 +40,7 @@ def _refusal(layer: Any, input: Any, lengths: Any, resets: Any) -> str | None:
     options = (
         layer.recurrent_dropout,
         layer.weight_dropout,
-        layer.zoneout,
+        any(layer._zoneout_rates()),
         layer.recompute,
         layer.merge != "concat",
     )

@@ -19,11 +19,13 @@ _AVERAGE_EVERY = 4
 
 
 class Learner:
-    def __init__(self, task: Task, recipe: Recipe) -> None:
+    def __init__(self, task: Task, recipe: Recipe, device: str | None = None) -> None:
+        """Without a `device`, Accelerate picks one: a GPU if there is any."""
         self.task, self.recipe = task, recipe
-        self.accelerator = Accelerator(mixed_precision="no")
+        self.accelerator = Accelerator(mixed_precision="no", device_placement=False)
+        self.device = torch.device(device or self.accelerator.device)
         torch.manual_seed(recipe.seed)
-        self.model = task.build_model().to(self.accelerator.device)
+        self.model = task.build_model().to(self.device)
         # The model that is validated and kept.
         self.result = copy.deepcopy(self.model).requires_grad_(False) if recipe.averaging else self.model
         self.state: State = ()
@@ -35,7 +37,7 @@ class Learner:
 
     def step(self, batch: Any, learning_rate: float) -> Outcome:
         """Learn from one batch. If the loss or gradient is not finite, raise before any weight changes."""
-        batch = send_to_device(batch, self.accelerator.device)
+        batch = send_to_device(batch, self.device)
         outcome = self.task.outcome(self._prepared_model, batch, self.state)
         self.accelerator.backward(outcome.objective)
         gradients = self._gradient_values()
@@ -71,7 +73,7 @@ class Learner:
         """All that `restore` needs to go on exactly as this learner would."""
         moments = self._optimizer.state_dict()["state"]
         random = {"cpu": torch.get_rng_state()}
-        if (device := self.accelerator.device).type != "cpu":
+        if (device := self.device).type != "cpu":
             random[device.type] = torch.get_device_module(device).get_rng_state()
         return {
             "weights": self.result.state_dict(),
@@ -82,7 +84,7 @@ class Learner:
         }
 
     def restore(self, snapshot: dict[str, Tensors], steps: int) -> None:
-        device = self.accelerator.device
+        device = self.device
         self.steps = steps
         self.result.load_state_dict(snapshot["weights"])
         if self.recipe.averaging:

@@ -21,9 +21,11 @@ CHECKPOINT_SECONDS = 60.0
 class Loop:
     """Trains a task in a run folder, from that folder's last checkpoint if it has one."""
 
-    def __init__(self, task: Task, recipe: Recipe, run: Run, quiet: bool = False) -> None:
+    def __init__(
+        self, task: Task, recipe: Recipe, run: Run, quiet: bool = False, device: str | None = None
+    ) -> None:
         self.task, self.recipe, self.run, self.quiet = task, recipe, run, quiet
-        self.learner = Learner(task, recipe)
+        self.learner = Learner(task, recipe, device)
         self.progress = Progress(recipe.learning_rate)
         if run.has(LAST):
             with run.reading(LAST):

@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cellwright.data.corpus import Corpus
 from cellwright.data.errors import InputError
 from cellwright.data.streams import Streams
@@ -32,14 +34,19 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
+    device: str | None = None,
     **options: Any,
 ) -> LanguageModel:
     """Train on a text file into the run folder `out`, and return the model that is best on validation.
 
     `options` are fields of `Settings`, and override the preset. Without `valid`, the end of the text is
-    held out. `resume` continues the run in `out`, or begins it if there is none.
+    held out. `resume` continues the run in `out`, or begins it if there is none. `device` is "cpu" or
+    "cuda"; by default a GPU is used if there is one.
     """
     require(max_steps is None or max_steps > 0, "max_steps", max_steps, "a number above 0")
+    require(device in (None, "cpu", "cuda"), "device", device, "cpu or cuda")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda: PyTorch finds no CUDA device; use --device cpu")
     if resume and overwrite:
         raise InputError("--resume keeps a run and --overwrite discards it: give only one of them")
     run = Run(out)
@@ -69,7 +76,7 @@ def train(
             run.clear(VOCABULARY_FILE)
         run.write_record("lm", asdict(settings), data, resuming)
         run.write_json(VOCABULARY_FILE, vocabulary.tokens)
-        Loop(task, settings, run, quiet).train(max_steps)
+        Loop(task, settings, run, quiet, device).train(max_steps)
     return LanguageModel.open(run)
 
 
