@@ -14,7 +14,7 @@ _GUARD = 16 * mmap.PAGESIZE
 
 
 def guarded(shape, at_end, dtype=torch.float32):
-    """NaNs (or true) that end at, or else start after, a page that may not be read or written."""
+    """NaNs (or ones) that end at, or else start after, a page that may not be read or written."""
     count = math.prod(shape)
     if not count:
         return torch.empty(shape, dtype=dtype)
@@ -27,7 +27,10 @@ def guarded(shape, at_end, dtype=torch.float32):
             raise OSError(ctypes.get_errno(), "mprotect failed")
     offset = _GUARD + (room - size if at_end else 0)
     return (
-        torch.frombuffer(region, dtype=dtype, count=count, offset=offset).fill_(math.nan).view(shape).detach()
+        torch.frombuffer(region, dtype=dtype, count=count, offset=offset)
+        .fill_(math.nan if dtype.is_floating_point else 1)
+        .view(shape)
+        .detach()
     )
 
 

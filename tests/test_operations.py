@@ -183,7 +183,7 @@ def test_every_rule_has_an_expression(backend):
 def test_functions_are_within_four_float32_units(function, low, high, backend):
     sizes = torch.logspace(-30, 38, 20_000)
     x = torch.cat([torch.linspace(low, high, 40_000), torch.linspace(-3, 3, 20_000), sizes, -sizes])
-    x = x.clamp(low, high).view(-1, 100)
+    x = x.clamp(low, high).view(-1, 20_000)
     actual = one_step(Expression(f"x.{function}()"), x, x, backend)[0]
     exact = getattr(x.double(), function)()
     size = exact.abs().float()

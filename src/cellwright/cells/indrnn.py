@@ -55,7 +55,7 @@ class IndRNNCell(Cell):
 
     def forward(self, x: Tensor, h: Tensor, mask: Mask = 1) -> Tensor:
         # The gradient passes the clamp, or a weight that an optimiser pushed outside could never return.
-        fixed = self.weight_hh.detach()
-        u = fixed.clamp(-self.bound, self.bound) + (self.weight_hh - fixed)
+        u = self.weight_hh.expand_as(h)
+        u = u.detach().clamp(-self.bound, self.bound) + (u - u.detach())
         total = (x if self.input_size is None else linear(x, self.weight_ih, self.bias_ih)) + u * (h * mask)
         return total if self.nonlinearity == "identity" else getattr(torch, self.nonlinearity)(total)

@@ -25,6 +25,7 @@ DERIVATIVES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y),
     "neg": (lambda g, y, a: -g,),
     "abs": (lambda g, y, a: g * ((a > 0) - (a < 0)),),
+    "relu": (lambda g, y, a: where(y <= 0, 0, g),),
     "sqrt": (lambda g, y, a: g / (y + y),),
     "exp": (lambda g, y, a: g * y,),
     "expm1": (lambda g, y, a: g * (y + 1),),

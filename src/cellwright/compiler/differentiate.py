@@ -6,7 +6,7 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from cellwright.compiler import graph
@@ -33,7 +33,8 @@ class Recurrence:
 
     The backward loop has the same form as the forward one. Its states are the states' gradients, its
     inputs are the step's inputs followed by the outputs' gradients, and its outputs are the gradients
-    of the inputs listed in `output_sources`.
+    of the inputs listed in `output_sources`. It has one more state for each state in `recalled`, which
+    starts as that one's final value, and at each step holds the new value that the step gave it.
     """
 
     input_widths: tuple[int, ...]
@@ -44,6 +45,7 @@ class Recurrence:
     saves: tuple[Node, ...] = ()
     outers: tuple[Outer, ...] = ()
     output_sources: tuple[int, ...] = ()
+    recalled: tuple[int, ...] = ()
 
 
 def inference(step: Step) -> Recurrence:
@@ -60,12 +62,22 @@ def training(step: Step, wanted: Sequence[bool]) -> tuple[Recurrence, Recurrence
     read = {n.attr for n in graph.ordered([*trial.updates, *trial.outputs, *factors]) if n.op == "saved"}
     saves = _choose_saves([nodes[index] for index in sorted(read)])
 
+    # A step's new state is the next step's old one, which the backward loop has only just read.
+    states = [graph.leaf("state", index, width) for index, width in enumerate(step.state_widths)]
+    twice = {
+        u: i for i, u in enumerate(step.updates) if u in saves and states[i] in saves and u.op != "state"
+    }
+    saves = tuple(node for node in saves if node not in twice)
+
     slot = {node: graph.leaf("saved", index, node.width) for index, node in enumerate(saves)}
+    slot |= {node: graph.leaf("state", index, node.width) for index, node in enumerate(twice, len(states))}
     recomputed = dict(zip(nodes, graph.rewrite(nodes, lambda node, _: slot.get(node)), strict=True))
     widths = tuple(node.width for node in saves)
     outputs = step.updates[: step.shown]
     forward = Recurrence(step.input_widths, step.operand_shapes, step.updates, outputs, widths, saves)
-    return forward, _backward(step, wanted, recomputed.__getitem__, widths)
+    backward, recalled = _backward(step, wanted, recomputed.__getitem__, widths), tuple(twice.values())
+    updates = (*backward.updates, *(slot[states[index]] for index in recalled))
+    return forward, replace(backward, updates=updates, recalled=recalled)
 
 
 def _choose_saves(needed: list[Node]) -> tuple[Node, ...]:

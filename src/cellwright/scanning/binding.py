@@ -115,9 +115,17 @@ class Bound:
         if call.wanted:
             backward, first_operand = derive(step, call.derived())[1], count + len(states)
             operands = sorted({first_operand + outer.operand for outer in backward.outers})
-            self._differentiated = [*backward.output_sources, *range(count, first_operand), *operands]
+            self.recalled = [step.shown + index for index in backward.recalled]  # among the results
+            spare = [len(tensors)] * len(self.recalled)
+            self._differentiated = [*backward.output_sources, *range(count, first_operand), *spare, *operands]
+            recalled_shapes = [self.result_shapes[position] for position in self.recalled]
             self._inputs, self._operands = slice(count), slice(first_operand, None)
-            self._backward_shapes = [*shapes[:count], *self.result_shapes, *shapes[first_operand:]]
+            self._backward_shapes = [
+                *shapes[:count],
+                *self.result_shapes,
+                *recalled_shapes,
+                *shapes[first_operand:],
+            ]
             self._backwards = Memo()
 
     @functools.cached_property
@@ -132,7 +140,7 @@ class Bound:
     def backward(
         self, tensors: Sequence[Tensor], gradients: Sequence[Tensor], lengths: Tensor | None, saved: Tensor
     ) -> list[Any]:
-        """A gradient for each tensor; None where none flows."""
+        """A gradient for each tensor, or None. `gradients` of the results are followed by the recalled ones."""
         given = [*tensors[self._inputs], *gradients, *tensors[self._operands]]
         key = layouts(given)
         runner = self._backwards.get(key) or self._backwards.keep(
@@ -145,10 +153,10 @@ class Bound:
         )
         if saved.dtype is not torch.float32 or saved.device != self.device or not saved.is_contiguous():
             saved = saved.to(self.device, torch.float32).contiguous()  # a hook on saved tensors has moved it
-        found: list[Any] = [None] * len(tensors)
+        found: list[Any] = [None] * (len(tensors) + 1)
         for position, gradient in zip(self._differentiated, runner(given, lengths, saved)[0], strict=True):
             found[position] = gradient
-        return found
+        return found[:-1]
 
 
 _bound = Memo()

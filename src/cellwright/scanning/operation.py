@@ -105,6 +105,9 @@ class _EagerScan(torch.autograd.Function):
         ctx.bound, ctx.lengths = bound, lengths
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, *tensors)
+        ctx.recalled = [
+            results[position].clone() for position in bound.recalled
+        ]  # the caller may edit theirs
         return tuple(results)
 
     @staticmethod
@@ -113,10 +116,10 @@ class _EagerScan(torch.autograd.Function):
         if _needs_a_graph(given):
             return None, None, *_backward_with_graph(bound.call, tensors, ctx.lengths, given)
         if is_symbolic(tensors[0]):  # a mode that began after the forward pass must see it
-            gradients = _filled(bound.call, tensors[0], given)
+            gradients = _filled(bound.call, tensors[0], given) + ctx.recalled
             return None, None, *_backward_by_operator(bound.call, tensors, ctx.lengths, saved, gradients)
         gradients = [zero if g is None else g for g, zero in zip(given, bound.zero_gradients, strict=True)]
-        return None, None, *bound.backward(tensors, gradients, ctx.lengths, saved)
+        return None, None, *bound.backward(tensors, gradients + ctx.recalled, ctx.lengths, saved)
 
 
 # `wanted` holds flags, as integers because torch.jit.trace cannot record a list of booleans.
@@ -166,10 +169,8 @@ def _scan_backward(
     tensors: list[Tensor], lengths: Tensor | None, saved: Tensor, gradients: list[Tensor], *options: Any
 ) -> list[Tensor]:
     call, like = Call(*options), tensors[0]
-    given = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (*gradients, saved)]
-    shapes = [*result_shapes(parse(call.step), like), (max(saved.numel(), 1),)]
-    if given != [(shape, torch.float32, like.device) for shape in shapes]:
-        raise ValueError("gradients and saved must match the results of cellwright::scan")
+    if not any(call.wanted):
+        raise ValueError("wanted must be as it was for cellwright::scan, and name some tensor")
     found = bind(call, tensors).backward(tensors, gradients, _verified(lengths, like), saved)
     wanted = (
         pair
@@ -187,16 +188,29 @@ def _fake_scan_backward(
     ]
 
 
+def _recalled(call: Call, results: Sequence[Tensor]) -> list[Tensor]:
+    """The final states that the backward pass starts from, beside the gradients."""
+    step = parse(call.step)
+    return (
+        [results[step.shown + index] for index in derive(step, call.derived())[1].recalled]
+        if call.wanted
+        else []
+    )
+
+
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
     tensors, lengths, *options = inputs
     ctx.call = Call(*options)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[-1])
-    ctx.save_for_backward(lengths, output[-1], *tensors)
+    recalled = _recalled(ctx.call, output)
+    ctx.count = len(tensors)
+    ctx.save_for_backward(lengths, output[-1], *tensors, *(state.detach().clone() for state in recalled))
 
 
 def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple:
-    lengths, saved, *tensors = ctx.saved_tensors
+    lengths, saved, *others = ctx.saved_tensors
+    tensors, recalled = others[: ctx.count], others[ctx.count :]
     call, wanted = ctx.call, list(ctx.needs_input_grad[0])
     gradients = _filled(call, tensors[0], given[:-1])
     # One for the lengths and for each option. PyTorch takes an empty `wanted` for a list of tensors.
@@ -205,8 +219,9 @@ def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple:
         return _backward_with_graph(call, tensors, lengths, gradients), *no_gradients
     if wanted != list(call.wanted):  # an exported program that is trained otherwise than it was traced
         call = call._replace(wanted=wanted)
-        saved = torch.ops.cellwright.scan(tensors, lengths, *call)[-1]
-    return _backward_by_operator(call, tensors, lengths, saved, gradients), *no_gradients
+        *results, saved = torch.ops.cellwright.scan(tensors, lengths, *call)
+        recalled = _recalled(call, results)
+    return _backward_by_operator(call, tensors, lengths, saved, gradients + recalled), *no_gradients
 
 
 def _backward_by_operator(

@@ -19,10 +19,10 @@ from cellwright.scanning.shortcuts import Lookup, look_up
 
 def run(job: Job, segment: int | None = None) -> list[Tensor]:
     """The outputs, then the final states. With `segment`, only that many steps' activations are kept."""
+    job = prepared(job)
     lookup = None if segment else look_up(job)
     if lookup and (results := lookup.run(job.lengths)):
         return results
-    job = prepared(job)
     choice = choose(job)
     if choice.trace is not None:
         return _run_compiled(job, choice, choice.trace, segment, lookup)
@@ -39,7 +39,7 @@ def prepared(job: Job) -> Job:
         following = torch.arange(1, resets.shape[0] + 1, device=resets.device)[:, None]
         ends = resets.shape[0] if job.lengths is None else job.lengths.to(resets.device)
         job = job._replace(resets=resets & (following < ends))
-    if autocast_dtype(job.states[0].device) is not None:
+    if torch._C._is_any_autocast_enabled() and autocast_dtype(job.states[0].device) is not None:
         job = job._replace(inputs=list(map(widened, job.inputs)), states=list(map(widened, job.states)))
     return job
 

@@ -154,6 +154,7 @@ PRIMITIVES: dict[str, Callable[..., Floats]] = {
     "neg": operator.neg,
     "detach": lambda x: x,
     "abs": lambda x: x.intrinsic("fabs"),
+    "relu": lambda x: x.at_least(0),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "round": lambda x: x.intrinsic("roundeven"),

@@ -152,9 +152,9 @@ class _Skeleton:
             self.row_count = self._rows_before(self.end_step) - self.first_row
             saved = self.base.saved + (earlier_rows + self.first_row) * self.layout.records["saved"].stride
             self.chunk = self.base._replace(saved=saved)
-            self._run_at_once(self.plan.before)
+            self._run_at_once(self.plan.before, 0)
             self._run_loop()
-            self._run_at_once(self.plan.after)
+            self._run_at_once(self.plan.after, 1)
             self._add_gradients()
         self._copy_states("final")
         self._wait(header.members)
@@ -201,7 +201,7 @@ class _Skeleton:
         code, members = self.code, self.header.loop_members
         with code.when(self.member < members), self._in_direction(self.first_step, self.end_step) as step:
             rows, _, count = self._step(step)
-            ahead = self._wanted_next(rows, count)
+            ahead = self._wanted(self.plan.loop, members, rows, count, 1)
             for stage in self.plan.loop:
                 if stage.products:
                     self._wait(members)
@@ -211,21 +211,27 @@ class _Skeleton:
                 self._sweep(stage, rows, step, self.member, count, members)
         self._wait(self.header.members)
 
-    def _wanted_next(self, rows: _Rows, count: Int) -> tuple[Pointer, Int]:
-        """What a step's product fetches: weights that outgrow the cache, else about the next step's saved rows."""
-        layout, members = self.layout, self.header.loop_members
-        weights = sum(layout.elements(p.operand) for stage in self.plan.loop for p in stage.products)
+    def _wanted(
+        self, stages: list[Stage], members: Int, rows: _Rows, count: Int, skip: int
+    ) -> tuple[Pointer, Int]:
+        """What products fetch as they run: their weights if those outgrow the cache, else saved rows.
+
+        With `skip`, it is about as many rows again, further on in the direction of running.
+        """
+        layout = self.layout
+        weights = sum(layout.elements(product.operand) for stage in stages for product in stage.products)
         floats = members.equals(1).select(count * layout.records["saved"].stride, 0)
-        start = rows.saved + (self.header.reverse > 0).select(0 - floats, floats)
+        if stages is not self.plan.loop and any(stage.products for stage in self.plan.loop):
+            floats = self.code.index(0)  # the loop fetches them just in time
+        start = rows.saved + (self.header.reverse > 0).select(0 - floats, floats) * skip
         return start, (members * NEAR_FLOATS < layout.precision.words(weights)).select(NEXT_PANEL, floats)
 
-    def _run_at_once(self, stages: list[Stage]) -> None:
+    def _run_at_once(self, stages: list[Stage], skip: int) -> None:
         code, members = self.code, self.header.members
         for stage in stages:
             if stage.products:
-                self._multiply(
-                    stage.products, self.chunk, self.row_count, members, (self.scratch, NEXT_PANEL)
-                )
+                ahead = self._wanted(stages, members, self.chunk, self.row_count, skip)
+                self._multiply(stage.products, self.chunk, self.row_count, members, ahead)
                 self._wait(members)
             if stage.sweeps:
                 with code.loop(self.first_step, self.end_step) as step:

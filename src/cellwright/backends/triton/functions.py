@@ -6,8 +6,9 @@ import triton.language as tl
 
 @triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
-    series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
-    return tl.where(tl.abs(x) < 0.35, x * series, tl.exp(x) - 1)
+    tail = 1 / 720 + x * (1 / 5040 + x * (1 / 40320 + x * (1 / 362880 + x * (1 / 3628800))))
+    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * tail))))
+    return tl.where(tl.abs(x) < 1, series, tl.exp(x) - 1)
 
 
 @triton.jit

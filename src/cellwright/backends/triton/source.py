@@ -27,6 +27,7 @@ _EXPRESSIONS = {
     "broadcast": "{}",
     **{op: f"tl.{op}({{}})" for op in ("abs", "sqrt", "floor", "exp", "log", "erf", "sin", "cos")},
     **{op: f"{op}({{}})" for op in ("expm1", "log1p", "tanh", "atan")},
+    "relu": "tl.where({0} < 0, 0.0, {0})",
     "sigmoid": "1 / (1 + tl.exp(-{}))",
     "round": "round_to_even({})",
     "pow": "power({}, {})",

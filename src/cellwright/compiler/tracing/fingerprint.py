@@ -138,8 +138,8 @@ class _Walk:
         if is_plain(tensor):
             strides = tensor.stride() if tensor.layout is torch.strided else None
             self.key.append((type(tensor), tensor.shape, strides, tensor.dtype))
-            if vars(tensor):
-                self._mapping({name: value for name, value in vars(tensor).items() if name[0] != "_"})
+            if vars(tensor) and (public := {k: v for k, v in vars(tensor).items() if k[0] != "_"}):
+                self._mapping(public)
         elif any("__torch_function__" in vars(base) for base in _users_classes(type(tensor))):
             raise Untraceable(f"it holds a {type(tensor).__name__}, which redefines PyTorch's functions")
         else:

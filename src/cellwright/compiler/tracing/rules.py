@@ -13,7 +13,7 @@ from typing import Any
 
 from cellwright.compiler.graph import Node, Operand, apply, constant, where
 
-PRIMITIVES = "abs atan cos erf exp expm1 floor log log1p maximum minimum neg sigmoid sin sqrt tanh"
+PRIMITIVES = "abs atan cos erf exp expm1 floor log log1p maximum minimum neg relu sigmoid sin sqrt tanh"
 abs_, exp, expm1, log, log1p, sigmoid, sqrt, tanh = (
     functools.partial(apply, op) for op in ("abs", "exp", "expm1", "log", "log1p", "sigmoid", "sqrt", "tanh")
 )
@@ -175,7 +175,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, None, max),
-    "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     "_prelu_kernel": lambda x, weight: where(x > 0, x, x * weight),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
