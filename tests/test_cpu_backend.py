@@ -65,15 +65,18 @@ def test_every_way_to_divide_the_work_stays_inside_its_buffers(name, shares, nar
         assert_close(actual, problem.expected())
 
 
-@pytest.mark.parametrize("sizes", [(9, 5, 1100, 70), (3, 230, 2, 300)])
-def test_long_sums_and_many_sequences(sizes):
+@pytest.mark.parametrize("sizes", [(9, 5, 1100, 271), (3, 230, 2, 300)])
+def test_long_sums_and_many_sequences(sizes, unprepared):
     *shape, width = sizes
     ours, theirs = twins("LSTM", shape[-1], width)
     x = sequence(*shape)
     expected = with_gradients(theirs(x), x, theirs)
-    assert_matches(with_gradients(ours(x), x, ours), expected)
-    with torch.autocast("cpu"):
-        assert_matches(with_gradients(ours(x), x, ours), expected, 3e-2)
+    with guard_pages(True) as place:
+        for parameter in ours.parameters():
+            parameter.data = place(parameter.data)
+        assert_matches(with_gradients(ours(x), x, ours), expected)
+        with torch.autocast("cpu"):
+            assert_matches(with_gradients(ours(x), x, ours), expected, 3e-2)
 
 
 def test_threads_without_openmp(monkeypatch, unprepared):

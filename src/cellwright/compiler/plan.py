@@ -87,6 +87,11 @@ class Plan:
     def products(self) -> list[Product]:
         return [product for stage in (*self.before, *self.loop, *self.after) for product in stage.products]
 
+    def sizes(self, product: Product) -> tuple[int, int]:
+        """The summed and the result's width."""
+        rows, columns = self.recurrence.operand_shapes[product.operand]
+        return (columns, rows) if product.transposed else (rows, columns)
+
     def __str__(self) -> str:
         """A complete listing: plans that print alike compile alike."""
         return "\n".join(self._lines())

@@ -140,7 +140,7 @@ class Bound:
     def backward(
         self, tensors: Sequence[Tensor], gradients: Sequence[Tensor], lengths: Tensor | None, saved: Tensor
     ) -> list[Any]:
-        """A gradient for each tensor, or None. `gradients` of the results are followed by the recalled ones."""
+        """A gradient or None for each tensor. After the results' `gradients` come the recalled states."""
         given = [*tensors[self._inputs], *gradients, *tensors[self._operands]]
         key = layouts(given)
         runner = self._backwards.get(key) or self._backwards.keep(

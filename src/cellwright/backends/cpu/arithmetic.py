@@ -26,7 +26,7 @@ def _polynomial(
     @functools.cache
     def coefficients() -> list[float]:
         fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-        return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+        return fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
     def evaluate(x: Floats) -> Floats:
         *lower, highest = coefficients()

@@ -148,7 +148,7 @@ class Int(Number):
 
 
 class Floats(Number):
-    """A vector of floats. Products and sums may fuse; nothing else is reordered, so NaN and infinity survive."""
+    """A vector of floats. Products and sums may fuse, but nothing is reordered: NaN and infinity survive."""
 
     _OPS = "fadd", "fsub", "fmul"
 
@@ -312,7 +312,7 @@ class Function:
             self.ir.ret_void()
 
     def read_fields(self, record: Any, addresses: int) -> Any:
-        """A named tuple from the 64-bit words at the first argument, of which the first few are addresses."""
+        """A named tuple of the 64-bit words at the first argument. The first few are addresses."""
         words = self.args[0]
         return record(
             *((words.pointer_at if i < addresses else words.index_at)(i) for i in range(len(record._fields)))

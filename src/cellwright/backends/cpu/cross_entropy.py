@@ -61,7 +61,7 @@ def _regions(chunk: Any, width: Any) -> dict[str, Any]:
 
 
 class CrossEntropy:
-    """Tensors are contiguous, float32 but for the int64 targets, rightly shaped and not empty."""
+    """`tensors` are hidden, weight, bias and the int64 targets: contiguous, rightly shaped and not empty."""
 
     def __init__(self, variant: Variant) -> None:
         self.target, self.precision = variant
@@ -72,7 +72,7 @@ class CrossEntropy:
         )
 
     def forward(self, tensors: tuple[Tensor, ...], keep: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        """For (hidden, weight, bias, targets): the targets' logits, the log of each denominator, and what is kept."""
+        """The targets' logits, the log of each softmax's denominator, and the logits if they are kept."""
         (examples, _), classes = tensors[0].shape, len(tensors[1])
         chunk, parts = self._divide(tensors)
         floats = -(-examples // chunk) * classes * (chunk | LINE)
@@ -106,7 +106,7 @@ class CrossEntropy:
         self, name: str, tensors: tuple[Tensor, ...], logits: Tensor | None, parts: int, others: list
     ) -> None:
         (examples, width), classes, chunk = tensors[0].shape, len(tensors[1]), self._divide(tensors)[0]
-        narrowed = _BLOCK * products.row_stride(max(width, chunk), self.precision)
+        narrowed = products.multiply_scratch(_BLOCK, max(width, chunk), self.precision)
         floats = _regions(chunk, width)["products"] + max(
             narrowed, products.outer_scratch(_BLOCK, chunk, self.precision)
         )
@@ -167,7 +167,7 @@ class _Emitter:
 
     def _compute_logits(self) -> None:
         width = self.given.width
-        factors = self.logits, self.stride, self.stride, self.weight, width, self.scratch["turned"]
+        factors = self.logits, self.stride, self.stride, self.weight, width, self.scratch["turned"], 0
         self.code.call(
             "multiply",
             *factors,
@@ -228,7 +228,17 @@ class _Emitter:
                 result = given.of_weight + self.first_class * width, width, width
                 sizes = self.size, width, self.count, self.start.at_most(1)
                 code.call(
-                    "multiply", *result, block, self.stride, straight, *sizes, *self.next_logits, spare, 0, 1
+                    "multiply",
+                    *result,
+                    block,
+                    self.stride,
+                    straight,
+                    0,
+                    *sizes,
+                    *self.next_logits,
+                    spare,
+                    0,
+                    1,
                 )
                 of_hidden = given.of_hidden + (self.part * given.examples + self.start) * width
                 sizes = self.count, width, self.size, done.at_most(1)

@@ -44,7 +44,7 @@ class Work(NamedTuple):
         plan, narrowing = layout.plan, layout.precision.per_word
         in_loop = [product for stage in plan.loop for product in stage.products]
         loop_weights = sum(layout.elements(product.operand) for product in in_loop)
-        weights = sum(layout.elements(item.operand) for item in (*plan.products(), *plan.gradients))
+        weights = _weights(layout)
 
         def operations(stages: list[Stage]) -> int:
             return sum(3 * node.width for stage in stages for sweep in stage.sweeps for node in sweep.nodes())
@@ -53,11 +53,19 @@ class Work(NamedTuple):
             loop_weights // narrowing,
             (weights - loop_weights) // narrowing,
             layout.partials.stride,
-            sum(sum(layout.sizes(product)) for product in in_loop),
+            sum(sum(layout.plan.sizes(product)) for product in in_loop),
             2 * sum(bool(stage.products) for stage in plan.loop),
             operations(plan.loop),
             operations(plan.before + plan.after),
         )
+
+
+def _weights(layout: Layout) -> int:
+    """The multiply-adds for one row."""
+    plan = layout.plan
+    return sum(layout.elements(item.operand) for item in plan.products()) + sum(
+        layout.elements(gradient.operand) for gradient in plan.gradients
+    )
 
 
 def divide(
@@ -102,7 +110,7 @@ def _cycles(work: Work, shares: Shares, steps: int, batch: int, lanes: int) -> f
 
 def chunk_steps(layout: Layout, steps: int, slots: int) -> int:
     """Long enough to use each weight many times once it is fetched; short enough to stay in a near cache."""
-    floats = max(_MIN_CHUNK_FLOATS, (layout.packed_floats + layout.partials.stride) // 4)
+    floats = max(_MIN_CHUNK_FLOATS, _weights(layout) // 4)
     rows = min(_MAX_CHUNK_ROWS, floats // max(layout.records["chunk"].stride, 1))
     chunks = -(-steps // max(1, round(rows / slots)))
     return -(-steps // chunks)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from cellwright.backends.cpu import products
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.products import LINE, padded
-from cellwright.compiler.plan import Plan, Product
+from cellwright.compiler.plan import Plan
 
 
 class Header(NamedTuple):
@@ -66,9 +66,13 @@ class Layout:
             },
             "saved": Record(enumerate(recurrence.saved_widths)),
         }
+        # A large matrix that is used once a chunk is packed block by block, which saves a copy of it.
+        once = [p for stage in plan.after for p in stage.products if not p.transposed]
+        unpacked = [p for p in once if self.elements(p.operand) > products.NEAR_FLOATS]
         matrices = {
-            (p.operand, p.transposed): products.packed_floats(*self.sizes(p), precision)
+            (p.operand, p.transposed): products.packed_floats(*self.plan.sizes(p), precision)
             for p in plan.products()
+            if p not in unpacked
         }
         *offsets, self.packed_floats = accumulate(matrices.values(), initial=0)
         self.packings = dict(zip(matrices, offsets, strict=True))
@@ -86,11 +90,6 @@ class Layout:
         counts = len(recurrence.input_widths), states, len(self.shapes), len(recurrence.outputs), states
         starts = accumulate((*counts, len(self.gradients)), initial=0)
         self.first_tensor = dict(zip((*TENSOR_KINDS, "end"), starts, strict=True))
-
-    def sizes(self, product: Product) -> Sequence[int]:
-        """The summed and the result's width."""
-        shape = self.shapes[product.operand]
-        return shape[::-1] if product.transposed else shape
 
     def elements(self, operand: int) -> int:
         shape = self.shapes[operand]
@@ -121,8 +120,8 @@ class Layout:
     def thread_scratch(self, rows: int) -> int:
         """What the products need for a chunk of `rows`."""
         needs = [products.outer_scratch(rows, max(self.shapes[i]), self.precision) for i in self.gradients]
-        if self.precision.per_word > 1:
-            needs += [
-                rows * products.row_stride(self.sizes(p)[0], self.precision) for p in self.plan.products()
-            ]
+        needs += [
+            products.multiply_scratch(rows, self.plan.sizes(p)[0], self.precision)
+            for p in self.plan.products()
+        ]
         return max(needs, default=0)

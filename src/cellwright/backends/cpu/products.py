@@ -39,6 +39,10 @@ def row_stride(depth: Any, precision: Precision) -> Any:
     return padded(precision.words(depth) + precision.trailer) | LINE
 
 
+def multiply_scratch(rows: int, depth: int, precision: Precision) -> int:
+    return rows * row_stride(depth, precision) * (precision.per_word > 1) + min(depth, DEPTH) * 4 * LINE
+
+
 def outer_scratch(rows: int, height: int, precision: Precision) -> int:
     return precision.words(rows) * (4 * LINE + (padded(height) | LINE) * (precision.per_word > 1))
 
@@ -156,7 +160,7 @@ class _Emitter:
                 (panel + word * panel_stride + column).store(precision.across(row))
 
     def pack_columns(self) -> None:
-        """One panel from a matrix whose rows are the panel's columns, by square blocks turned in registers."""
+        """One panel from a matrix stored the other way round, by square blocks turned in registers."""
         lanes, precision = self.lanes, self.precision
         with Function(self.module, "pack_columns", "pipiiii", private=True) as code:
             panel, panel_stride, source, stride, depth, width, vectors = code.args
@@ -197,20 +201,21 @@ class _Emitter:
                         code.call("pack_rows", *panel, source + start, stride, depth, width - start, vectors)
 
     def multiply(self) -> None:
-        """c = a @ packed, or c += that. Up to `room` floats of a row of c may be written.
+        """c = a @ matrix, or c += that. Up to `room` floats of a row of c may be written.
 
+        The matrix is packed, unless it has a `stride`: then each block is packed just before its use.
         Meanwhile `ahead_floats` from `ahead` on are drawn into the cache, a little at each multiply-add;
         with NEXT_PANEL for that number, the next panel is.
         """
         lanes, precision = self.lanes, self.precision
-        with Function(self.module, "multiply", "piipipiiiipipii") as code:
-            c, c_stride, room, a, a_stride, packed, height, width, depth, accumulate = code.args[:10]
-            ahead, ahead_floats, scratch, member, members = code.args[10:]
+        with Function(self.module, "multiply", "piipipiiiiipipii") as code:
+            c, c_stride, room, a, a_stride, matrix, stride, height, width, depth, accumulate = code.args[:11]
+            ahead, ahead_floats, scratch, member, members = code.args[11:]
             if precision.per_word > 1:
-                stride = row_stride(depth, precision)
+                narrow = row_stride(depth, precision)
                 with code.loop(0, height) as row:
-                    precision.narrow_row(code, scratch + row * stride, a + row * a_stride, depth, lanes)
-                a, a_stride = scratch, stride
+                    precision.narrow_row(code, scratch + row * narrow, a + row * a_stride, depth, lanes)
+                a, a_stride, scratch = scratch, narrow, scratch + height * narrow
             words, tiles = precision.words(depth), height.ceil_div(self.tile_rows)
             panel_floats = self.tile_vectors * lanes
             rounds = (tiles * words * width.ceil_div(panel_floats)).at_least(1)
@@ -218,20 +223,30 @@ class _Emitter:
             pace = own.select(words * width, ahead_floats).ceil_div(rounds).at_most(LINE)
             wanted = code.variable(ahead)
             # Scales apply to a whole sum; and one tile has no use for a block that stays near.
-            blocks = code.index(1) if precision.trailer else (tiles > 1).select(words.ceil_div(DEPTH), 1)
+            blocks = ((tiles > 1) | (stride > 0)).select(words.ceil_div(DEPTH), 1)
+            blocks = code.index(1) if precision.trailer else blocks
             with self._panels(code, tiles, width, member, members) as panel, code.loop(0, blocks) as block:
                 low, high = words.share(block, blocks)
                 row_floats, count = panel.vectors * lanes, high - low
-                b = packed + panel.start * (words + precision.trailer) + low * row_floats
+                with code.when(stride > 0):
+                    first = low * precision.per_word
+                    source = matrix + first * stride + panel.start, stride
+                    sizes = (
+                        (high * precision.per_word).at_most(depth) - first,
+                        width - panel.start,
+                        panel.vectors,
+                    )
+                    code.call("pack_rows", scratch, row_floats, *source, *sizes)
+                b = (stride > 0).select(
+                    scratch, matrix + panel.start * (words + precision.trailer) + low * row_floats
+                )
                 wanted.set(own.select(b + count * row_floats, wanted.get()))
                 with code.loop(panel.first_tile, panel.end_tile) as tile:
                     top, bottom = height.share(tile, tiles)
                     result = c + top * c_stride + panel.start, c_stride
                     factors = a + top * a_stride + low, a_stride, 1, b, count
-                    adds, size = (
-                        (accumulate + block).at_most(1),
-                        (bottom - top, panel.vectors, room - panel.start),
-                    )
+                    adds = (accumulate + block).at_most(1)
+                    size = bottom - top, panel.vectors, room - panel.start
                     code.call("clipped_tile", *result, *factors, adds, wanted.get(), pace, *size)
                     wanted.set(wanted.get() + pace * count)
 

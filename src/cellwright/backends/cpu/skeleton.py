@@ -248,15 +248,20 @@ class _Skeleton:
 
     def _multiply(self, products: list[Product], rows: _Rows, count: Int, members: Int, ahead: tuple) -> None:
         for product in products:
-            depth, width = self.layout.sizes(product)
-            packed = self.header.packed + self.layout.packings[product.operand, product.transposed]
+            depth, width = self.layout.plan.sizes(product)
+            offset = self.layout.packings.get((product.operand, product.transposed))
+            matrix = (
+                self._tensor("operand", product.operand)[:2]
+                if offset is None
+                else (self.header.packed + offset, 0)
+            )
             factors = (
                 *self._located(product.target, rows),
                 padded(width),
                 *self._located(product.source, rows),
             )
             sizes, share = (count, width, depth), (self.scratch, self.member, members)
-            self.code.call("multiply", *factors, packed, *sizes, 0, *ahead, *share)
+            self.code.call("multiply", *factors, *matrix, *sizes, 0, *ahead, *share)
 
     def _add_gradients(self) -> None:
         code, layout, started = self.code, self.layout, set()

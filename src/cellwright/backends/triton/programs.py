@@ -19,7 +19,7 @@ from triton.runtime.errors import OutOfResources
 from cellwright.backends import Runner
 from cellwright.backends.triton import resident, stepwise
 from cellwright.backends.triton.launching import Stepper, launch
-from cellwright.backends.triton.source import Source, matrix_name, name_of, sizes
+from cellwright.backends.triton.source import Source, matrix_name, name_of
 from cellwright.backends.triton.target import Target, target_of
 from cellwright.compiler.differentiate import Recurrence
 from cellwright.compiler.plan import Place, Stage
@@ -73,7 +73,8 @@ class Inference:
         first_operand = first_state + len(recurrence.updates)
         groups = tensors[:first_state], tensors[first_state:first_operand], tensors[first_operand:]
         with _on(device):
-            named = self._arguments(*groups, lengths, saved) | {"reverse": int(reverse)}
+            named = self._arguments(*groups, lengths, saved)
+            named["reverse"] = int(reverse)
             self._run_at_once(plan.before, named)
             plane = self._run_loop(named, device)
             self._run_at_once(plan.after, named)
@@ -147,7 +148,7 @@ class Inference:
     def _run_at_once(self, stages: list[Stage], named: dict[str, Any]) -> None:
         for stage in stages:
             for product in stage.products:
-                rows = _columns(named, product.source, sizes(self.plan, product)[0])
+                rows = _columns(named, product.source, self.plan.sizes(product)[0])
                 self._multiply(rows, named[matrix_name(product)], named[name_of(product.target.buffer)])
             if stage.sweeps:
                 launch(self.outside[id(stage)], named["steps"] * named["batch"], named)

@@ -20,7 +20,6 @@ from cellwright.backends.triton.source import (
     Writer,
     power_of_two,
     reductions_of,
-    sizes,
 )
 from cellwright.backends.triton.target import Target
 from cellwright.compiler.graph import Node
@@ -73,7 +72,7 @@ def _cut(plan: Plan) -> Cuts | None:
     held |= {place.buffer for product in products for place in product[:2]}
     cuts: Cuts = defaultdict(set, {buffer: {0, buffer.width} for buffer in held})
     for product in products:
-        cuts[product.source.buffer] |= {product.source.start, product.source.start + sizes(plan, product)[0]}
+        cuts[product.source.buffer] |= {product.source.start, product.source.start + plan.sizes(product)[0]}
     links = []
     for sweep in sweeps:
         cuts[id(sweep)] = {0, sweep.width}
@@ -145,7 +144,7 @@ class _LoopWriter(Writer):
         return self
 
     def _factors(self, product: Product) -> list[tuple[int, int]]:
-        return self._pieces(*product.source, sizes(self.plan, product)[0])
+        return self._pieces(*product.source, self.plan.sizes(product)[0])
 
     def _load_weights(self, product: Product) -> None:
         for summed in self._factors(product):

@@ -79,11 +79,6 @@ def matrix_name(product: Product) -> str:
     return f"matrix{product.operand}{'_t' * product.transposed}"
 
 
-def sizes(plan: Plan, product: Product) -> tuple[int, ...]:
-    """The summed and the result's width."""
-    return plan.recurrence.operand_shapes[product.operand][:: -1 if product.transposed else 1]
-
-
 def reductions_of(sweep: Sweep) -> list[Node]:
     return [node for node in sweep.nodes() if node.op in REDUCTIONS and node not in sweep.loads]
 
@@ -204,7 +199,7 @@ class Writer:
             self.line(f"{values[node]} = {combine.format(values[node], part)}")
 
     def load_matrix(self, product: Product, summed: Units, result: Units) -> str:
-        rows = f"({summed.start} + tl.trans({summed.numbers}).to(tl.int64)) * {sizes(self.plan, product)[1]}"
+        rows = f"({summed.start} + tl.trans({summed.numbers}).to(tl.int64)) * {self.plan.sizes(product)[1]}"
         address = f"{self.parameter(matrix_name(product))} + {rows} + ({result.start} + {result.numbers})"
         return self.let(f"tl.load({address}, mask=tl.trans({summed.exist}) & {result.exist}, other=0.0)")
 

@@ -182,14 +182,14 @@ class _TaskWriter(Writer):
         return self.let(f"row_sum(tl.where({first.exist}, {self._multiply(task, first)[place]}, 0.0))")
 
     def _multiply(self, task: _Task, units: Units) -> dict[Place, str]:
-        """A tile of each range of a product that the sweep reads, such as the four gates of the same units."""
-        totals = {}
+        """A tile of each range of a product that the sweep reads, such as four gates of the same units."""
+        totals: dict[Place, str] = {}
         for result, product in task.products.items():
             places = [place for place in task.sweep.loads.values() if place.buffer is result]
             totals |= {
                 place: self.let(f"tl.zeros(({self.rows}, {self.tile}), tl.float32)") for place in places
             }
-            depth = source.sizes(self.plan, product)[0]
+            depth = self.plan.sizes(product)[0]
             block = max(MIN_DOT, min(_PRODUCT_DEPTH, power_of_two(depth)))
             with self.loop(0, depth, block) as first:
                 summed = self._units(first, block, depth)
