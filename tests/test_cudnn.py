@@ -93,3 +93,16 @@ def test_what_cudnn_cannot_do_goes_to_our_kernels(options, call, steps, reason):
 
 def test_a_zoneout_of_zeros_is_still_stock():
     assert cw.explain(cw.LSTM(2, 3, zoneout=(0, 0)).to(DEVICE), sequence(2, 1, 2)).backend == "cudnn"
+
+
+def test_bad_arguments_are_named():
+    layer, x = cw.GRU(4, 6).to(DEVICE), sequence(5, 3, 4)
+    packed = pack_padded_sequence(x, [5, 2, 1])
+    for given, hx, named in [
+        (x, (sequence(1, 3, 6),), "hx must be a tensor"),
+        (packed, sequence(1, 2, 6), "hx must have shape"),
+        (packed._replace(data=packed.data[1:]), None, "x must hold 8 rows"),
+        (x.double(), None, "x has dtype"),
+    ]:
+        with pytest.raises(ValueError, match=named):
+            layer(given, hx)

@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import tracemalloc
+import unicodedata
 
 import numpy as np
 import pytest
@@ -110,3 +111,12 @@ def test_penn_treebank_has_its_published_counts(data_dir):
     corpus = Corpus.read(data_dir / "ptb/ptb.train.txt.gz", "word")
     assert len(corpus) == 887_521 + 42_068
     assert len(Vocabulary.build(corpus, min_count=1, max_size=50_000)) == 10_000
+
+
+def test_decomposed_accents_read_as_composed_across_blocks(tmp_path, monkeypatch):
+    from cellwright.data import text
+
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 7)
+    composed = "Việt café 한국어\n" * 9
+    (tmp_path / "text.txt").write_text(unicodedata.normalize("NFD", composed), encoding="utf-8")
+    assert "".join(text.read_blocks(tmp_path / "text.txt")) == composed

@@ -1,6 +1,7 @@
 """`cw.freeze`."""
 
 import copy
+import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from layer_tools import LAYERS, Branching, assert_matches, leaves, seeded, sequence, twins
 from torch import nn
+from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellwright as cw
@@ -144,3 +146,29 @@ def test_bad_layers_and_precisions_are_named():
         cw.freeze(nn.LSTM(3, 5))
     with pytest.raises(ValueError, match="precision must"):
         cw.freeze(cw.LSTM(3, 5), "int4")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "rewire",
+    [nn.utils.spectral_norm, nn.utils.weight_norm, functools.partial(prune.l1_unstructured, amount=0.5)],
+)
+def test_weights_that_a_hook_computes(rewire):
+    layer, x = seeded(cw.LSTM, 9, 17).eval(), data(4, 2, 9)
+    rewire(layer, "weight_hh_l0")
+    for parameter in layer.parameters():
+        parameter.data *= 2
+    frozen = cw.freeze(layer)
+    assert_matches(frozen(x), layer(x))
+
+
+def test_int8_gives_no_plausible_answer_to_an_infinite_input():
+    frozen, x = cw.freeze(seeded(cw.GRU, 8, 8), "int8"), data(1, 1, 8)
+    x[..., 3] = torch.inf
+    assert frozen.precision != "int8" or frozen(x)[0].isnan().all()
+
+
+def test_sizes_and_explain():
+    frozen = cw.freeze(cw.GRU(3, 5, bidirectional=True))
+    assert (frozen.input_size, frozen.output_size) == (3, 10)
+    assert cw.explain(frozen, data(2, 1, 3)).backend == "cpu"

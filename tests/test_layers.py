@@ -236,3 +236,8 @@ def test_a_forced_back_end_refuses_what_it_cannot_run():
 def test_repr_shows_what_differs_from_the_defaults():
     layer = cw.LSTM(4, 6, 2, zoneout=(0.1, 0.5), variant="cifg")
     assert repr(layer) == "LSTM(4, 6, num_layers=2, zoneout=(0.1, 0.5), variant='cifg')"
+
+
+def test_an_option_of_the_equations_cannot_be_changed_unnoticed():
+    with pytest.raises(AttributeError, match="reset_after is built into"):
+        cw.GRU(3, 5).reset_after = False

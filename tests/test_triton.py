@@ -97,7 +97,7 @@ def test_a_replayed_graph_takes_new_arguments_and_stops_at_the_last_step(stepwis
     run = launching.Stepper.run
     monkeypatch.setattr(launching.Stepper, "_capture", lambda stepper: Recorded(stepper))
     monkeypatch.setattr(launching.Stepper, "run", lambda stepper, named, replay: run(stepper, named, True))
-    for steps in 3, 19:
+    for steps in 17, 3:
         problem = cell_problem("rnn", units=3, steps=steps, batch=1, reverse=True)
         assert_close(problem.on("triton"), problem.expected())
 

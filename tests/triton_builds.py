@@ -31,7 +31,7 @@ def shared_bytes(source, target, capability):
     # As at a launch, where PyTorch's allocations are found to be aligned.
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds.values()) if "*" in kind}
     tree = ASTSource(kernel_of(source.text), kinds, attrs=aligned)
-    built = triton.compile(tree, GPUTarget("cuda", capability, 32), {"num_warps": source.warps})
+    built = triton.compile(tree, GPUTarget("cuda", capability, 32), source.options)
     assert built.asm["cubin"]
     return built.metadata.shared
 

@@ -5,6 +5,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from cellwright.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from cellwright import cells
     from cellwright.layers import (

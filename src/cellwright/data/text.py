@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,13 +10,24 @@ from pathlib import Path
 from cellwright.data.errors import InputError
 
 BLOCK_CHARACTERS = 1 << 16
+_HELD_BACK = 8  # characters that may yet combine with accents at the start of the next block
 
 # Undecodable bytes arrive as lone surrogates, which tells us their line. No text file holds a NUL.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """Yield a file's text in blocks of bounded size, with LF line ends and no byte-order mark."""
+    """Yield a file's text in blocks of bounded size: composed, with LF line ends and no byte-order mark."""
+    held = ""
+    for block in _decoded_blocks(path, encoding):
+        block = unicodedata.normalize("NFC", held + block)
+        yield block[:-_HELD_BACK]
+        held = block[-_HELD_BACK:]
+    if held:
+        yield held
+
+
+def _decoded_blocks(path: Path, encoding: str) -> Iterator[str]:
     open_file = gzip.open if path.suffix.lower() == ".gz" else open
     line = 1
     try:

@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from cellwright.cells import Cell
 from cellwright.layers import cudnn
-from cellwright.layers.arguments import checked_flag
+from cellwright.layers.arguments import check_weight, checked_flag
+from cellwright.layers.forms import outline
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import with_weights
 from cellwright.scanning.traces import seal
@@ -60,6 +61,11 @@ class BuiltIn(Stack):
             problem = f"{type(self).__name__} has no recurrent weights"
             warnings.warn(f"{problem}: recurrent_dropout and weight_dropout do nothing", stacklevel=3)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_options", ()) and value != getattr(self, name):
+            raise AttributeError(f"{name} is built into the layer's cells; make a new layer to change it")
+        super().__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for cell in self._equations:
@@ -70,7 +76,12 @@ class BuiltIn(Stack):
         return None
 
     def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
-        return cudnn.run(self, input, hx) if cudnn.takes(self, input, lengths, resets) else None
+        if not cudnn.takes(self, input, lengths, resets):
+            return None
+        batch = outline(input, self.input_size, self.batch_first)
+        check_weight(self.weights(0)["weight_ih"], batch.x)
+        self._given_states(hx, batch)
+        return cudnn.run(self, input, hx)
 
     def _options_of(self, layer: int) -> dict[str, Any]:
         return {}

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from cellwright.layers.arguments import stock_arguments
+from cellwright.layers.stack import Stack
 from cellwright.scanning.choice import forced, is_transformed
+from cellwright.scanning.forcing import backend
+from cellwright.scanning.higher_order import gradients_of
 from cellwright.scanning.job import pack, unpack
-from cellwright.scanning.operation import gradients_of
-from cellwright.scanning.running import autocast_dtype
+from cellwright.scanning.running import autocast_dtype, widened
 
 PRESENT = torch.backends.cudnn.is_available()
 MAX_STEPS = 65_535
@@ -66,6 +68,7 @@ def _steps(input: Any, batch_first: bool) -> int:
 
 
 def run(layer: Any, input: Any, hx: Any) -> tuple[Any, Any]:
+    """The layer has checked the call."""
     packed = isinstance(input, PackedSequence)
     container, states = (None, []) if hx is None else unpack(hx, "hx")
     weights = [weight for cell in layer.all_weights for weight in cell]
@@ -73,30 +76,31 @@ def run(layer: Any, input: Any, hx: Any) -> tuple[Any, Any]:
     differentiable = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
     dropout = layer.dropout if layer.training and layer.num_layers > 1 else 0.0
 
-    def compute(twin: nn.RNNBase, x: Tensor, *given: Tensor) -> list[Tensor]:
-        # cuDNN keeps nothing for a backward pass in eval mode, so eval is training without dropout.
-        twin.training, twin.dropout, twin.batch_first = (
-            differentiable or dropout > 0,
-            dropout,
-            layer.batch_first,
-        )
-        y, finals = twin(
+    def compute(forward: Callable, x: Tensor, *given: Tensor) -> list[Tensor]:
+        y, finals = forward(
             PackedSequence(x, *input[1:]) if packed else x, pack(container, given) if given else None
         )
         return [y.data if packed else y, *unpack(finals, "the final state")[1]]
 
-    def compute_without_cudnn(x: Tensor, *others: Tensor) -> list[Tensor]:
+    def compute_as_a_loop(*tensors: Tensor) -> list[Tensor]:
         if dropout:
             raise RuntimeError(
                 'cuDNN hides its dropout masks: take second derivatives under cw.backend("triton")'
             )
-        with torch.backends.cudnn.flags(enabled=False):
-            return compute(_new_twin(layer, others[len(states) :]), x, *others[: len(states)])
+        tensors, plain = tuple(map(widened, tensors)), object.__new__(type(layer))
+        own = dict(zip(twin._flat_weights_names, tensors[1 + len(states) :], strict=True))
+        vars(plain).update(vars(layer), _parameters=own, training=False)
+        with backend("reference"):
+            return compute(lambda *call: Stack.forward(plain, *call), *tensors[: 1 + len(states)])
 
-    results = compute(_twin(layer, weights), *sources[: 1 + len(states)])
+    twin = _twin(layer, weights)
+    # cuDNN keeps nothing for a backward pass in eval mode, so eval is training without dropout.
+    twin.training, twin.dropout = differentiable or dropout > 0, dropout
+    twin.batch_first = layer.batch_first
+    results = compute(twin, *sources[: 1 + len(states)])
     if differentiable:
-        results = _TwiceDifferentiable.apply(compute_without_cudnn, len(results), *results, *sources)
-    y, *finals = [r.float() if r.dtype == autocast_dtype(r.device) else r for r in results]
+        results = _TwiceDifferentiable.apply(compute_as_a_loop, len(results), *results, *sources)
+    y, *finals = map(widened, results) if autocast_dtype(sources[0].device) else results
     return PackedSequence(y, *input[1:]) if packed else y, finals[0] if len(finals) == 1 else tuple(finals)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cellwright.layers import cudnn
 from cellwright.layers.builtin import BuiltIn
+from cellwright.layers.frozen import FrozenLayer
 from cellwright.layers.recurrent import initial_states
 from cellwright.layers.stack import Stack
 from cellwright.scanning.api import make_job
@@ -20,6 +21,8 @@ def explain(
     layer_or_cell: Any, x: Any, state: Any = None, *, lengths: Any = None, resets: Any = None
 ) -> Explanation:
     """Tells how `layer(x, state)` or `scan(cell, x, state)` would run. A layer's plan is its first cell's."""
+    if isinstance(layer_or_cell, FrozenLayer):
+        layer_or_cell = layer_or_cell.snapshot
     if isinstance(layer_or_cell, nn.RNNBase):
         raise TypeError("this is one of torch.nn's layers; explain cw.convert(layer)")
     if isinstance(layer_or_cell, BuiltIn) and cudnn.takes(layer_or_cell, x, lengths, resets):

@@ -56,6 +56,15 @@ def time_major(
     return Batch(x, checked_lengths(lengths, x.shape[0], x.shape[1]), resets, batched, batch_first)
 
 
+def outline(x: Any, input_size: int, batch_first: bool) -> Batch:
+    """Checks an input as `time_major` does, and gives its shape, without unpacking it."""
+    if not isinstance(x, PackedSequence):
+        return time_major(x, None, None, input_size, batch_first)
+    _check_packing(x, 2)
+    _check_width(x.data, input_size, 0)
+    return Batch(x.data[0].expand(len(x.batch_sizes), int(x.batch_sizes[0]), -1), None, None)
+
+
 def _check_width(x: Tensor, input_size: int, pixel_axes: int) -> None:
     if x.shape[-1 - pixel_axes] != input_size:
         raise ShapeError(f"x must have input_size = {input_size} features; got shape {tuple(x.shape)}")

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from cellwright.layers.forms import Batch
 from cellwright.layers.stack import Stack
+from cellwright.scanning.choice import is_plain_call
+from cellwright.scanning.forcing import backend
 from cellwright.scanning.frozen import FrozenCell
 from cellwright.scanning.job import pack
 from cellwright.scanning.programs import load_backend
-from cellwright.scanning.shortcuts import is_plain_call
 
 PRECISIONS = ("float32", "bfloat16", "int8")
+_SIZES = ("input_size", "hidden_size", "output_size", "num_layers", "bidirectional", "batch_first")
 
 
 def freeze(layer: Stack, precision: str = "float32") -> FrozenLayer:
@@ -28,7 +30,10 @@ def freeze(layer: Stack, precision: str = "float32") -> FrozenLayer:
         raise TypeError(f"freeze takes a cellwright layer, not {type(layer).__name__}; see cw.convert")
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}; got {precision!r}")
-    return FrozenLayer(copy.deepcopy(layer).eval().requires_grad_(False), precision)
+    # Pruning and the older weight norm keep a computed tensor, which deepcopy refuses.
+    values = [value for module in layer.modules() for value in vars(module).values()]
+    computed = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor)}
+    return FrozenLayer(copy.deepcopy(layer, computed).eval().requires_grad_(False), precision)
 
 
 class FrozenLayer(nn.Module):
@@ -41,18 +46,25 @@ class FrozenLayer(nn.Module):
         vars(layer).update(vars(snapshot), _run=lambda index, job: cells[index].run(job))
         self._layers = snapshot, layer  # in a tuple, out of reach of `to` and `load_state_dict`
         self._asked = precision
+        vars(self).update({name: getattr(snapshot, name) for name in _SIZES})
 
         like = next(snapshot.parameters(), torch.zeros(()))
         jobs = []
         for index in range(len(cells)):
             x = like.new_zeros(1, 1, layer.input_size if index < layer.directions else layer.output_size)
             jobs.append(layer.job(index, x, Batch(x, None, None), []))
-        with torch.autocast(like.device.type, enabled=False), torch.random.fork_rng(devices=[]):
+        with (
+            torch.autocast(like.device.type, enabled=False),
+            torch.random.fork_rng(devices=[]),
+            backend("cpu"),
+        ):
             packed = [found for cell, job in zip(cells, jobs, strict=True) if (found := cell.packed(job))]
         self.precision: str = packed[0][1].precision if packed else str(like.dtype).removeprefix("torch.")
 
         simple = like.dtype == torch.float32 and not (layer.bidirectional or layer._outputs_only)
         hooked = layer._forward_hooks or layer._forward_pre_hooks or type(layer).forward is not Stack.forward
+        if hooked:  # a hook may compute the weights, so they are packed when the first call has run it
+            cells[:] = [FrozenCell(precision) for _ in cells]
         self._chain = None
         if (
             simple
@@ -77,8 +89,16 @@ class FrozenLayer(nn.Module):
                 if results := chain.run(x, (hx,) if type(hx) is Tensor else hx or ()):
                     y, finals = results
                     return y.transpose(0, 1) if batch_first else y, pack(container, finals)
+        given = {"hx": hx, "lengths": lengths, "resets": resets}  # a subclass's forward may take fewer
         with torch.no_grad():
-            return self._layers[1](input, hx, lengths=lengths, resets=resets)
+            return self._layers[1](
+                input, **{name: value for name, value in given.items() if value is not None}
+            )
+
+    @property
+    def snapshot(self) -> Stack:
+        """The layer as it was frozen. It must not be changed."""
+        return self._layers[0]
 
     def __reduce__(self) -> tuple:
         return FrozenLayer, (self._layers[0], self._asked)

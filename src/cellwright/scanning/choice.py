@@ -15,6 +15,7 @@ from cellwright.compiler.tracing import Trace, Untraceable
 from cellwright.scanning import forcing, traces
 from cellwright.scanning.checks import check_device
 from cellwright.scanning.job import Job
+from cellwright.scanning.programs import load_backend
 
 COMPILED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -75,6 +76,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_plain_call() -> bool:
+    """Whether nothing traces, transforms or redirects this call, so it may go straight to a CPU kernel."""
+    watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    return not (watched or is_transformed() or forcing.forced() not in (None, "cpu"))
+
+
 def _dynamo() -> Any:
     from cellwright.scanning import dynamo
 
@@ -92,9 +99,15 @@ def _unavailable(backend: str, device: torch.device) -> str | None:
         return "Triton is not installed"
     if device.type == "cpu":
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "CPU tensors need TRITON_INTERPRET=1"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "Triton needs a GPU of compute capability 8.0 or more"
-    return None
+    return _triton_obstacle(device.index)
+
+
+def _triton_obstacle(index: int) -> str | None:
+    return load_backend("triton").obstacle(torch.device("cuda", index))
+
+
+# `torch.compiler.assume_constant_result`, without its slow import.
+_triton_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _refusal(job: Job) -> Choice | None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cellwright.scanning.choice import is_plain_call
 from cellwright.scanning.programs import load_backend
-from cellwright.scanning.shortcuts import is_plain_call
 
 IGNORED = -100  # as in F.cross_entropy
 

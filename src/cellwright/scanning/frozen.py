@@ -8,11 +8,10 @@ from torch import Tensor
 
 from cellwright.compiler.tracing import Trace
 from cellwright.scanning.binding import Memo, checked_runner, layouts, tensor_shapes
-from cellwright.scanning.choice import choose
+from cellwright.scanning.choice import choose, is_plain_call
 from cellwright.scanning.job import Job
 from cellwright.scanning.programs import load_backend, program
 from cellwright.scanning.running import kernel_inputs, kernel_operands, prepared, run, widened
-from cellwright.scanning.shortcuts import is_plain_call
 
 
 class FrozenCell:

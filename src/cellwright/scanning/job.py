@@ -22,6 +22,11 @@ class Job(NamedTuple):
     weights: Mapping[str, Tensor] = {}  # replace the cell's parameters of these names
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """An input or the resets as a kernel takes them: float32, shaped (time, batch, width)."""
+    return (x if x.dim() == 3 else x.unsqueeze(-1).flatten(2)).float()
+
+
 def pack(container: type | None, tensors: Sequence[Tensor]) -> Any:
     """Tensors in the form that the user gave them: alone, or in a tuple, named tuple or list."""
     if container is None:

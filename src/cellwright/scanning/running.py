@@ -11,8 +11,8 @@ from cellwright.backends import reference
 from cellwright.compiler.tracing import Trace
 from cellwright.scanning.checks import has_values
 from cellwright.scanning.choice import COMPILED_DTYPES, Choice, choose, is_transformed, report
-from cellwright.scanning.job import Job, with_weights
-from cellwright.scanning.operation import run_step
+from cellwright.scanning.eager import run_step
+from cellwright.scanning.job import Job, as_rows, with_weights
 from cellwright.scanning.segments import Runner, run_in_segments
 from cellwright.scanning.shortcuts import Lookup, look_up
 
@@ -62,7 +62,7 @@ def kernel_inputs(job: Job, trace: Trace) -> list[Tensor]:
     """The step's inputs, as float32 shaped (time, batch, width)."""
     steps, batch = job.inputs[0].shape[:2]
     given = job.inputs if job.resets is None else [*job.inputs, job.resets]
-    inputs = [(x if x.dim() == 3 else x.unsqueeze(-1).flatten(2)).float() for x in given]
+    inputs = list(map(as_rows, given))
     for normal, width in trace.noise:
         draw = torch.randn if normal else torch.rand
         inputs.append(draw(steps, batch, width, dtype=torch.float32, device=inputs[0].device))

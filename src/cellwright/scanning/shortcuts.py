@@ -8,25 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cellwright.scanning import forcing, traces
+from cellwright.scanning import traces
 from cellwright.scanning.binding import Bound, Memo, layouts
-from cellwright.scanning.job import Job
-from cellwright.scanning.operation import run_bound
+from cellwright.scanning.choice import is_plain_call
+from cellwright.scanning.eager import run_bound
+from cellwright.scanning.job import Job, as_rows
 
 _PLAIN = frozenset({Tensor, nn.Parameter})
 _shortcuts = Memo()
-
-
-def is_plain_call() -> bool:
-    """Whether nothing traces, transforms or redirects this call, so that it may go straight to a kernel."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-        or forcing.forced() not in (None, "cpu")
-    )
 
 
 class Lookup(NamedTuple):
@@ -53,7 +42,7 @@ def look_up(job: Job) -> Lookup | None:
     """For the sealed cells of built-in layers, whose every weight is in the prepared job."""
     if not is_plain_call() or (seal := traces.seal_of(job.cell)) is None:
         return None
-    resets = [] if job.resets is None else [job.resets.unsqueeze(-1).float()]
+    resets = [] if job.resets is None else [as_rows(job.resets)]
     tensors = [*job.inputs, *resets, *job.states, *job.weights.values()]
     for tensor in tensors:
         if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or not tensor.is_cpu:

@@ -6,7 +6,6 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import safetensors.torch
 import torch
 
 from cellwright.training.errors import RunError
+from cellwright.version import __version__
 
 FORMAT_VERSION = 1
 
@@ -71,7 +71,7 @@ class Run:
             "format_version": FORMAT_VERSION,
             "task": task,
             "commands": [*earlier_commands, shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])],
-            "versions": {package: version(package) for package in ("cellwright", "torch")},
+            "versions": {"cellwright": __version__, "torch": torch.__version__},
             "settings": settings,
             "data": data,
         }
@@ -113,7 +113,7 @@ class Run:
 
     def write_checkpoint(self, name: str, groups: Groups, notes: dict[str, Any]) -> None:
         tensors = {
-            # The copy parts tensors that share storage, as cuDNN's weights do; safetensors refuses those.
+            # safetensors refuses views that share storage, so those are copied.
             f"{group}/{key}": tensor.to("cpu", copy=tensor._base is not None).contiguous()
             for group, members in groups.items()
             for key, tensor in members.items()

@@ -119,7 +119,7 @@ class Int8(Precision):
             narrow = code.ir.trunc(levels.as_ints().value, ir.VectorType(ir.IntType(8), lanes))
             words = Int(code, code.ir.bitcast(narrow, ir.VectorType(I32, lanes // 4)))
             (target + start // 4).store(words.as_floats())
-        (target + self.words(count)).store(scale)
+        (target + self.words(count)).store(scale + (scale - scale))  # NaN, not a wrong sign, from infinity
 
     def accumulate(self, sums: Floats, a: Floats, b: Floats) -> Floats:
         ints = [value.as_ints() for value in (sums, a, b)]

@@ -30,7 +30,7 @@ def kernel_of(text: str) -> Any:
 def launch(source: Source, rows: int, arguments: Mapping[str, Any]) -> None:
     """On the current device and stream."""
     grid = -(-rows // source.rows), source.programs
-    kernel_of(source.text)[grid](*(arguments[name] for name in source.parameters), num_warps=source.warps)
+    kernel_of(source.text)[grid](*(arguments[name] for name in source.parameters), **source.options)
 
 
 class Stepper:
@@ -52,7 +52,7 @@ class Stepper:
                     self.graph.replay()
                     continue
                 self._launch(left)  # this also compiles, which a capture must not do
-                if replay:
+                if replay and left == _STEPS_PER_GRAPH:
                     self.graph = self._capture()
 
     def _launch(self, count: int) -> None:
@@ -62,7 +62,12 @@ class Stepper:
         launch(self.steps.advance, 1, {"table": self.table, "offset": count})
 
     def _capture(self) -> torch.cuda.CUDAGraph:
+        # Not torch.cuda.graph, which waits for the whole device. The launches allocate nothing.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            self._launch(_STEPS_PER_GRAPH)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._launch(_STEPS_PER_GRAPH)
+            finally:
+                graph.capture_end()
         return graph

@@ -47,7 +47,7 @@ class Inference:
         self.steps = stepwise.stepwise(self.plan, target)
         outside = [stage for stage in (*self.plan.before, *self.plan.after) if stage.sweeps]
         self.outside = {id(stage): stepwise.all_rows(self.plan, target, stage.sweeps) for stage in outside}
-        self.stepper = functools.lru_cache(maxsize=64)(
+        self.stepper = functools.lru_cache(maxsize=512)(
             lambda batch, device, stream: Stepper(self.steps, batch, device)
         )
 

@@ -55,7 +55,9 @@ def resident(plan: Plan, target: Target) -> Source | None:
     # The rest of shared memory is for moving values between the layouts of products and sweeps.
     if writer.matrix_floats * target.dtype.itemsize > 0.8 * target.shared_bytes:
         return None
-    return writer.source(warps=8 if rows * _widest(cuts) > 1024 else 4)
+    return writer.source(warps=8 if rows * _widest(cuts) >= 1024 else 4)._replace(
+        fills_registers=bool(products)
+    )
 
 
 def _widest(cuts: Cuts) -> int:

@@ -11,6 +11,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
+
 from cellwright.backends.triton.target import Target
 from cellwright.compiler.graph import REDUCTIONS, Node
 from cellwright.compiler.plan import Buffer, Place, Plan, Product, Sweep
@@ -21,12 +23,13 @@ _EXPRESSIONS = {
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",
-    "div": "{} / {}",
+    "div": "tl.div_rn({}, {})",  # `/` is approximate, which `floor` and `%` would magnify
     "neg": "-{}",
     "detach": "{}",
     "broadcast": "{}",
-    **{op: f"tl.{op}({{}})" for op in ("abs", "sqrt", "floor", "exp", "log", "erf", "sin", "cos")},
+    **{op: f"tl.{op}({{}})" for op in ("abs", "floor", "exp", "log", "erf", "sin", "cos")},
     **{op: f"{op}({{}})" for op in ("expm1", "log1p", "tanh", "atan")},
+    "sqrt": "tl.sqrt_rn({})",
     "relu": "tl.where({0} < 0, 0.0, {0})",
     "sigmoid": "1 / (1 + tl.exp(-{}))",
     "round": "round_to_even({})",
@@ -50,6 +53,13 @@ class Source(NamedTuple):
     rows: int  # in each program
     programs: int = 1
     warps: int = 4
+    fills_registers: bool = False
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Unless told that it may use every register, ptxas can spill nearly all of a large kernel."""
+        registers = {"maxnreg": 255} if self.fills_registers and not torch.version.hip else {}
+        return {"num_warps": self.warps, **registers}
 
 
 class Units(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import subprocess
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,18 @@ def target_of(precision: str, device: torch.device) -> Target:
     if precision == "float32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         precision = "tf32"
     return Target(precision, _shared_bytes(device))
+
+
+@functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot run on a CUDA device, if it cannot."""
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs a GPU of compute capability 8.0 or more"
+    try:
+        _shared_bytes(device)
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        return f"Triton cannot build its launcher, which takes a C compiler and Python's headers: {error}"
+    return None
 
 
 @functools.cache

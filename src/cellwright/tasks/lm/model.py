@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from pathlib import Path
 from typing import Self
 
@@ -66,7 +67,7 @@ class LanguageModel:
 
     def unknown_tokens(self, text: str) -> list[str]:
         """The distinct tokens of `text` that the model reads as <unk>."""
-        tokens = dict.fromkeys(tokenize(text, self.settings.unit))
+        tokens = dict.fromkeys(tokenize(unicodedata.normalize("NFC", text), self.settings.unit))
         return [token for token in tokens if token not in self.vocabulary]
 
     @torch.no_grad()
@@ -90,7 +91,7 @@ class LanguageModel:
 
         network, vocabulary = self.network, self.vocabulary
         recurrent = layers.freeze(network.recurrent)
-        tokens = tokenize(prompt, self.settings.unit)
+        tokens = tokenize(unicodedata.normalize("NFC", prompt), self.settings.unit)
         unread = [vocabulary.line_end, *vocabulary.encode(tokens).tolist()]
         state: State = ()
         for _ in range(length):
