@@ -7,8 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: .venv/.installed
 	$(BIN)/cellwright demo
 
+# Passive threads keep the two workers from spinning on each other's cores.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 
 # With the Python that is there, and no install: the tests of GPU kernels, then the benchmark.
 gpu: export PYTHONPATH := $(CURDIR)/src

@@ -21,8 +21,9 @@ def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     held = ""
     for block in _decoded_blocks(path, encoding):
         block = unicodedata.normalize("NFC", held + block)
-        yield block[:-_HELD_BACK]
-        held = block[-_HELD_BACK:]
+        ready, held = block[:-_HELD_BACK], block[-_HELD_BACK:]
+        if ready:
+            yield ready
     if held:
         yield held
 
