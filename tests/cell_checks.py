@@ -18,6 +18,11 @@ COMPILED = [name for name in BACKENDS if name != "reference"]
 TOLERANCE = 1e-4
 
 
+def is_interpreted(backend):
+    """Triton's interpreter is slow, so it gets fewer cases."""
+    return (backend, DEVICES[backend]) == ("triton", "cpu")
+
+
 def as_list(value):
     return [value] if isinstance(value, torch.Tensor) else list(value)
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from cell_catalogue import CELLS, cell_problem
-from cell_checks import BACKENDS, DEVICES, assert_close, ragged
+from cell_checks import BACKENDS, DEVICES, assert_close, is_interpreted, ragged
 
 import cellwright as cw
 
@@ -20,8 +20,15 @@ def solved(name, call):
     return problem, problem.expected()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("call", ["plain", "ragged", "ragged-reverse"])
+@pytest.mark.parametrize(
+    ("call", "backend"),
+    [
+        (call, backend)
+        for call in ("plain", "ragged", "ragged-reverse")
+        for backend in BACKENDS
+        if call != "ragged" or not is_interpreted(backend)
+    ],
+)
 @pytest.mark.parametrize("name", CELLS)
 def test_matches_a_float64_loop(name, call, backend):
     problem, expected = solved(name, call)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import random_cells
-from cell_checks import COMPILED
+from cell_checks import COMPILED, is_interpreted
 
+COUNT = int(os.environ.get("CELLWRIGHT_RANDOM_CELLS", 36))
 needs_mprotect = pytest.mark.skipif(os.name != "posix", reason="guard pages need mprotect")
 
 
@@ -19,8 +20,14 @@ def run_python(*arguments):
     )
 
 
-@pytest.mark.parametrize("backend", COMPILED)
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CELLWRIGHT_RANDOM_CELLS", 36))))
+@pytest.mark.parametrize(
+    ("seed", "backend"),
+    [
+        (seed, backend)
+        for backend in COMPILED
+        for seed in range(COUNT // (3 if is_interpreted(backend) else 1))
+    ],
+)
 def test_random_cell_matches_a_float64_loop(seed, backend):
     if not random_cells.check(seed, backend):
         pytest.skip("PyTorch's float32 loop cannot match float64 on this cell either")

@@ -62,8 +62,12 @@ class Prelude:
             return device if isinstance(arg, torch.device) else arg
 
         for index, (op, args, kwargs, differentiable) in self.instructions.items():
-            with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
-                result = op(*fetch(args), **{name: fetch(arg) for name, arg in kwargs.items()})
+            given, named = fetch(args), {name: fetch(arg) for name, arg in kwargs.items()}
+            if differentiable:
+                result = op(*given, **named)
+            else:
+                with torch.no_grad():
+                    result = op(*given, **named)
             values[index] = result if isinstance(result, (list, tuple)) else [result]
         return fetch(self.results)
 
