@@ -39,6 +39,7 @@ def guard_pages(at_end):
     """Guards what the CPU back end allocates. Yields a function that copies a tensor to guarded memory."""
     with (
         mock.patch.object(memory, "allocate", lambda *shape: guarded(shape, at_end)),
+        mock.patch.object(memory, "borrow", lambda floats: guarded([floats], at_end)),
         mock.patch.object(memory, "allocator", lambda shape: lambda: memory.allocate(*shape)),
         mock.patch.object(memory, "scratch", lambda floats: guarded([floats], at_end)),
     ):

@@ -135,18 +135,26 @@ def test_denormals_are_flushed_in_the_kernel_only():
 
 
 def test_a_block_is_used_again_only_when_nothing_refers_to_it():
-    first = memory.allocate(1000, 777)
+    first = memory.borrow(777_000)
     address, view = first.data_ptr(), first[5:].numpy()
     del first
-    second = memory.allocate(1000, 777)
+    second = memory.borrow(777_000)
     assert second.data_ptr() != address and second.untyped_storage().nbytes() == 4 * 777_000
     del view
-    assert memory.allocate(1000, 777).data_ptr() == address
+    assert memory.borrow(777_000).data_ptr() == address
+
+
+def test_large_results_and_gradients_can_be_resized():
+    layer = cw.LSTM(8, 256)
+    y = layer(torch.randn(40, 16, 8))[0]
+    y.sum().backward()
+    assert y.detach().resize_(80, 16, 256).untyped_storage().nbytes() == 2 * y.nbytes
+    assert layer.weight_hh_l0.grad.untyped_storage().resizable()
 
 
 def test_idle_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(memory, "_MAX_IDLE_FLOATS", 1 << 20)
-    tensors = [memory.allocate(300_000) for _ in range(10)]
+    tensors = [memory.borrow(300_000) for _ in range(10)]
     del tensors
     assert 0 < sum(block.size for block in memory._Lease.pool.idle.values()) <= 1 << 20
 

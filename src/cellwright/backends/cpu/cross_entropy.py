@@ -76,7 +76,7 @@ class CrossEntropy:
         (examples, _), classes = tensors[0].shape, len(tensors[1])
         chunk, parts = self._divide(tensors)
         floats = -(-examples // chunk) * classes * (chunk | LINE)
-        logits = memory.allocate(floats) if keep and floats <= _MAX_KEPT_LOGITS else None
+        logits = memory.borrow(floats) if keep and floats <= _MAX_KEPT_LOGITS else None
         largest, total = (memory.allocate(parts, padded(examples)).fill_(value) for value in (_LOWEST, 0))
         chosen = memory.allocate(examples).zero_()
         self._launch("forward", tensors, logits, parts, [largest, total, chosen, None, None, None])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 from collections.abc import Callable
 
@@ -62,28 +61,29 @@ class _Lease(np.ndarray):
         self.pool.give_back(self.block)
 
 
+def allocator(shape: tuple[int, ...]) -> Callable[[], Tensor]:
+    """Makes uninitialised float32 results. They are PyTorch's own, so callers may resize them."""
+    return functools.partial(_like.new_empty, *shape)
+
+
 def allocate(*shape: int) -> Tensor:
-    """An uninitialised float32 tensor whose storage is exactly its size."""
-    floats = math.prod(shape)
+    return allocator(shape)()
+
+
+def borrow(floats: int) -> Tensor:
+    """Uninitialised memory that callers never see, and that goes back to the pool with its last user."""
     if not _MIN_POOLED_FLOATS <= floats <= _MAX_IDLE_FLOATS:
-        return _like.new_empty(*shape)
+        return allocate(floats)
     block = _Lease.pool.take(floats)
-    lease = _Lease(shape, np.float32, block)
+    lease = _Lease([floats], np.float32, block)
     lease.block = block
     return torch.from_numpy(lease)
-
-
-def allocator(shape: tuple[int, ...]) -> Callable[[], Tensor]:
-    """The quickest way to `allocate` this shape again and again."""
-    if math.prod(shape) < _MIN_POOLED_FLOATS:
-        return functools.partial(_like.new_empty, *shape)
-    return functools.partial(allocate, *shape)
 
 
 def scratch(floats: int) -> Tensor:
     """At least `floats` of memory, for one call."""
     if floats > _MAX_SCRATCH_FLOATS:
-        return allocate(floats)
+        return borrow(floats)
     try:
         return _kept.scratch
     except AttributeError:

@@ -66,7 +66,7 @@ class Training:
         call = PreparedCall(self.ahead, example, reverse)
 
         def run(tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor | None) -> tuple:
-            saved = memory.allocate(self._floats_used(call, lengths)) if saved is None else saved
+            saved = memory.borrow(self._floats_used(call, lengths)) if saved is None else saved
             division, address = call.divided(), saved.data_ptr()
             ctypes.c_float.from_address(address).value = division.teams
             return call.run(division, tensors, lengths, address + 4 * LINE), saved
