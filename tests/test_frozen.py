@@ -172,3 +172,9 @@ def test_sizes_and_explain():
     frozen = cw.freeze(cw.GRU(3, 5, bidirectional=True))
     assert (frozen.input_size, frozen.output_size) == (3, 10)
     assert cw.explain(frozen, data(2, 1, 3)).backend == "cpu"
+
+
+def test_hooks_on_the_snapshot_run():
+    frozen, seen = cw.freeze(cw.GRU(3, 5)), []
+    frozen.register_forward_hook(lambda module, given, results: seen.append(results))
+    assert frozen(data(2, 1, 3)) is seen[0]

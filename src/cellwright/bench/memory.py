@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from cellwright.backends.cpu import memory as kernel_memory
 from cellwright.backends.cpu import threads as kernel_threads
 from cellwright.bench import contenders
 from cellwright.bench.problem import Problem
@@ -51,6 +52,7 @@ def _each_in_a_fork(entries: Sequence[Entry]) -> list[int]:
     for case, name in {(replace(case, cell="lstm", shape=Shape(2, 2, 3, 3)), name) for case, name in entries}:
         contenders.build(name, Problem(case)).call()
     gc.collect()
+    kernel_memory.release()  # a fork would use these blocks without growing
     gc.freeze()
     peaks = []
     for entry in entries:

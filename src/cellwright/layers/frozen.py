@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from cellwright.layers.forms import Batch
 from cellwright.layers.stack import Stack
@@ -75,6 +76,17 @@ class FrozenLayer(nn.Module):
             starts = [torch.stack(states) for states in zip(*(job.states for job in jobs), strict=True)]
             chain = load_backend("cpu").Chain([frozen for _, frozen in packed])
             self._chain = chain, layer._container, layer.batch_first, not any(map(torch.any, starts))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        # nn.Module's own call is a tenth of a streaming step, and does nothing without hooks.
+        if (
+            self._forward_hooks
+            or self._forward_pre_hooks
+            or _global_forward_hooks
+            or _global_forward_pre_hooks
+        ):
+            return super().__call__(*args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     def forward(
         self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None

@@ -167,7 +167,7 @@ class Stack(nn.Module):
         if self.training and self.recurrent_dropout:
             mask = functional.dropout(torch.ones_like(states[0]), self.recurrent_dropout)
             inputs.append(mask.expand(x.shape[0], -1, -1))
-        zoneout = self._zoneout_rates()
+        zoneout = self._zoneout_rates() if self.zoneout else ()
         options = self._container, zoneout, self.training and any(zoneout)
         reverse = self.bidirectional and index % 2 == 1
         return Job(

@@ -31,6 +31,8 @@ def pack(container: type | None, tensors: Sequence[Tensor]) -> Any:
     """Tensors in the form that the user gave them: alone, or in a tuple, named tuple or list."""
     if container is None:
         return tensors[0]
+    if container is tuple:
+        return tuple(tensors)
     return container(*tensors) if hasattr(container, "_fields") else container(tensors)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,9 @@ class Chain:
         calls = []
         for number, link in enumerate(self.links):
             call = link.prepare([*link.example(steps, batch), *link.stand_ins], False)
-            offsets = [4 * number * batch * width for width in self.state_widths] if number else None
+            offsets = (
+                [0, *[4 * number * batch * width for width in self.state_widths] * 2] if number else None
+            )
             calls.append((call, [operand.data_ptr() for operand in link.stand_ins], offsets))
         zeros = () if state_shapes else [memory.allocate(*shape).zero_() for shape in expected]
         return calls, zeros
@@ -79,29 +82,26 @@ class Chain:
 
         Returns None, having run nothing, unless every tensor is plain, contiguous and rightly shaped.
         """
-        shapes, initial = [], []
+        shapes, addresses = [], []
         for tensor in (x, *states):
-            if type(tensor) is not Tensor or tensor.dtype is not _FLOAT or not tensor.is_cpu:
+            if type(tensor) is not Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
                 return None
-            if tensor.layout is not _STRIDED or not tensor.is_contiguous() or tensor.is_neg():
+            if not tensor.is_contiguous() or tensor.is_neg():
                 return None
             shapes.append(tensor.shape)
-            initial.append(tensor.data_ptr())
-        if 0 in initial or (prepared := self.calls(*shapes)) is None:
+            addresses.append(tensor.data_ptr())
+        if 0 in addresses or (prepared := self.calls(*shapes)) is None:
             return None
         calls, zeros = prepared
-        source, *initial = initial if states else (*initial, *map(Tensor.data_ptr, zeros))
         finals = list(map(torch.empty_like, states or zeros))
-        final = list(map(Tensor.data_ptr, finals))
+        addresses += map(Tensor.data_ptr, (*zeros, *finals))
+        count = len(finals)
         for call, operands, offsets in calls:
-            y = call.allocators[0]()
-            target = y.data_ptr()
-            own, result = (
-                (map(int.__add__, at, offsets) for at in (initial, final)) if offsets else (initial, final)
+            y, own = (
+                call.allocators[0](),
+                list(map(operator.add, addresses, offsets)) if offsets else addresses[:],
             )
-            call.launch(call.divided(), [source, *own, *operands, target, *result])
-            x, source = y, target
+            own[count + 1 : count + 1] = *operands, y.data_ptr()
+            call.launch(call.divided(), own)
+            x, addresses[0] = y, own[-count - 1]  # x must live until its kernel has run
         return x, finals
-
-
-_FLOAT, _STRIDED = torch.float32, torch.strided

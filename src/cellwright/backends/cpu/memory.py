@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_MAX_EXAMPLE_FLOATS = 1 << 10
 _MIN_POOLED_FLOATS = 1 << 17
 _MAX_IDLE_FLOATS = 1 << 27  # 512 MB
 _MAX_SCRATCH_FLOATS = 1 << 22  # kept by each thread, and resident only as far as it is used
@@ -63,11 +65,13 @@ class _Lease(np.ndarray):
 
 def allocator(shape: tuple[int, ...]) -> Callable[[], Tensor]:
     """Makes uninitialised float32 results. They are PyTorch's own, so callers may resize them."""
+    if math.prod(shape) <= _MAX_EXAMPLE_FLOATS:  # quicker, as there are no sizes to parse
+        return functools.partial(torch.empty_like, _like.new_empty(*shape))
     return functools.partial(_like.new_empty, *shape)
 
 
 def allocate(*shape: int) -> Tensor:
-    return allocator(shape)()
+    return _like.new_empty(*shape)
 
 
 def borrow(floats: int) -> Tensor:
@@ -89,3 +93,9 @@ def scratch(floats: int) -> Tensor:
     except AttributeError:
         _kept.scratch = _like.new_empty(_MAX_SCRATCH_FLOATS)
         return _kept.scratch
+
+
+def release() -> None:
+    """Frees the idle blocks, and this thread's scratch."""
+    _Lease.pool.idle.clear()
+    vars(_kept).clear()
