@@ -54,8 +54,8 @@ def main():
         for name, library in LIBRARIES.items():
             layer = library.LSTM(*shape[2:])
             step_seconds(layer, shape, seconds=0)
-            alone, busy = step_seconds(layer, shape), beside_a_busy_process(layer, shape)
-            vanishing = step_seconds(layer, shape, gradient=1e-38)
+            alone, vanishing = step_seconds(layer, shape), step_seconds(layer, shape, gradient=1e-38)
+            busy = beside_a_busy_process(layer, shape)
             print(f"{shape!s:22}{name:12}{alone * 1e3:8.2f}{busy / alone:8.2f}x{vanishing / alone:8.2f}x")
     print("steps; microseconds a step; MB saved; MB saved with recompute=100 (batch 4, input 16, hidden 64)")
     for steps in 1_000, 10_000, 100_000:

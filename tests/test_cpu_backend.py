@@ -15,6 +15,7 @@ from random_cells import threads as thread_count
 import cellwright as cw
 from cellwright.backends import disk_cache
 from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory, products, skeleton, threads
+from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares
 from cellwright.backends.cpu.layout import Layout
 from cellwright.backends.cpu.precisions import Precision
@@ -77,6 +78,36 @@ def test_long_sums_and_many_sequences(sizes, unprepared):
         assert_matches(with_gradients(ours(x), x, ours), expected)
         with torch.autocast("cpu"):
             assert_matches(with_gradients(ours(x), x, ours), expected, 3e-2)
+
+
+def test_a_member_working_alone_gives_the_same_bits(monkeypatch, unprepared):
+    problem, found = cell_problem("lstm-everything", units=70, steps=9, batch=7), []
+    for shares in Shares(2, 2, 3, 3), Shares(2, 2, 1, 1):
+        binding._bound.clear()
+        monkeypatch.setattr(kernel, "divide", lambda *_, shares=shares: shares)
+        found.append(problem.on("cpu"))
+    assert all(torch.equal(found[0][name], found[1][name]) for name in found[0])
+
+
+def test_members_stand_down_only_while_sharing_is_slower():
+    def share_alone(shared_time, alone_time):
+        crowding, calls_alone = Crowding(members=2), 0
+        for call in range(1000):
+            shared = crowding.calls_alone <= 0
+            crowding.note(1e-3 * (1 if call < 5 else shared_time if shared else alone_time), shared)
+            calls_alone += not shared
+        return calls_alone / 1000
+
+    assert share_alone(1.2, 1.5) == 0
+    assert share_alone(3, 4.5) < 0.05  # the whole machine has slowed
+    assert share_alone(12, 1.5) > 0.9
+
+
+def test_avx2_uses_whole_registers(monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs AVX2")
+    monkeypatch.setenv("CELLWRIGHT_ISA", "avx2")
+    assert "<8 x float>" in cw.explain(cw.GRU(32, 32), torch.zeros(1, 1, 32)).code
 
 
 def test_threads_without_openmp(monkeypatch, unprepared):

@@ -18,7 +18,7 @@ _MAX_CHUNK_ROWS = 384
 _MIN_CHUNK_FLOATS = 50_000
 # In cycles, or floats a cycle.
 _START, _BARRIER = 6000, 500
-_NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 7, 4, 4
+_NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 12, 4, 4
 
 
 class Shares(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from cellwright.backends.cpu import jit, memory, products, threads
-from cellwright.backends.cpu.division import Work, chunk_steps, divide
+from cellwright.backends.cpu.crowding import Crowding
+from cellwright.backends.cpu.division import Shares, Work, chunk_steps, divide
 from cellwright.backends.cpu.layout import Header, Layout
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.skeleton import emit_kernel
@@ -41,6 +43,8 @@ class Division(NamedTuple):
     teams: int
     threads: int
     scratch_floats: int
+    crowding: Crowding | None = None
+    alone: Division | None = None  # the same teams, each with one thread
 
 
 class PreparedCall:
@@ -80,8 +84,15 @@ class PreparedCall:
         return self.divisions.get(key) or self.divisions.setdefault(key, self._divide(*key))
 
     def _divide(self, thread_count: int, teams: int | None) -> Division:
-        kernel, layout = self.kernel, self.kernel.layout
+        kernel = self.kernel
         shares = divide(kernel.works, self.steps, self.batch, thread_count, kernel.target.lanes, teams)
+        if shares.members == 1:
+            return self._laid_out(shares)
+        alone = self._laid_out(shares._replace(members=1, loop_members=1))
+        return self._laid_out(shares)._replace(crowding=Crowding(shares.members), alone=alone)
+
+    def _laid_out(self, shares: Shares) -> Division:
+        layout = self.kernel.layout
         slots, count = -(-self.batch // shares.teams), shares.groups * shares.members
         chunk = chunk_steps(layout, self.steps, slots)
         of_group, of_thread = layout.group_scratch(slots, chunk)["end"], layout.thread_scratch(slots * chunk)
@@ -95,6 +106,14 @@ class PreparedCall:
         self, division: Division, addresses: list[int], lengths: Tensor | None = None, saved: int = 0
     ) -> None:
         """`addresses` are those of the given tensors, then of the results."""
+        if division.crowding and division.alone and lengths is None:  # ragged calls vary too much to compare
+            shared, start = division.crowding.calls_alone <= 0, time.perf_counter()
+            self._launch(division if shared else division.alone, addresses, None, saved)
+            division.crowding.note(time.perf_counter() - start, shared)
+        else:
+            self._launch(division, addresses, lengths, saved)
+
+    def _launch(self, division: Division, addresses: list[int], lengths: Tensor | None, saved: int) -> None:
         arguments, scratch = division.arguments[:], memory.scratch(division.scratch_floats)
         arguments[self.addresses] = array("q", addresses)
         arguments[_SAVED], start = saved, scratch.data_ptr()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
-_AVX2_FEATURES = "+avx2,+fma,+bmi,+bmi2"
+_AVX2_FEATURES = "+avx,+avx2,+fma,+bmi,+bmi2"
 
 
 @dataclass(frozen=True)
