@@ -5,15 +5,22 @@ import triton.language as tl
 
 
 @triton.jit
-def expm1(x: tl.tensor) -> tl.tensor:
+def small_expm1(x: tl.tensor) -> tl.tensor:
+    """For x from -1 to 1."""
     tail = 1 / 720 + x * (1 / 5040 + x * (1 / 40320 + x * (1 / 362880 + x * (1 / 3628800))))
-    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * tail))))
-    return tl.where(tl.abs(x) < 1, series, tl.exp(x) - 1)
+    return x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * tail))))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    half = small_expm1(x * 0.5)
+    return tl.where(tl.abs(x) < 1, small_expm1(x), tl.where(tl.abs(x) < 2, half * (half + 2), tl.exp(x) - 1))
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    shrunk = expm1(-2 * tl.abs(x))
+    negative = -2 * tl.abs(x)
+    shrunk = tl.where(negative > -1, small_expm1(negative), tl.exp(negative) - 1)
     return tl.where(x < 0, shrunk, -shrunk) / (shrunk + 2)
 
 
