@@ -15,7 +15,7 @@ from cellwright.layers.stack import Stack
 from cellwright.scanning.choice import forced, is_transformed
 from cellwright.scanning.forcing import backend
 from cellwright.scanning.higher_order import gradients_of
-from cellwright.scanning.job import pack, unpack
+from cellwright.scanning.job import pack, shallow_copy, unpack
 from cellwright.scanning.running import autocast_dtype, widened
 
 PRESENT = torch.backends.cudnn.is_available()
@@ -87,9 +87,9 @@ def run(layer: Any, input: Any, hx: Any) -> tuple[Any, Any]:
             raise RuntimeError(
                 'cuDNN hides its dropout masks: take second derivatives under cw.backend("triton")'
             )
-        tensors, plain = tuple(map(widened, tensors)), object.__new__(type(layer))
+        tensors = tuple(map(widened, tensors))
         own = dict(zip(twin._flat_weights_names, tensors[1 + len(states) :], strict=True))
-        vars(plain).update(vars(layer), _parameters=own, training=False)
+        plain = shallow_copy(layer, _parameters=own, training=False)
         with backend("reference"):
             return compute(lambda *call: Stack.forward(plain, *call), *tensors[: 1 + len(states)])
 

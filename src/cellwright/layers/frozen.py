@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from cellwright.layers.forms import Batch
 from cellwright.layers.stack import Stack
 from cellwright.scanning.choice import is_plain_call
 from cellwright.scanning.forcing import backend
 from cellwright.scanning.frozen import FrozenCell
-from cellwright.scanning.job import pack
+from cellwright.scanning.job import pack, shallow_copy
 from cellwright.scanning.programs import load_backend
 
 PRECISIONS = ("float32", "bfloat16", "int8")
@@ -43,17 +42,13 @@ class FrozenLayer(nn.Module):
     def __init__(self, snapshot: Stack, precision: str) -> None:
         super().__init__()
         cells = [FrozenCell(precision) for _ in range(snapshot.num_layers * snapshot.directions)]
-        layer = object.__new__(type(snapshot))
-        vars(layer).update(vars(snapshot), _run=lambda index, job: cells[index].run(job))
+        layer = shallow_copy(snapshot, _run=lambda index, job: cells[index].run(job))
         self._layers = snapshot, layer  # in a tuple, out of reach of `to` and `load_state_dict`
         self._asked = precision
         vars(self).update({name: getattr(snapshot, name) for name in _SIZES})
 
         like = next(snapshot.parameters(), torch.zeros(()))
-        jobs = []
-        for index in range(len(cells)):
-            x = like.new_zeros(1, 1, layer.input_size if index < layer.directions else layer.output_size)
-            jobs.append(layer.job(index, x, Batch(x, None, None), []))
+        jobs = layer.example_jobs(like.new_zeros(1, 1, layer.input_size), None, None, None)
         with (
             torch.autocast(like.device.type, enabled=False),
             torch.random.fork_rng(devices=[]),

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cellwright.scanning.choice import is_plain_call
+from cellwright.scanning.higher_order import gradients_of, needs_a_graph
 from cellwright.scanning.programs import load_backend
 
 IGNORED = -100  # as in F.cross_entropy
@@ -58,14 +59,11 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         log_total, logits, *tensors = saved = ctx.saved_tensors
-        batched = torch._C._functorch.is_legacy_batchedtensor(gradient)
-        if torch.is_grad_enabled() or batched or not is_plain_call() or _kinds(saved) != ctx.kinds:
-            hidden, weight, bias, targets = tensors
-            of_logits = functional.linear(hidden, weight, bias).softmax(1) - functional.one_hot(
-                targets.clamp(min=0), len(weight)
-            )
-            of_logits = of_logits * gradient.masked_fill(targets == IGNORED, 0)[:, None]
-            return None, None, of_logits @ weight, of_logits.t() @ hidden, of_logits.sum(0), None
+        if needs_a_graph([gradient]) or not is_plain_call() or _kinds(saved) != ctx.kinds:
+            create_graph = torch.is_grad_enabled()
+            with torch.enable_grad():
+                aliases = [tensor.view_as(tensor) for tensor in tensors]
+                return None, None, *gradients_of([_unfused(*aliases)], aliases, [gradient], create_graph)
         gradient = gradient.masked_fill(tensors[3] == IGNORED, 0)
         return None, None, *ctx.kernels.backward(tensors, log_total, logits, gradient), None
 

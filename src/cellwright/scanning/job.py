@@ -83,13 +83,19 @@ def with_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """A shallow copy with other parameters. Unlike `functional_call`, it is safe beside other threads."""
     if not weights:
         return module
-    twin: Any = object.__new__(type(module))
-    twin.__dict__.update(module.__dict__)
-    twin.__dict__["_parameters"] = {name: weights.get(name, own) for name, own in module._parameters.items()}
-    twin.__dict__["_modules"] = {
+    parameters = {name: weights.get(name, own) for name, own in module._parameters.items()}
+    children = {
         name: None if child is None else with_weights(child, _within(f"{name}.", weights))
         for name, child in module._modules.items()
     }
+    return shallow_copy(module, _parameters=parameters, _modules=children)
+
+
+def shallow_copy(module: nn.Module, **attributes: Any) -> Any:
+    """With these attributes replaced. `copy.copy` refuses a parametrized module."""
+    twin: Any = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__)
+    twin.__dict__.update(attributes)
     return twin
 
 

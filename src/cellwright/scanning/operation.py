@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,11 +71,7 @@ def _scan_backward(
     if not any(call.wanted):
         raise ValueError("wanted must be as it was for cellwright::scan, and name some tensor")
     found = bind(call, tensors).backward(tensors, gradients, _verified(lengths, like), saved)
-    wanted = (
-        pair
-        for pair, is_wanted in zip(zip(found, tensors, strict=True), call.wanted, strict=True)
-        if is_wanted
-    )
+    wanted = itertools.compress(zip(found, tensors, strict=True), call.wanted)
     return [tensor.new_zeros(tensor.shape) if g is None else g.contiguous() for g, tensor in wanted]
 
 

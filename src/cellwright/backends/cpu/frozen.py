@@ -47,8 +47,7 @@ class Frozen:
         return PreparedCall(self.kernel, example, reverse, self.packed, packs=False)
 
     def forward(self, example: Sequence[Tensor], reverse: bool) -> Runner:
-        call = self.prepare(example, reverse)
-        return lambda tensors, lengths, saved: (call.run(call.divided(), tensors, lengths), saved)
+        return self.prepare(example, reverse).infer
 
 
 class Chain:

@@ -138,3 +138,7 @@ class PreparedCall:
             raise ValueError("a tensor's storage has been freed")
         self.launch(division, addresses, lengths, saved)
         return results
+
+    def infer(self, given: Sequence[Tensor], lengths: Tensor | None, saved: Tensor | None) -> tuple:
+        """The `Runner` of a kernel that saves nothing."""
+        return self.run(self.divided(), given, lengths), saved

@@ -41,8 +41,7 @@ class Inference:
         self.kernel = Kernel(schedule(recurrence), *variant)
 
     def forward(self, example: Sequence[Tensor], reverse: bool) -> Runner:
-        call = PreparedCall(self.kernel, example, reverse)
-        return lambda tensors, lengths, saved: (call.run(call.divided(), tensors, lengths), saved)
+        return PreparedCall(self.kernel, example, reverse).infer
 
 
 class Training:
