@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from cellwright.cli import main
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported
 
@@ -43,3 +45,16 @@ def animals(tmp_path_factory):
     file = tmp_path_factory.mktemp("text") / "animals.txt"
     file.write_text("".join(lines))
     return file
+
+
+@pytest.fixture
+def cellwright(capsys, tmp_path, monkeypatch):
+    """Run a command line in an empty folder; give its exit status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(command, *more):
+        with pytest.raises(SystemExit) as exit_:
+            main([*command.split(), *map(str, more)])
+        return exit_.value.code, *capsys.readouterr()
+
+    return call

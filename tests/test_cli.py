@@ -6,21 +6,7 @@ import sys
 
 import pytest
 
-from cellwright.cli import main
 from cellwright.tasks.lm import train
-
-
-@pytest.fixture
-def cellwright(capsys, tmp_path, monkeypatch):
-    """Run a command line in an empty folder; give its exit status, standard output and standard error."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(command, *more):
-        with pytest.raises(SystemExit) as exit_:
-            main([*command.split(), *map(str, more)])
-        return exit_.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_help_does_not_import_torch():

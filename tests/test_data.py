@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from cellwright.data import text as text_module
 from cellwright.data.corpus import Corpus
-from cellwright.data.errors import InputError
 from cellwright.data.streams import Streams
 from cellwright.data.vocabulary import Vocabulary
+from cellwright.errors import InputError
 
 TEXT = "café au lait\n\n  two\tspaces \nlast line\n"
 

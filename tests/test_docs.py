@@ -1,6 +1,7 @@
 """Every Python example in the README and the docs runs. The blocks of one page share a namespace."""
 
 import re
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -23,6 +24,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "book.txt", "other-book.txt":  # the files that the examples take a reader to have
         Path(name).write_text("It was a dark and stormy night.\n" * 60)
+    shutil.copytree(ROOT / "tests/samples", tmp_path, dirs_exist_ok=True)
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     torch.manual_seed(0)
     text = page.read_text("utf-8")

@@ -14,12 +14,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cellwright.data.errors import InputError
+from cellwright.errors import InputError, RunError
 from cellwright.tasks import load
 from cellwright.tasks.lm import train
 from cellwright.tasks.lm.task import LanguageTask
 from cellwright.training import loop
-from cellwright.training.errors import RunError
 from cellwright.training.run import LAST, Run
 
 # Eight steps an epoch on `animals`, with dropout so that the random state matters.

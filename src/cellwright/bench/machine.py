@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cellwright.data.errors import InputError
+from cellwright.errors import InputError
 
 _AVX2 = {
     "CELLWRIGHT_ISA": "avx2",

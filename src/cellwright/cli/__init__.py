@@ -4,10 +4,9 @@ import sys
 
 import typer
 
-from cellwright.cli import bench, demo, models, train
+from cellwright.cli import bench, demo, experiment, models, train
 from cellwright.cli.terminal import warn
-from cellwright.data.errors import InputError
-from cellwright.training.errors import RunError
+from cellwright.errors import InputError, RunError
 
 app = typer.Typer(
     help="Train and use recurrent networks on fused kernels.",
@@ -17,8 +16,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(train.app, name="train")
+app.add_typer(experiment.app, name="experiment")
 app.command()(demo.demo)
 app.command()(models.evaluate)
+app.command()(models.predict)
 app.command()(models.generate)
 app.command()(bench.bench)
 

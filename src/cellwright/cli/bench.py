@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
+from cellwright import plots
 from cellwright.bench import machine
 from cellwright.bench.suites import OTHER_CELLS, STOCK_CELLS, SUITES, Shape, random_shapes
 from cellwright.cli.terminal import show, warn
-from cellwright.data.errors import InputError
+from cellwright.errors import InputError
 
 _CELLS = *STOCK_CELLS, *OTHER_CELLS
 _SUITES_HELP = f"{', '.join(SUITES['cpu'])}. On CUDA: {', '.join(SUITES['cuda'])}. [default: train]"
@@ -49,8 +50,8 @@ def bench(
     _require_among("suite", suites or [], SUITES[device])
     _require_among("--cell", cell or [], _CELLS)
     shapes = [*map(_parse_shape, shape or []), *random_shapes(random, seed)]
-    if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
-        raise InputError(f"--plot {plot}: give a .png, .svg or .pdf file in a folder that exists")
+    if plot:
+        plots.check_path(plot)
     machine.configure(device, threads, isa == "avx2")
 
     from cellwright.bench import running, table

@@ -27,11 +27,10 @@ def demo(
 
     import torch
 
-    from cellwright.tasks.lm import step_seconds, train
-    from cellwright.tasks.lm.settings import choose_settings
+    from cellwright.tasks.lm import Settings, step_seconds, train
 
     text = "\n".join(topics.values())
-    settings = choose_settings(None, _OPTIONS)
+    settings = Settings.choose(None, _OPTIONS)
     warn("timing the same LSTM language model on cellwright and on torch.nn")
     times = step_seconds(settings, vocabulary_size=len(set(text)))
 

@@ -1,31 +1,83 @@
 """Commands that use a trained model."""
 
+import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from cellwright.cli.options import Encoding, RunFolder
-from cellwright.cli.terminal import show, warn
+from cellwright import plots
+from cellwright.cli.options import AsJson, Encoding, OwnCell, RunFolder, given
+from cellwright.cli.terminal import show, show_lines, show_table, warn
+from cellwright.errors import InputError, flag
+from cellwright.tasks import load
+
+DataFile = Annotated[
+    Path, Argument(metavar="FILE", help="In a format that the task trains on, plain or .gz.")
+]
 
 
 def evaluate(
     run: RunFolder,
-    file: Annotated[Path, Argument(metavar="FILE", help="A text file, plain or .gz.")],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    batch_size: Annotated[int, Option(help="Score the file in this many pieces side by side: faster.")] = 1,
+    file: DataFile,
+    as_json: AsJson = False,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw confusions or forecasts: .png, .svg or .pdf.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Language models: score the file in this many pieces side by side.")
+    ] = None,
+    cell: OwnCell = None,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Score a trained model on every token of a file."""
-    from cellwright.tasks import load
-
-    scores = load(run).evaluate(file, encoding=encoding, batch_size=batch_size)
+    """Score a trained model on a file."""
+    if plot:
+        plots.check_path(plot)
+    model = load(run, cell)
+    scores = model.evaluate(
+        file, encoding=encoding, **_accepted(model.evaluate, plot=plot, batch_size=batch_size)
+    )
     if as_json:
         show(json.dumps(scores))
-    else:
-        for name, score in scores.items():
-            show(f"{name.replace('_', ' '):<20}{round(score, 3)}")
+        return
+    tables = {name: table for name, table in scores.items() if isinstance(table, dict)}
+    for name, score in scores.items():
+        if name not in tables:
+            show(
+                f"{name.replace('_', ' '):<19} {float(f'{score:.5g}') if isinstance(score, float) else score}"
+            )
+    for name, table in tables.items():
+        show("")
+        show_table([{name: row} | columns for row, columns in table.items()])
+
+
+def predict(
+    run: RunFolder,
+    file: DataFile,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write to this new file, in UTF-8.")] = None,
+    plain: Annotated[
+        bool | None, Option("--plain/--columns", help="Taggers: FILE is running text, or a token a line.")
+    ] = None,
+    cell: OwnCell = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Tag, classify or continue a file, or score each of its lines."""
+    if out and out.exists():
+        raise InputError(f"--out {out}: exists already; remove it, or give another name")
+    model = load(run, cell)
+    lines = model.predict_file(file, encoding=encoding, **_accepted(model.predict_file, plain=plain))
+    if out is None:
+        show_lines(lines)
+        return
+    with out.open("x", encoding="utf-8", newline="\n") as written:
+        try:
+            written.writelines(f"{line}\n" for line in lines)
+            written.flush()
+        except BaseException:
+            out.unlink()  # half a file would pass for a whole one
+            raise
 
 
 def generate(
@@ -35,11 +87,19 @@ def generate(
     temperature: Annotated[float, Option(help="Lower is safer; 0 always takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, Option(help="Draw only from this many of the likeliest tokens.")] = None,
     seed: Annotated[int | None, Option(help="Makes the sample repeatable.")] = None,
+    cell: OwnCell = None,
 ) -> None:
     """Sample text from a language model."""
-    from cellwright.tasks import load
-
-    model = load(run)
+    model = load(run, cell)
+    if model.task != "lm":
+        raise InputError(f"{run}: is a run of `train {model.task}`, not a language model; use `predict`")
     if unknown := model.unknown_tokens(prompt):
         warn(f"not in the vocabulary, so read as <unk>: {', '.join(map(repr, unknown))}")
     show(model.generate(prompt, length=length, temperature=temperature, top_k=top_k, seed=seed))
+
+
+def _accepted(method: Callable, **options: Any) -> dict[str, Any]:
+    """The options that were given, provided that this task has them."""
+    for name in given(options).keys() - inspect.signature(method).parameters.keys():
+        raise InputError(f"{flag(name)}: does not apply to this kind of model; leave it out")
+    return given(options)

@@ -1,54 +1,71 @@
 """`cellwright train`."""
 
+import importlib.util
+import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
-from cellwright.cli.options import Encoding
+from cellwright.cli.options import Config, Encoding, given, with_settings
 from cellwright.cli.terminal import show
+from cellwright.tasks import MODELS, model_class
 
 app = typer.Typer(help="Train a model on your files.", no_args_is_help=True)
 
 
-@app.command()
-def lm(
-    context: typer.Context,
-    file: Annotated[Path, Argument(metavar="TRAIN", help="A text file, plain or .gz.")],
-    out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run to.")],
-    valid: Annotated[
-        Path | None, Option(metavar="FILE", help="Validation text. Without it, the end of TRAIN is held out.")
-    ] = None,
-    preset: Annotated[
-        str | None, Option(metavar="NAME", help="zaremba-small, zaremba-medium or zaremba-large.")
-    ] = None,
-    unit: Annotated[Literal["word", "char"] | None, Option(help="What a token is.  [default: word]")] = None,
-    cell: Annotated[Literal["lstm", "gru", "rnn"] | None, Option(help="[default: lstm]")] = None,
-    layers: Annotated[int | None, Option(help="Recurrent layers.")] = None,
-    hidden_size: Annotated[int | None, Option(help="Units a layer.")] = None,
-    embedding_size: Annotated[int | None, Option(help="Width of a token's embedding.")] = None,
-    dropout: Annotated[float | None, Option(help="Dropout on the non-recurrent connections.")] = None,
-    batch_size: Annotated[int | None, Option(help="Streams of text read side by side.")] = None,
-    unroll: Annotated[int | None, Option(help="Time steps that a gradient flows through.")] = None,
-    learning_rate: Annotated[float | None, Option("--learning-rate", "--lr", help="The first rate.")] = None,
-    clip: Annotated[float | None, Option(help="The largest gradient norm.")] = None,
-    min_count: Annotated[int | None, Option(help="Rarer tokens become <unk>.")] = None,
-    max_vocabulary: Annotated[int | None, Option(help="Keep this many of the most frequent tokens.")] = None,
-    epochs: Annotated[int | None, Option(help="The most passes over the text.")] = None,
-    patience: Annotated[int | None, Option(help="Stop after this many epochs without a gain.")] = None,
-    max_steps: Annotated[int | None, Option(help="Stop when the run has made this many updates.")] = None,
-    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
-    device: Annotated[Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue RUN from its last checkpoint.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Discard the run that RUN holds.")] = False,
-    encoding: Encoding = "utf-8",
-) -> None:
-    """Train a language model on words or characters. Options override the preset."""
-    from cellwright.tasks.lm import train
-    from cellwright.training.run import BEST, Run
+def _add_command(task: str) -> None:
+    settings = importlib.import_module(f"cellwright.tasks.settings.{task}").Settings
+    preset_option = Option(
+        metavar="NAME", help=f"{', '.join(settings.presets)}.", hidden=not settings.presets
+    )
 
-    train(**{name: value for name, value in context.params.items() if value is not None})
-    if (run := Run(out)).has(BEST):
-        _, best = run.read_checkpoint(BEST)
-        show(f"{out}: validation perplexity {best['valid_perplexity']:.2f} in epoch {best['epoch']}")
+    @app.command(task, help=settings.__doc__)
+    @with_settings(settings)
+    def train(
+        file: Annotated[Path, Argument(metavar="TRAIN", help="The training data, plain or .gz.")],
+        out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run to.")],
+        valid: Annotated[
+            Path | None,
+            Option(metavar="FILE", help="Validation data. Without it, part of TRAIN is held out."),
+        ] = None,
+        preset: Annotated[str | None, preset_option] = None,
+        config: Config = None,
+        encoding: Encoding = "utf-8",
+        resume: Annotated[bool, Option("--resume", help="Continue RUN from its last checkpoint.")] = False,
+        overwrite: Annotated[bool, Option("--overwrite", help="Discard the run that RUN holds.")] = False,
+        max_steps: Annotated[int | None, Option(help="Stop when the run has made this many updates.")] = None,
+        device: Annotated[
+            Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")
+        ] = None,
+        **options: Any,
+    ) -> None:
+        model_class(task).train(
+            file,
+            out,
+            valid=valid,
+            preset=preset,
+            encoding=encoding,
+            max_steps=max_steps,
+            resume=resume,
+            overwrite=overwrite,
+            device=device,
+            **given(options),
+        )
+        if os.environ.get("RANK", "0") == "0":
+            _show_best(out)
+
+
+def _show_best(out: Path) -> None:
+    from cellwright.training.curve import headline
+    from cellwright.training.run import Run
+
+    if best := Run(out).best_row():
+        score = headline(best)
+        show(f"{out}: validation {score} {best[f'valid_{score}']:.5g} in epoch {best['epoch']}")
+
+
+for _task in MODELS:
+    if importlib.util.find_spec(f"cellwright.tasks.settings.{_task}"):  # TEMPORARY until all tasks exist
+        _add_command(_task)

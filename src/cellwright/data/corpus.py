@@ -1,9 +1,7 @@
 """Running text as a compact array of token numbers."""
 
 import hashlib
-import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +9,9 @@ from typing import Literal, Self
 
 import numpy as np
 
-from cellwright.data.errors import InputError
+from cellwright.data.spool import Numbering, Spool
 from cellwright.data.text import read_blocks
+from cellwright.errors import InputError
 
 Unit = Literal["word", "char"]
 
@@ -34,13 +33,13 @@ def detokenize(tokens: Iterable[str], unit: Unit) -> str:
 
 @dataclass(frozen=True)
 class Corpus:
-    """A text whose token number `i` is `types[ids[i]]`.
+    """A text whose token number `i` is `types[ids[i]]`. Type 0 is the line end.
 
     `sha256` is that of the decoded text, so compression, encoding and line ends do not change it.
     """
 
     types: list[str]
-    ids: np.ndarray
+    ids: Spool
     sha256: str
 
     @classmethod
@@ -52,26 +51,25 @@ class Corpus:
                 digest.update(block.encode())
                 yield block
 
-        numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-        pieces = []
+        numbering, ids = Numbering(), Spool(np.int32)
+        numbering([LINE_END])
         for tokens in _words(hashed_blocks()) if unit == "word" else hashed_blocks():
-            piece = np.fromiter(map(numbers.__getitem__, tokens), np.int64, len(tokens))
-            pieces.append(piece.astype(np.min_scalar_type(len(numbers))))
-        if all(token.isspace() for token in numbers):
+            ids.append(numbering(tokens))
+        types = numbering.types()
+        if all(token.isspace() for token in types):
             raise InputError(f"{path}: holds no text; give a file that is not empty")
-        return cls(list(numbers), np.concatenate(pieces), digest.hexdigest())
+        return cls(types, ids, digest.hexdigest())
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def counts(self) -> np.ndarray:
         """How often each of `types` occurs."""
-        counts = np.zeros(len(self.types), np.int64)
-        np.add.at(counts, self.ids, 1)  # bincount would first widen every id to eight bytes
-        return counts
+        return self.ids.counts(len(self.types))
 
     def split(self, position: int) -> tuple[Self, Self]:
-        return replace(self, ids=self.ids[:position]), replace(self, ids=self.ids[position:])
+        before, after = self.ids.part(slice(position)), self.ids.part(slice(position, None))
+        return replace(self, ids=before), replace(self, ids=after)
 
 
 def _words(blocks: Iterable[str]) -> Iterator[list[str]]:

@@ -1,15 +1,17 @@
 """Streamed reading of plain and gzipped text."""
 
 import gzip
+import hashlib
 import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from cellwright.data.errors import InputError
+from cellwright.errors import InputError
 
 BLOCK_CHARACTERS = 1 << 16
+_LONGEST_LINE = 1 << 26
 _HELD_BACK = 8  # characters that may yet combine with accents at the start of the next block
 
 # Undecodable bytes arrive as lone surrogates, which tells us their line. No text file holds a NUL.
@@ -26,6 +28,27 @@ def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
             yield ready
     if held:
         yield held
+
+
+def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """The same text line by line, without the line ends."""
+    unfinished: list[str] = []
+    for block in read_blocks(path, encoding):
+        *lines, rest = block.split("\n")
+        if lines:
+            lines[0], unfinished = "".join([*unfinished, lines[0]]), []
+            yield from lines
+        unfinished.append(rest)
+        if len(unfinished) * BLOCK_CHARACTERS > _LONGEST_LINE + 2 * BLOCK_CHARACTERS:
+            raise InputError(f"{path}: has a line of over {_LONGEST_LINE:,} characters; check its line ends")
+    if last := "".join(unfinished):
+        yield last
+
+
+def digest(path: Path) -> str:
+    """The SHA-256 of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _decoded_blocks(path: Path, encoding: str) -> Iterator[str]:

@@ -19,11 +19,10 @@ class Vocabulary:
         self.line_end = self._numbers[LINE_END]
 
     @classmethod
-    def build(cls, corpus: Corpus, min_count: int, max_size: int) -> Self:
-        """The unknown token, the line end, and then the corpus's tokens from the most frequent down."""
-        counts = corpus.counts()
+    def build(cls, types: Sequence[str], counts: np.ndarray, min_count: int, max_size: int) -> Self:
+        """The unknown token, the line end, and then `types` from the most frequent down."""
         by_frequency = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= min_count)]
-        tokens = dict.fromkeys([UNKNOWN, LINE_END, *(corpus.types[i] for i in by_frequency[:max_size])])
+        tokens = dict.fromkeys([UNKNOWN, LINE_END, *(types[i] for i in by_frequency[:max_size])])
         return cls(list(tokens)[:max_size])
 
     def __len__(self) -> int:
@@ -34,10 +33,7 @@ class Vocabulary:
 
     def encode(self, tokens: Sequence[str]) -> np.ndarray:
         numbers = [self._numbers.get(token, self.unknown) for token in tokens]
-        return np.array(numbers, np.min_scalar_type(len(self)))
-
-    def encode_corpus(self, corpus: Corpus) -> np.ndarray:
-        return self.encode(corpus.types)[corpus.ids]
+        return np.array(numbers, np.int64)
 
     def count_unknown(self, corpus: Corpus) -> int:
         """How many of the corpus's tokens are missing from the vocabulary."""

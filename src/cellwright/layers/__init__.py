@@ -2,12 +2,14 @@
 
 from cellwright.layers.convert import convert
 from cellwright.layers.deep_indrnn import DeepIndRNN
+from cellwright.layers.dropout import Dropout
 from cellwright.layers.explain import explain
 from cellwright.layers.frozen import FrozenLayer, freeze
 from cellwright.layers.loss import linear_cross_entropy
 from cellwright.layers.named import GRU, IRNN, LSTM, RNN, SLSTM, SRU, IndRNN, MinGRU
 from cellwright.layers.recurrent import Recurrent
 from cellwright.layers.stack import Stack
+from cellwright.layers.words import Highway, WordEncoder
 from cellwright.scanning.explanation import Explanation
 
 __all__ = [
@@ -18,12 +20,15 @@ __all__ = [
     "SLSTM",
     "SRU",
     "DeepIndRNN",
+    "Dropout",
     "Explanation",
     "FrozenLayer",
+    "Highway",
     "IndRNN",
     "MinGRU",
     "Recurrent",
     "Stack",
+    "WordEncoder",
     "convert",
     "explain",
     "freeze",

@@ -1,20 +1,34 @@
-"""Tasks: each has a model, a loss, its metrics and its predictions."""
+"""Tasks: each has settings, a network, a loss, its metrics and its predictions."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
-from cellwright.tasks.lm import LanguageModel
-from cellwright.training.errors import RunError
-from cellwright.training.run import Run
+from cellwright.errors import RunError
+from cellwright.tasks.settings.cells import Cell
 
-__all__ = ["load"]
+if TYPE_CHECKING:
+    from cellwright.tasks.model import Model
 
-_OPENERS = {"lm": LanguageModel.open}
+__all__ = ["load", "model_class"]
+
+MODELS = {"lm": "LanguageModel", "tag": "Tagger", "classify": "Classifier", "forecast": "Forecaster"}
 
 
-def load(run: str | os.PathLike[str]) -> LanguageModel:
-    """Open a run folder as a trained model with its vocabulary, on the CPU. No code in it is executed."""
+def model_class(task: str) -> "type[Model]":
+    return getattr(importlib.import_module(f"cellwright.tasks.{task}"), MODELS[task])
+
+
+def load(run: str | os.PathLike[str], cell: Cell | None = None) -> Any:
+    """Open a run folder as a trained model, on the CPU, ready for `predict`.
+
+    No code in the folder is executed, and none that it names. A run trained with a user's own cell needs
+    `cell` again: its class, or "FILE.py:CLASS".
+    """
+    from cellwright.training.run import Run
+
     folder = Run(run)
     task = str(folder.read_record().get("task"))
-    if task not in _OPENERS:
+    if task not in MODELS:
         raise RunError(f"{run}: holds a model for the unknown task {task!r}; upgrade cellwright")
-    return _OPENERS[task](folder)
+    return model_class(task).open(folder, cell)

@@ -1,83 +1,118 @@
 """The one training loop."""
 
+import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
+from cellwright.errors import Diverged
+from cellwright.training import curve
 from cellwright.training.display import ProgressBar, note
-from cellwright.training.errors import RunError
 from cellwright.training.learner import Learner
-from cellwright.training.progress import Progress
+from cellwright.training.progress import Progress, Row
 from cellwright.training.recipe import Recipe
-from cellwright.training.run import BEST, LAST, Run
+from cellwright.training.run import BEST, CURVE, LAST, Run
 from cellwright.training.task import Task
+from cellwright.training.team import Team
 
 CHECKPOINT_SECONDS = 60.0
+_CURVE_SECONDS = 120.0
 
 
 class Loop:
     """Trains a task in a run folder, from that folder's last checkpoint if it has one."""
 
     def __init__(
-        self, task: Task, recipe: Recipe, run: Run, quiet: bool = False, device: str | None = None
+        self, task: Task, recipe: Recipe, run: Run, quiet: bool = False, team: Team | None = None
     ) -> None:
-        self.task, self.recipe, self.run, self.quiet = task, recipe, run, quiet
-        self.learner = Learner(task, recipe, device)
+        self.task, self.recipe, self.run = task, recipe, run
+        self.learner = Learner(task, recipe, team)
+        self.team = self.learner.team
+        self.quiet = quiet or not self.team.leads
         self.progress = Progress(recipe.learning_rate)
-        if run.has(LAST):
+        if checkpoint := self.team.by_leader(lambda: run.read_checkpoint(LAST) if run.has(LAST) else None):
             with run.reading(LAST):
-                snapshot, notes = run.read_checkpoint(LAST)
-                self.progress = Progress(**notes)
-                self.learner.restore(snapshot, self.progress.step)
-            note(f"resuming after step {self.progress.step}", quiet)
-        self._saved_at = time.monotonic()
+                self.progress = Progress(**checkpoint[1])
+                self.learner.restore(checkpoint[0], self.progress.step)
+            note(f"resuming after step {self.progress.step}", self.quiet)
+        self._planned_steps = recipe.epochs * task.steps_per_epoch
+        self._saved_at = self._drawn_at = time.monotonic()
 
-    def train(self, max_steps: int | None = None) -> None:
-        """Go on until the last epoch, a lasting plateau, or `max_steps` steps since the run began."""
-        last_step = self.recipe.epochs * self.task.steps_per_epoch
-        last_step = min(last_step, max_steps or last_step)
-        if self.progress.step >= last_step:
+    def train(
+        self,
+        max_steps: int | None = None,
+        max_seconds: float = math.inf,
+        until: Callable[[Row], bool] = lambda _: False,
+    ) -> None:
+        """Go on until the last epoch, a lasting plateau, or a validation that satisfies `until`.
+
+        `max_steps` and `max_seconds` count updates, and the time spent on them, since the run began.
+        """
+        progress = self.progress
+        last_step = min(self._planned_steps, max_steps or self._planned_steps)
+
+        def finished() -> bool:
+            return (
+                progress.step >= last_step
+                or progress.total_seconds >= max_seconds
+                or progress.has_stalled(self.recipe)
+                or any(map(until, progress.history[-1:]))
+            )
+
+        if progress.step >= last_step:
             note("nothing is left to train; raise --epochs or --max-steps to go on", self.quiet)
         try:
-            with _deferred_interrupt() as stop, ProgressBar(self.progress.step, last_step, self.quiet) as bar:
-                while self.progress.step < last_step and not self.progress.has_stalled(self.recipe):
-                    self._train_epoch(last_step, bar, stop)
-                    if stop.is_set():
-                        note(f"stopped and saved at step {self.progress.step}; --resume goes on", self.quiet)
+            with _deferred_interrupt() as stop, ProgressBar(progress.step, last_step, self.quiet) as bar:
+                while not self.team.by_leader(finished):
+                    self._train_epoch(last_step, max_seconds, bar, stop)
+                    if self.team.total(stop.is_set())[0]:
+                        note(f"stopped and saved at step {progress.step}; --resume goes on", self.quiet)
                         raise KeyboardInterrupt
         except FloatingPointError as error:
             kept = "the last good checkpoint is kept" if self.run.has(LAST) else "nothing was saved yet"
-            raise RunError(
-                f"{self.run.folder}: training diverged at step {self.progress.step} ({error}); {kept}; "
+            raise Diverged(
+                f"{self.run.folder}: training diverged at step {progress.step} ({error}); {kept}; "
                 "start a run with a lower --learning-rate"
             ) from None
-        if self.progress.has_stalled(self.recipe):
-            note("stopped early: the validation loss no longer falls (see --patience)", self.quiet)
+        if progress.has_stalled(self.recipe):
+            note("stopped early: validation no longer improves (see --patience)", self.quiet)
 
-    def _train_epoch(self, last_step: int, bar: ProgressBar, stop: threading.Event) -> None:
+    def draw_curve(self) -> None:
+        if history := self.progress.history:
+            self.run.write(CURVE, curve.draw(history, self.progress.best(self.task.criterion)))
+        self._drawn_at = time.monotonic()
+
+    def _train_epoch(
+        self, last_step: int, max_seconds: float, bar: ProgressBar, stop: threading.Event
+    ) -> None:
         progress = self.progress
         epoch, first = divmod(progress.step, self.task.steps_per_epoch)
         last_step = min(last_step, (epoch + 1) * self.task.steps_per_epoch)
         if first == 0:
             self.learner.state = ()
-        for batch in self.task.batches(epoch, first):
-            started = time.perf_counter()
-            progress.step += 1
-            outcome = self.learner.step(batch, progress.learning_rate)
-            progress.loss += outcome.loss
-            progress.items += outcome.items
-            progress.seconds += time.perf_counter() - started
+        started = time.perf_counter()
+        for batch in self.task.batches(epoch, first, self.team.share):
+            progress.begin_step(self.recipe, self._planned_steps)
+            loss, items = self.learner.step(batch, progress.learning_rate)
+            progress.end_step(loss, items, time.perf_counter() - started)
             bar.update(progress.step, self._status(epoch))
-            if progress.step == last_step:
+            # Clocks and signals differ between processes, so they agree on what to do next.
+            out_of_time, stopping, save_is_due = self.team.total(
+                self.team.leads and progress.total_seconds >= max_seconds,
+                stop.is_set(),
+                time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS,
+            )
+            if progress.step == last_step or out_of_time:
                 self._validate(epoch)
                 break
-            if stop.is_set():
+            if stopping:
                 break
-            if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+            if save_is_due:
                 self._save()
+            started = time.perf_counter()
         self._save()
 
     def _status(self, epoch: int) -> str:
@@ -89,26 +124,34 @@ class Loop:
 
     def _validate(self, epoch: int) -> None:
         progress = self.progress
-        scores = self.learner.validate()
+        scores = self.team.by_leader(self.learner.validate)
         row = {
             "epoch": epoch + 1,
             "step": progress.step,
+            "seconds": progress.total_seconds,
             "learning_rate": progress.learning_rate,
             "train_loss": progress.loss / progress.items,
             f"{self.task.item_name}_per_second": progress.items / progress.seconds,
         } | {f"valid_{name}": score for name, score in scores.items()}
         progress.history.append(row)
-        if progress.best() is row:
-            self.run.write_checkpoint(BEST, {"weights": self.learner.result.state_dict()}, row)
-        self.run.write_metrics(progress.history)
+        self.team.by_leader(self._record_validation)
         listed = ", ".join(f"{name.replace('_', ' ')} {score:.5g}" for name, score in scores.items())
         note(f"{self._status(epoch)}  lr {progress.learning_rate:.3g}  valid: {listed}", self.quiet)
         if progress.step % self.task.steps_per_epoch == 0:
-            progress.end_epoch(epoch + 1, scores["loss"], self.recipe)
+            progress.end_epoch(epoch + 1, scores[self.task.criterion], self.recipe)
+
+    def _record_validation(self) -> None:
+        history = self.progress.history
+        if self.progress.best(self.task.criterion) is history[-1]:
+            self.run.write_checkpoint(BEST, {"weights": self.learner.result.state_dict()}, history[-1])
+        self.run.write_metrics(history)
+        if time.monotonic() - self._drawn_at >= _CURVE_SECONDS:
+            self.draw_curve()
 
     def _save(self) -> None:
         # Written after the other files: a run killed before this point repeats the steps that made them.
-        self.run.write_checkpoint(LAST, self.learner.snapshot(), asdict(self.progress))
+        snapshot = self.learner.snapshot()
+        self.team.by_leader(lambda: self.run.write_checkpoint(LAST, snapshot, asdict(self.progress)))
         self._saved_at = time.monotonic()
 
 

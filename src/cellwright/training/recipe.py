@@ -1,21 +1,39 @@
 """The settings that the training loop reads. A task adds its own by subclassing."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, SHARE, About, check_fields
 
 
 @dataclass(frozen=True)
 class Recipe:
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: float = 3e-3
-    weight_decay: float = 0.0  # AdamW only, and only on matrices
-    clip: float = 5.0  # the largest L2 norm of all gradients together
-    epochs: int = 40
-    # The learning rate is divided by `decay` for every epoch after the first `decay_after`;
-    # without `decay_after`, whenever an epoch does not improve the validation loss.
-    decay: float = 2.0
-    decay_after: int | None = None
-    patience: int | None = 3  # stop after this many epochs in a row without improvement
-    plateau_steps: int = 100  # epochs with fewer steps are too noisy to judge alone, and count as one
-    averaging: float | None = 0.998  # the decay of a moving average of the weights, which is what is kept
-    seed: int = 0
+    epochs: Annotated[int, About("The most passes over the data.", POSITIVE)] = 40
+    patience: Annotated[int | None, About("Stop after this many epochs without a gain.", POSITIVE)] = 3
+    optimizer: Annotated[Literal["adamw", "sgd"], About("The optimiser.")] = "adamw"
+    learning_rate: Annotated[float, About("The first rate.", POSITIVE)] = 3e-3
+    momentum: Annotated[float, About("Nesterov momentum, for SGD.", SHARE)] = 0.0
+    weight_decay: Annotated[float, About("AdamW's decay of the matrices.", NOT_NEGATIVE)] = 0.0
+    clip: Annotated[float, About("The largest norm of all gradients together.", POSITIVE)] = 5.0
+    schedule: Annotated[
+        Literal["steps", "linear"],
+        About("steps divides the rate by --decay; linear warms up, then falls to zero at the last epoch."),
+    ] = "steps"
+    decay: Annotated[float, About("Divides the rate after an epoch without a gain.", POSITIVE)] = 2.0
+    decay_after: Annotated[
+        int | None, About("Divide the rate for every epoch after this many, gain or none.", POSITIVE)
+    ] = None
+    least_gain: Annotated[
+        float | None, About("A smaller gain on validation counts as none. By default, 0.1%.", NOT_NEGATIVE)
+    ] = None
+    plateau_steps: Annotated[
+        int, About("Epochs with fewer updates than this are judged together.", POSITIVE)
+    ] = 100
+    averaging: Annotated[
+        float | None, About("Keep a moving average of the weights, with this decay; 0 for none.", SHARE)
+    ] = 0.998
+    precision: Annotated[Literal["float32", "bfloat16"], About("Of the products in training.")] = "float32"
+    seed: Annotated[int, About("The same seed gives the same run.", SEED)] = 0
+
+    def __post_init__(self) -> None:
+        check_fields(self)

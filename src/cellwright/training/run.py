@@ -14,12 +14,12 @@ import safetensors
 import safetensors.torch
 import torch
 
-from cellwright.training.errors import RunError
+from cellwright.errors import RunError
 from cellwright.version import __version__
 
 FORMAT_VERSION = 1
 
-BEST, LAST = "best.safetensors", "last.safetensors"
+BEST, LAST, CURVE = "best.safetensors", "last.safetensors", "curve.png"
 _RECORD, _METRICS = "run.json", "metrics.jsonl"
 _LOCK, _PARTIAL = ".lock", ".partial"
 
@@ -62,7 +62,7 @@ class Run:
             yield
 
     def clear(self, *task_files: str) -> None:
-        for name in LAST, BEST, _METRICS, *task_files:
+        for name in LAST, BEST, CURVE, _METRICS, *task_files:
             (self.folder / name).unlink(missing_ok=True)
 
     def write_record(self, task: str, settings: dict[str, Any], data: dict[str, Any], resumed: bool) -> None:
@@ -102,14 +102,14 @@ class Run:
                     )
 
     def write_json(self, name: str, value: Any) -> None:
-        self._write(name, (json.dumps(value, indent=1) + "\n").encode())
+        self.write(name, (json.dumps(value, indent=1) + "\n").encode())
 
     def read_json(self, name: str) -> Any:
         with self.reading(name):
             return json.loads((self.folder / name).read_bytes())
 
     def write_metrics(self, rows: list[dict[str, float]]) -> None:
-        self._write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def write_checkpoint(self, name: str, groups: Groups, notes: dict[str, Any]) -> None:
         tensors = {
@@ -118,7 +118,7 @@ class Run:
             for group, members in groups.items()
             for key, tensor in members.items()
         }
-        self._write(name, safetensors.torch.save(tensors, {"notes": json.dumps(notes)}))
+        self.write(name, safetensors.torch.save(tensors, {"notes": json.dumps(notes)}))
 
     def read_checkpoint(self, name: str) -> tuple[Groups, dict[str, Any]]:
         groups: Groups = {}
@@ -127,6 +127,13 @@ class Run:
                 group, key = full_key.split("/")
                 groups.setdefault(group, {})[key] = file.get_tensor(full_key).clone()  # off the mapped file
             return groups, json.loads(file.metadata()["notes"])
+
+    def best_row(self) -> dict[str, float] | None:
+        """The line of the metrics log that belongs to the best checkpoint."""
+        if not self.has(BEST):
+            return None
+        with self.reading(BEST), safetensors.safe_open(self.folder / BEST, "pt") as file:
+            return json.loads(file.metadata()["notes"])
 
     def load_weights(self, model: torch.nn.Module) -> None:
         """Load the best weights, or the latest if training stopped before its first validation."""
@@ -147,7 +154,7 @@ class Run:
                 f"{self.folder / name}: is missing or damaged ({cause}); restore a copy, or train again"
             ) from error
 
-    def _write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes) -> None:
         partial = self.folder / _PARTIAL
         try:
             with partial.open("wb") as file:

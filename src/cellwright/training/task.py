@@ -13,6 +13,7 @@ class Outcome(NamedTuple):
     """A model's result on one batch."""
 
     objective: torch.Tensor  # what is differentiated
+    averaged_over: int  # how many things the objective is the mean of, so that processes can join theirs
     loss: float  # summed over the batch's items, for the log
     items: int
     state: State = ()  # passed to the next batch of the same epoch, without its gradient
@@ -20,14 +21,27 @@ class Outcome(NamedTuple):
 
 class Task(Protocol):
     item_name: str  # plural, as in "tokens/s"
+    criterion: str  # the validation score that picks the best checkpoint: positive, and lower is better
     steps_per_epoch: int
 
     def build_model(self) -> nn.Module: ...
 
-    def batches(self, epoch: int, first: int) -> Iterator[Any]:
-        """The epoch's batches from number `first` on. Resuming relies on their being the same every time."""
+    def batches(self, epoch: int, first: int, share: slice) -> Iterator[Any]:
+        """The epoch's batches from number `first` on. Resuming relies on their being the same every time.
+
+        A batch is tensors in tuples. It holds only this process's `share` of the examples, or is None if
+        that is empty.
+        """
 
     def outcome(self, model: nn.Module, batch: Any, state: State) -> Outcome: ...
 
     def validate(self, model: Any) -> dict[str, float]:
-        """Scores by name. The one called "loss" picks the best checkpoint."""
+        """Scores by name, among them "loss" and the criterion."""
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    from accelerate.utils import send_to_device
+
+    return send_to_device(batch, device)

@@ -92,7 +92,7 @@ def _slots(kind: type) -> tuple[str, ...]:
     return tuple(n for o in owners for n, v in vars(o).items() if isinstance(v, types.MemberDescriptorType))
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
+def has_hooks(module: torch.nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -160,7 +160,7 @@ class _Walk:
     def _module(self, module: torch.nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             raise Untraceable("it holds a TorchScript module, whose attributes cannot be watched")
-        if _has_hooks(module):
+        if has_hooks(module):
             raise Untraceable(f"{type(module).__name__} has hooks, which must run at every step")
         self._instance(type(module), {k: v for k, v in vars(module).items() if k not in _BOOKKEEPING})
 

@@ -1,74 +1,92 @@
 """A trained language model."""
 
+import itertools
 import math
-import os
 import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.nn import functional
 
 from cellwright import layers
-from cellwright.data.corpus import Corpus, detokenize, tokenize
-from cellwright.data.streams import Streams
-from cellwright.data.vocabulary import Vocabulary
-from cellwright.tasks.lm.network import Network, advance
-from cellwright.tasks.lm.settings import Settings, require, require_seed
-from cellwright.training.run import Run
-from cellwright.training.task import State
+from cellwright.data.batching import scoring_batches
+from cellwright.data.corpus import LINE_END, Corpus, detokenize, tokenize
+from cellwright.data.spool import TokenSequences
+from cellwright.data.streams import Window
+from cellwright.data.text import read_lines
+from cellwright.tasks.lm import preparation
+from cellwright.tasks.lm.lexicon import Lexicon, Reader
+from cellwright.tasks.lm.network import Network, advance, perplexity
+from cellwright.tasks.model import Files, Model, PathLike, Prepared
+from cellwright.tasks.settings.lm import Settings
+from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, check
+from cellwright.training.task import State, to_device
 
-VOCABULARY_FILE = "vocabulary.json"
-
-_SCORED_AT_ONCE = 1024
-
-
-def scoring_streams(corpus: Corpus, vocabulary: Vocabulary, count: int) -> Streams:
-    unroll = math.ceil(_SCORED_AT_ONCE / count)
-    return Streams(vocabulary.encode_corpus(corpus), vocabulary.line_end, count, unroll)
+_LINES_AT_ONCE = 4096
 
 
-def stored_settings(run: Run) -> Settings:
-    with run.reading():
-        return Settings(**run.read_record()["settings"])
+class Score(NamedTuple):
+    """Of one sentence, read from a fresh state. Its line end counts as a token."""
+
+    log_probability: float  # in nats
+    tokens: int
+    unknown_tokens: int
+
+    @property
+    def perplexity(self) -> float:
+        return perplexity(-self.log_probability / self.tokens)
 
 
-class LanguageModel:
-    """Scores and continues text. `network` is an ordinary module, and may be moved to another device."""
+class LanguageModel(Model):
+    """Scores and continues text."""
 
-    def __init__(self, network: Network, vocabulary: Vocabulary, settings: Settings) -> None:
-        self.network, self.vocabulary, self.settings = network.eval(), vocabulary, settings
+    task, settings_type, schema_file = "lm", Settings, "vocabulary.json"
+    network: Network
+
+    def __init__(self, settings: Settings, schema: Any) -> None:
+        self.settings, self.lexicon = settings, Lexicon.from_json(schema)
+        self.vocabulary, self.network = self.lexicon.vocabulary, Network(settings, self.lexicon)
 
     @classmethod
-    def open(cls, run: Run) -> Self:
-        settings = stored_settings(run)
-        with run.reading(VOCABULARY_FILE):
-            vocabulary = Vocabulary(run.read_json(VOCABULARY_FILE))
-        with run.reading(), torch.random.fork_rng(devices=[]):  # loading leaves the caller's seed alone
-            network = Network(settings, len(vocabulary))
-        run.load_weights(network)
-        return cls(network, vocabulary, settings)
+    def prepare(cls, files: Files, settings: Settings, given: set[str]) -> Prepared:
+        return preparation.prepare(files, settings, given)
 
-    def evaluate(
-        self, file: str | os.PathLike[str], *, encoding: str = "utf-8", batch_size: int = 1
-    ) -> dict[str, float]:
+    def evaluate(self, file: PathLike, *, encoding: str = "utf-8", batch_size: int = 1) -> dict[str, float]:
         """Score every token of a file.
 
         Returns `loss` (nats a token), `perplexity`, `tokens`, `unknown_tokens` and, for characters,
         `bits_per_character`. A `batch_size` above 1 is faster, but cuts the context that many times.
         """
-        require(batch_size > 0, "batch_size", batch_size, "a number above 0")
+        check("batch_size", batch_size, POSITIVE)
         corpus = Corpus.read(Path(file), self.settings.unit, encoding)
-        scores = self.network.score(scoring_streams(corpus, self.vocabulary, batch_size), self.settings.unit)
+        scores = self.network.score(
+            preparation.scoring_text(corpus, self.lexicon, batch_size), self.settings.unit
+        )
         return scores | {"tokens": len(corpus), "unknown_tokens": self.vocabulary.count_unknown(corpus)}
 
-    def perplexity(self, file: str | os.PathLike[str], *, encoding: str = "utf-8") -> float:
+    def perplexity(self, file: PathLike, *, encoding: str = "utf-8") -> float:
         return self.evaluate(file, encoding=encoding)["perplexity"]
+
+    def predict(self, sentences: str | Iterable[str]) -> Any:
+        """The `Score` of a sentence, or a list of them for several. Each is scored on its own."""
+        if isinstance(sentences, str):
+            return self.predict([sentences])[0]
+        return list(self._scored(sentences))
+
+    def predict_file(self, file: PathLike, *, encoding: str = "utf-8") -> Iterator[str]:
+        rows = (
+            f"{number}\t{score.log_probability:.4f}\t{score.perplexity:.4f}\t{score.tokens}\t{score.unknown_tokens}"
+            for number, score in enumerate(self._scored(read_lines(Path(file), encoding)), 1)
+        )
+        first = list(itertools.islice(rows, 1))  # so that an unreadable file prints nothing
+        return itertools.chain(["line\tlog_probability\tperplexity\ttokens\tunknown_tokens"], first, rows)
 
     def unknown_tokens(self, text: str) -> list[str]:
         """The distinct tokens of `text` that the model reads as <unk>."""
-        tokens = dict.fromkeys(tokenize(unicodedata.normalize("NFC", text), self.settings.unit))
-        return [token for token in tokens if token not in self.vocabulary]
+        unknown = [token for token in dict.fromkeys(self._tokens(text)) if token not in self.vocabulary]
+        return [] if self.lexicon.alphabet else unknown
 
     @torch.no_grad()
     def generate(
@@ -81,26 +99,62 @@ class LanguageModel:
         seed: int | None = None,
     ) -> str:
         """The prompt and `length` sampled tokens, none of them <unk>. Temperature 0 takes the likeliest."""
-        require(length >= 0, "length", length, "0 or more")
-        require(0 <= temperature < math.inf, "temperature", temperature, "0 or more")
-        require(top_k is None or top_k > 0, "top_k", top_k, "a number above 0")
+        check("length", length, NOT_NEGATIVE)
+        check("temperature", temperature, NOT_NEGATIVE)
+        check("top_k", 1 if top_k is None else top_k, POSITIVE)
         generator = torch.Generator()
         seed = generator.seed() % 2**63 if seed is None else seed
-        require_seed(seed)
+        check("seed", seed, SEED)
         generator.manual_seed(seed)
 
         network, vocabulary = self.network, self.vocabulary
-        recurrent = layers.freeze(network.recurrent)
-        tokens = tokenize(unicodedata.normalize("NFC", prompt), self.settings.unit)
-        unread = [vocabulary.line_end, *vocabulary.encode(tokens).tolist()]
+        recurrent = layers.freeze(network.recurrent)  # type: ignore[arg-type]
+        tokens = self._tokens(prompt)
+        unread = [LINE_END, *tokens]
         state: State = ()
         for _ in range(length):
-            hidden, state = advance(recurrent, network.embedding.weight[unread].unsqueeze(1), state)
-            logits = functional.linear(hidden[-1, 0], network.output_weight, network.output_bias).cpu()
+            hidden, state = advance(recurrent, self.embed(unread).unsqueeze(1), state)
+            logits = network.logits(hidden[-1, 0]).cpu()
             logits[vocabulary.unknown] = -math.inf
-            unread = [_sample(logits, temperature, top_k, generator)]
-            tokens.append(vocabulary.tokens[unread[0]])
+            unread = [vocabulary.tokens[_sample(logits, temperature, top_k, generator)]]
+            tokens += unread
         return detokenize(tokens, self.settings.unit)
+
+    @torch.no_grad()
+    def embed(self, tokens: list[str]) -> torch.Tensor:
+        """What the recurrent layers are given for each token."""
+        inputs = Reader(self.lexicon, tokens).inputs(np.arange(len(tokens)))
+        return self.network.embed(to_device(inputs, self.network.device))
+
+    def _tokens(self, text: str) -> list[str]:
+        return tokenize(unicodedata.normalize("NFC", text), self.settings.unit)
+
+    def _scored(self, sentences: Iterable[str]) -> Iterator[Score]:
+        remaining = iter(sentences)
+        while block := list(itertools.islice(remaining, _LINES_AT_ONCE)):
+            yield from self._score_block(block)
+
+    @torch.no_grad()
+    def _score_block(self, sentences: list[str]) -> list[Score]:
+        texts = TokenSequences()
+        for sentence in sentences:
+            texts.add([LINE_END, *self._tokens(sentence.removesuffix(LINE_END)), LINE_END])
+        types, lengths = texts.numbering.types(), texts.lengths() - 1
+        reader, is_unknown = Reader(self.lexicon, types), np.array([t not in self.vocabulary for t in types])
+        losses, unknown = np.zeros(len(texts)), np.zeros(len(texts), int)
+        for chosen in scoring_batches(lengths, preparation.SCORED_AT_ONCE):
+            ids, _ = texts.padded(chosen)
+            whole = Window(ids[:-1], ids[1:], np.arange(len(ids) - 1)[:, None] < lengths[chosen])
+            unknown[chosen] = is_unknown[ids].sum(0)
+            state: State = ()
+            for start in range(0, len(ids) - 1, preparation.SCORED_AT_ONCE):
+                batch = reader.batch(
+                    Window(*(part[start : start + preparation.SCORED_AT_ONCE] for part in whole))
+                )
+                inputs, targets, real = to_device(batch, self.network.device)
+                each, state = self.network(inputs, targets, state)
+                losses[chosen] += each.where(real, 0.0).sum(0).cpu().numpy()
+        return list(map(Score, (-losses).tolist(), lengths.tolist(), unknown.tolist()))
 
 
 def _sample(logits: torch.Tensor, temperature: float, top_k: int | None, generator: torch.Generator) -> int:

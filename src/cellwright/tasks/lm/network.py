@@ -1,75 +1,112 @@
-"""Embedding, recurrent layers and softmax."""
+"""Embedding or word encoder, recurrent layers and softmax."""
 
 import math
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from cellwright import layers
-from cellwright.data.streams import Streams
-from cellwright.tasks.lm.settings import Settings
-from cellwright.training.task import State
+from cellwright.data.spelling import Spelled
+from cellwright.tasks.lm.lexicon import Lexicon, Text
+from cellwright.tasks.lm.softmax import TwoLevelSoftmax
+from cellwright.tasks.recurrent import recurrent_layers
+from cellwright.tasks.settings.lm import Settings
+from cellwright.training.task import State, to_device
 
-# "torch" builds the same network from torch.nn alone, to compare results and speed with.
+# "torch" builds a network of stock cells from torch.nn alone, to compare results and speed with.
 Implementation = Literal["cellwright", "torch"]
+
+_MOST_FILTERS = 200  # of one width
 
 
 class Network(nn.Module):
-    """Dropout acts on the embedding, between layers and before the softmax; never on the recurrence."""
+    """Dropout acts on an embedding, between layers and before the softmax; never on the recurrence."""
 
     def __init__(
-        self, settings: Settings, vocabulary_size: int, implementation: Implementation = "cellwright"
+        self, settings: Settings, lexicon: Lexicon, implementation: Implementation = "cellwright"
     ) -> None:
         super().__init__()
-        width, embedding_size = settings.hidden_size, settings.embedding_size or settings.hidden_size
-        tied = settings.tied and embedding_size == width
-        library = layers if implementation == "cellwright" else nn
-        self._cross_entropy = layers.linear_cross_entropy if library is layers else _plain_cross_entropy
-        # A sparse gradient lets SGD touch only the batch's rows.
-        sparse = settings.optimizer == "sgd" and not tied
-        self.embedding = nn.Embedding(vocabulary_size, embedding_size, sparse=sparse)
-        self.dropout = nn.Dropout(settings.dropout)
-        self.recurrent = getattr(library, settings.cell.upper())(
-            embedding_size, width, settings.layers, dropout=settings.dropout if settings.layers > 1 else 0.0
-        )
-        self.untied_weight = None if tied else nn.Parameter(torch.empty(vocabulary_size, width))
-        self.output_bias = nn.Parameter(torch.zeros(vocabulary_size))
+        tokens, tied = len(lexicon.vocabulary), settings.shares_embedding
+        if lexicon.alphabet:
+            filters = {
+                w: min(w * settings.filters, _MOST_FILTERS) for w in range(1, settings.widest_filter + 1)
+            }
+            self.encoder = layers.WordEncoder(
+                len(lexicon.alphabet), filters, settings.embedding_size or 15, settings.highway_layers
+            )
+            input_size = self.encoder.output_size
+        else:
+            input_size = settings.embedding_size or settings.hidden_size
+            self.embedding = nn.Embedding(tokens, input_size, sparse=not tied)
+        self.dropout: nn.Module
+        self.recurrent: nn.Module
+        if implementation == "cellwright":
+            self.dropout, self._cross_entropy = layers.Dropout(settings.dropout), layers.linear_cross_entropy
+            self.recurrent = stack = recurrent_layers(settings, input_size)
+            width = stack.output_size
+        else:
+            self.dropout, self._cross_entropy = nn.Dropout(settings.dropout), _plain_cross_entropy
+            width, between = settings.hidden_size, settings.dropout if settings.layers > 1 else 0.0
+            self.recurrent = getattr(nn, settings.cell.upper())(
+                input_size, width, settings.layers, dropout=between
+            )
+        self.two_level = TwoLevelSoftmax(width, tokens) if settings.softmax == "two-level" else None
+        if self.two_level is None:
+            self.untied_weight = (
+                None if tied and width == input_size else nn.Parameter(torch.empty(tokens, width))
+            )
+            self.output_bias = nn.Parameter(torch.zeros(tokens))
         self._initialise(settings)
 
     @property
-    def output_weight(self) -> torch.Tensor:
+    def output_weight(self) -> Tensor:
         return self.embedding.weight if self.untied_weight is None else self.untied_weight
 
-    def forward(
-        self, inputs: torch.Tensor, targets: torch.Tensor, state: State
-    ) -> tuple[torch.Tensor, State]:
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def embed(self, inputs: Tensor | Spelled) -> Tensor:
+        if isinstance(inputs, Spelled):
+            return functional.embedding(inputs.rows, self.encoder(inputs.characters))
+        return self.dropout(self.embedding(inputs))
+
+    def forward(self, inputs: Tensor | Spelled, targets: Tensor, state: State) -> tuple[Tensor, State]:
         """The loss in nats of each of the (time, batch) targets, and the state after the last step."""
-        hidden, state = advance(self.recurrent, self.dropout(self.embedding(inputs)), state)
+        hidden, state = advance(self.recurrent, self.embed(inputs), state)
         hidden = self.dropout(hidden).flatten(0, 1)
+        if self.two_level:
+            return self.two_level(hidden, targets.flatten()).view_as(targets), state
         losses = self._cross_entropy(hidden, self.output_weight, self.output_bias, targets.flatten())
         return losses.view_as(targets), state
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Of every token, given one hidden vector."""
+        if self.two_level:
+            return self.two_level.log_probabilities(hidden)
+        return functional.linear(hidden, self.output_weight, self.output_bias)
+
     @torch.no_grad()
-    def score(self, streams: Streams, unit: str) -> dict[str, float]:
+    def score(self, text: Text, unit: str) -> dict[str, float]:
         """The mean loss over every token of a text, and the usual ways to quote it."""
         total = 0.0
         state: State = ()
-        for window in streams.windows():
-            inputs, targets, real = (tensor.to(self.output_bias.device) for tensor in window)
+        for batch in text.batches():
+            inputs, targets, real = to_device(batch, self.device)
             losses, state = self(inputs, targets, state)
             total += losses[real].sum().item()
-        loss = total / len(streams.tokens)
-        scores = {"loss": loss, "perplexity": math.exp(min(loss, 700))}  # beyond that, exp overflows
+        loss = total / len(text.streams.tokens)
+        scores = {"loss": loss, "perplexity": perplexity(loss)}
         return scores | ({"bits_per_character": loss / math.log(2)} if unit == "char" else {})
 
     def _initialise(self, settings: Settings) -> None:
-        if settings.init_scale is None:
-            nn.init.uniform_(self.output_weight, -0.1, 0.1)
-        else:
+        if settings.init_scale is not None:
             for parameter in self.parameters():
                 nn.init.uniform_(parameter, -settings.init_scale, settings.init_scale)
+        elif self.two_level is None:
+            nn.init.uniform_(self.output_weight, -0.1, 0.1)
         # torch.nn's two biases only ever act as a sum, which would learn at twice the rate and count twice
         # in the clipped norm. The equations have one. (A GRU's second bias is a parameter in its own right.)
         if settings.cell != "gru":
@@ -78,13 +115,15 @@ class Network(nn.Module):
                     parameter.requires_grad_(False).zero_()
 
 
-def advance(layer: nn.Module, x: torch.Tensor, state: State) -> tuple[torch.Tensor, State]:
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # beyond that, exp overflows
+
+
+def advance(layer: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
     """Call a recurrent layer with its state as a tuple, whatever the cell. An empty tuple means zeros."""
     outputs, final = layer(x, state[0] if len(state) == 1 else state or None)
-    return outputs, final if isinstance(final, tuple) else (final,)
+    return outputs, (final,) if isinstance(final, Tensor) else tuple(final)
 
 
-def _plain_cross_entropy(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, targets: torch.Tensor
-) -> torch.Tensor:
+def _plain_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     return functional.cross_entropy(functional.linear(hidden, weight, bias), targets, reduction="none")

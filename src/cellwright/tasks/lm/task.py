@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from cellwright.data.streams import Streams, Window
+from cellwright.data.vectors import Vectors
+from cellwright.tasks.embedding import start_from
+from cellwright.tasks.lm.lexicon import Batch, Lexicon, Text
 from cellwright.tasks.lm.network import Implementation, Network
-from cellwright.tasks.lm.settings import Settings
+from cellwright.tasks.settings.lm import Settings
 from cellwright.training.task import Outcome, State
 
 
@@ -16,26 +18,31 @@ class LanguageTask:
     def __init__(
         self,
         settings: Settings,
-        vocabulary_size: int,
-        train: Streams,
-        valid: Streams,
+        lexicon: Lexicon,
+        train: Text,
+        valid: Text,
+        vectors: Vectors | None = None,
         implementation: Implementation = "cellwright",
     ) -> None:
-        self.settings, self.vocabulary_size, self.implementation = settings, vocabulary_size, implementation
-        self.train, self.valid = train, valid
-        self.steps_per_epoch = len(train)
+        self.settings, self.lexicon, self.implementation = settings, lexicon, implementation
+        self.train, self.valid, self.vectors = train, valid, vectors
+        self.steps_per_epoch = len(train.streams)
+        self.criterion = "loss" if settings.least_gain is None else "perplexity"  # as papers state a gain
 
     def build_model(self) -> Network:
-        return Network(self.settings, self.vocabulary_size, self.implementation)
+        network = Network(self.settings, self.lexicon, self.implementation)
+        if self.vectors:
+            start_from(network.embedding.weight, self.vectors.known)
+        return network
 
-    def batches(self, epoch: int, first: int) -> Iterator[Window]:
-        return self.train.windows(first)
+    def batches(self, epoch: int, first: int, share: slice) -> Iterator[Batch | None]:
+        return (batch if batch.real.numel() else None for batch in self.train.batches(first, share))
 
-    def outcome(self, model: nn.Module, batch: Window, state: State) -> Outcome:
+    def outcome(self, model: nn.Module, batch: Batch, state: State) -> Outcome:
         losses, state = model(batch.inputs, batch.targets, state)
-        total = losses.where(batch.real, 0.0).sum()
+        total, streams = losses.where(batch.real, 0.0).sum(), losses.shape[1]
         # Summed over time and averaged over the batch: the scale that published rates and clips assume.
-        return Outcome(total / losses.shape[1], total.item(), int(batch.real.sum()), state)
+        return Outcome(total / streams, streams, total.item(), int(batch.real.sum()), state)
 
     def validate(self, model: Network) -> dict[str, float]:
         return model.score(self.valid, self.settings.unit)

@@ -1,0 +1,62 @@
+"""Words as rows of character numbers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+PADDING, START, END, UNKNOWN = range(4)
+LONGEST_WORD = 32  # of a longer one, only both ends are read
+
+_MOST_CHARACTERS = 10_000
+_WORDS_AT_ONCE = 1 << 15
+
+
+class Alphabet:
+    """`characters` are numbered from 4, after the marks."""
+
+    def __init__(self, characters: str) -> None:
+        self.characters = characters
+        self._numbers = np.full(max(map(ord, characters), default=0) + 2, UNKNOWN, np.int16)
+        self._numbers[[ord(character) for character in characters]] = range(UNKNOWN + 1, len(self))
+
+    @classmethod
+    def build(cls, words: Sequence[str], counts: np.ndarray) -> Self:
+        """The characters seen twice or more. The others teach the model what an unknown one means."""
+        seen = Counter("".join(word * min(count, 2) for word, count in zip(words, counts, strict=True)))
+        return cls("".join(sorted(c for c, count in seen.most_common(_MOST_CHARACTERS) if count > 1)))
+
+    def __len__(self) -> int:
+        return UNKNOWN + 1 + len(self.characters)
+
+    def spell(self, words: Sequence[str]) -> np.ndarray:
+        """A row for each word: START, its characters, END, and PADDING."""
+        width, half = min(max(map(len, words), default=0), LONGEST_WORD) or 1, LONGEST_WORD // 2
+        table = np.full((len(words), width + 2), PADDING, np.int16)
+        table[:, 0] = START
+        for start in range(0, len(words), _WORDS_AT_ONCE):
+            block = [
+                w if len(w) <= width else w[:half] + w[-half:] for w in words[start : start + _WORDS_AT_ONCE]
+            ]
+            points = np.array(block, f"U{width}").view(np.uint32).reshape(-1, width)
+            lengths, rows = np.fromiter(map(len, block), int), table[start : start + len(block)]
+            rows[:, 1:-1] = self._numbers.take(points, mode="clip") * (np.arange(width) < lengths[:, None])
+            rows[np.arange(len(block)), lengths + 1] = END
+        return table
+
+
+class Spelled(NamedTuple):
+    """A batch of words. Each distinct one is spelled once."""
+
+    characters: torch.Tensor  # (distinct words, positions)
+    rows: torch.Tensor  # shaped like the batch: the row of each word
+
+    @classmethod
+    def of(cls, words: np.ndarray, table: np.ndarray) -> Self:
+        """`words` are rows of a `table` made by `Alphabet.spell`."""
+        distinct, rows = np.unique(words, return_inverse=True)
+        characters = table[distinct]
+        characters = characters[:, : np.count_nonzero(characters.any(0))].astype(np.int64)
+        return cls(torch.from_numpy(characters), torch.from_numpy(rows.reshape(words.shape)))

@@ -1,0 +1,22 @@
+"""Faults that are the user's to cure. Each message is one line that names the place and the cure."""
+
+
+class InputError(ValueError):
+    """A file or an option is wrong."""
+
+
+class RunError(Exception):
+    """A run cannot be opened or continued."""
+
+
+class Diverged(RunError):
+    """A loss or a gradient was not finite."""
+
+
+def flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def require(holds: bool, option: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise InputError(f"{flag(option)} {value}: give {wanted}")

@@ -1,0 +1,44 @@
+"""The two-level softmax: p(token) = p(its cluster) * p(token given the cluster)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cellwright import layers
+
+
+class TwoLevelSoftmax(nn.Module):
+    """Tokens are dealt in turn to ceil(sqrt(V)) clusters. A target then costs 2 sqrt(V) logits, not V."""
+
+    def __init__(self, width: int, tokens: int) -> None:
+        super().__init__()
+        self.tokens, self.count = tokens, math.isqrt(tokens - 1) + 1
+        self.clusters = nn.Linear(width, self.count)
+        self.weight = nn.Parameter(
+            torch.empty(self.count, -(-tokens // self.count), width).uniform_(-0.1, 0.1)
+        )
+        self.bias = nn.Parameter(torch.zeros(self.weight.shape[:2]))
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The loss in nats of each row."""
+        cluster, place = targets % self.count, targets // self.count
+        order = cluster.argsort(stable=True)
+        groups = hidden.index_select(0, order).split(cluster.bincount(minlength=self.count).tolist())
+        products = [
+            rows @ weight.T for rows, weight in zip(groups, self.weight.unbind(), strict=True) if len(rows)
+        ]
+        logits = torch.cat(products).index_select(0, order.argsort()) + self._bias().index_select(0, cluster)
+        of_cluster = layers.linear_cross_entropy(hidden, self.clusters.weight, self.clusters.bias, cluster)
+        return of_cluster + functional.cross_entropy(logits, place, reduction="none")
+
+    def log_probabilities(self, hidden: Tensor) -> Tensor:
+        """Of every token, given one hidden vector."""
+        within = (self.weight @ hidden + self._bias()).log_softmax(-1)
+        return (within.T + self.clusters(hidden).log_softmax(-1)).flatten()[: self.tokens]
+
+    def _bias(self) -> Tensor:
+        """Minus infinity at the last places, which hold no token."""
+        numbers = torch.arange(self.bias.numel(), device=self.bias.device).view(-1, self.count).T
+        return self.bias.masked_fill(numbers >= self.tokens, -math.inf)

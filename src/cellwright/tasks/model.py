@@ -1,0 +1,204 @@
+"""What the trained models of all tasks share, and the way from a user's files to one."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from cellwright.data.text import digest
+from cellwright.errors import InputError, RunError, flag
+from cellwright.tasks.settings import cells
+from cellwright.tasks.settings.base import Settings
+from cellwright.training.display import note
+from cellwright.training.loop import Loop
+from cellwright.training.options import POSITIVE, check, declared
+from cellwright.training.run import Run
+from cellwright.training.task import Task
+from cellwright.training.team import Team
+
+PathLike = str | os.PathLike[str]
+
+_CHANGEABLE = "epochs", "patience"  # when a run is resumed
+
+
+class Files(NamedTuple):
+    train: Path
+    valid: Path | None
+    encoding: str
+
+
+class Prepared(NamedTuple):
+    task: Task
+    settings: Any  # with whatever was left to the data filled in; preparing with these changes nothing more
+    schema: Any  # as JSON, all else that the data decided: vocabulary, labels, scaling
+    summary: str  # a line on what was read
+    digests: dict[str, str] | None = None  # by role; by default, those of the files' bytes
+
+
+class Model(ABC):
+    """`network` is an ordinary module, and may be moved to another device."""
+
+    task: ClassVar[str]
+    settings_type: ClassVar[type[Settings]]
+    schema_file: ClassVar[str] = "schema.json"
+
+    network: nn.Module
+
+    @abstractmethod
+    def __init__(self, settings: Any, schema: Any) -> None:
+        """An untrained model."""
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, files: Files, settings: Any, given: set[str]) -> Prepared:
+        """Read the files. Settings named in `given` were asked for, and must not be fitted to the data."""
+
+    @abstractmethod
+    def evaluate(self, file: PathLike, *, encoding: str = "utf-8") -> dict[str, Any]:
+        """Scores by name. A value is a number, or a table as {row: {column: number}}."""
+
+    @abstractmethod
+    def predict_file(self, file: PathLike, *, encoding: str = "utf-8") -> Iterator[str]:
+        """The lines that `cellwright predict` prints."""
+
+    @classmethod
+    def open(cls, run: Run, cell: cells.Cell | None = None) -> Self:
+        settings = cls._stored_settings(run, run.read_record(), None if cell is None else cells.resolve(cell))
+        schema = run.read_json(cls.schema_file)
+        with run.reading(cls.schema_file):
+            model = cls._untrained(settings, schema)
+        run.load_weights(model.network)
+        return model
+
+    @classmethod
+    def train(
+        cls,
+        file: PathLike,
+        out: PathLike,
+        *,
+        valid: PathLike | None = None,
+        preset: str | None = None,
+        encoding: str = "utf-8",
+        max_steps: int | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        quiet: bool = False,
+        device: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Train on `file` into the run folder `out`, and return the model that is best on validation.
+
+        `options` are fields of the task's `Settings`, and override the preset; `cell` may also be a class.
+        Without `valid`, part of `file` is held out. `resume` continues the run in `out`, or begins it if
+        there is none. `device` is "cpu" or "cuda"; by default a GPU is used if there is one.
+        """
+        if max_steps is not None:
+            check("max_steps", max_steps, POSITIVE)
+        if resume and overwrite:
+            raise InputError("--resume keeps a run and --overwrite discards it: give only one of them")
+        options, run, team = cls._checked(options), Run(out), Team(device)
+        team.by_leader(lambda: run.check_free(resume or overwrite))  # before the slow reading
+        record = team.by_leader(lambda: run.read_record() if resume and run.exists() else None)
+        if record:
+            settings = cls._resumed_settings(run, record, preset, options)
+        else:
+            settings = cls.settings_type.choose(preset, options)
+        given = {
+            *(declared(cls.settings_type) if record else options),
+            *settings.presets.get(preset or "", ()),
+        }
+
+        files = Files(Path(file), None if valid is None else Path(valid), encoding)
+        prepared = cls.prepare(files, settings, given)
+        model = cls._untrained(prepared.settings, prepared.schema)  # a faulty cell fails before any writing
+        data = _describe_data(files, prepared)
+        if len({json.dumps([role["sha256"] for role in own.values()]) for own in team.gather(data)}) > 1:
+            raise InputError(f"{file}: the processes read different data; give each machine the same files")
+        note(prepared.summary, quiet or not team.leads)
+        with ExitStack() as held:
+
+            def begin() -> None:
+                held.enter_context(run.writing(bool(record) or overwrite))
+                cls._write_record(run, prepared, data, resuming=bool(record))
+
+            team.by_leader(begin)
+            loop = Loop(prepared.task, prepared.settings, run, quiet, team)
+            loop.train(max_steps)
+            team.by_leader(loop.draw_curve)
+            team.by_leader(lambda: run.load_weights(model.network))
+        if team.size > 1:
+            model.network.load_state_dict(team.by_leader(model.network.state_dict))
+        return model
+
+    @classmethod
+    def _untrained(cls, settings: Settings, schema: Any) -> Self:
+        with torch.random.fork_rng(devices=[]):  # leaves the caller's seed alone
+            model = cls(settings, schema)
+        model.network.eval()
+        return model
+
+    @classmethod
+    def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in options.keys() - declared(cls.settings_type).keys():
+            raise InputError(f"{flag(name)}: is no option of `train {cls.task}`; see its --help")
+        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+        return options | ({"cell": cells.resolve(options["cell"])} if "cell" in options else {})
+
+    @classmethod
+    def _write_record(cls, run: Run, prepared: Prepared, data: dict[str, Any], resuming: bool) -> None:
+        if resuming:
+            run.check_same_data(data)
+        else:
+            run.clear(cls.schema_file)
+        run.write_record(cls.task, asdict(prepared.settings), data, resuming)
+        run.write_json(cls.schema_file, prepared.schema)
+
+    @classmethod
+    def _stored_settings(cls, run: Run, record: dict[str, Any], cell: str | None) -> Settings:
+        with run.reading():
+            if record["task"] != cls.task:
+                raise RunError(f"{run.folder}: holds a run of `train {record['task']}`; change --out")
+            stored = cls.settings_type(**record["settings"])
+        if cell is None and stored.cell not in cells.BUILT_IN:
+            raise RunError(
+                f"{run.folder}: was trained with your own cell, {stored.cell}, and a run executes no code; "
+                "name the cell again with --cell FILE.py:CLASS, or cell= in Python"
+            )
+        if cell is not None and cells.short_name(cell) != cells.short_name(stored.cell):
+            raise RunError(f"{run.folder}: was trained with the cell {stored.cell}, not {cell}; check --cell")
+        return replace(stored, cell=cell or stored.cell)
+
+    @classmethod
+    def _resumed_settings(
+        cls, run: Run, record: dict[str, Any], preset: str | None, options: dict[str, Any]
+    ) -> Settings:
+        """The run's own settings. Only how long it goes on may change."""
+        stored = cls._stored_settings(run, record, options.get("cell"))
+        cls.settings_type.choose(preset, {})
+        for name, value in {**stored.presets.get(preset or "", {}), **options}.items():
+            if name not in _CHANGEABLE and value != getattr(stored, name):
+                raise InputError(
+                    f"{run.folder}: began with {flag(name)} {getattr(stored, name)}, not {value}; "
+                    "resume without the preset and options, or start a new run"
+                )
+        return replace(stored, **{name: options[name] for name in _CHANGEABLE if name in options})
+
+
+def _describe_data(files: Files, prepared: Prepared) -> dict[str, Any]:
+    paths = {
+        "train": files.train,
+        "valid": files.valid,
+        "vectors": getattr(prepared.settings, "vectors", None),
+    }
+    return {
+        role: {"path": str(path), "sha256": (prepared.digests or {}).get(role) or digest(Path(path))}
+        for role, path in paths.items()
+        if path is not None
+    }

@@ -1,0 +1,51 @@
+"""The recurrent layers that a task's settings ask for."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from cellwright import layers
+from cellwright.errors import InputError
+from cellwright.tasks.settings.base import Settings
+from cellwright.tasks.settings.cells import BUILT_IN, UserCell
+
+
+def named_layers(
+    cell: str, input_size: int, hidden_size: int, count: int = 1, **options: Any
+) -> layers.Stack:
+    """`cell` is a result of `resolve`, and `options` go to the layer."""
+    if not isinstance(cell, UserCell):
+        kind, own_options = BUILT_IN[cell]
+        return getattr(layers, kind)(input_size, hidden_size, count, **own_options | options)
+    try:
+        layer = layers.Recurrent(cell.make, input_size, hidden_size, count, **options)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            layer.eval()(torch.zeros(2, 3, input_size))
+    except Exception as error:
+        raise InputError(
+            f"--cell {cell}: {type(error).__name__}: {error}; a cell is a module that is built from "
+            "(input_size, hidden_size), and whose forward(x, state) returns the new state"
+        ) from error
+    return layer.train()
+
+
+def recurrent_layers(settings: Settings, input_size: int, bidirectional: bool = False) -> layers.Stack:
+    """Time-major. The width of the result is its `output_size`."""
+    layer = named_layers(
+        settings.cell,
+        input_size,
+        settings.hidden_size,
+        settings.layers,
+        dropout=settings.dropout if settings.layers > 1 else 0.0,
+        recurrent_dropout=settings.recurrent_dropout,
+        bidirectional=bidirectional,
+    )
+    if deviation := settings.input_noise:
+
+        def add_noise(layer: nn.Module, arguments: tuple) -> tuple:
+            x, *others = arguments
+            return (x + deviation * torch.randn_like(x), *others) if layer.training else arguments
+
+        layer.register_forward_pre_hook(add_noise)
+    return layer

@@ -1,0 +1,44 @@
+"""The options that all tasks share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from cellwright.errors import require
+from cellwright.tasks.settings.cells import CELL_HELP
+from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SHARE, About, between
+from cellwright.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Settings(Recipe):
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    cell: Annotated[str, About(CELL_HELP, metavar="NAME")] = "lstm"
+    layers: Annotated[int, About("Recurrent layers.", between(1, 100))] = 1
+    hidden_size: Annotated[int, About("Units a layer.", between(1, 16_384))] = 256
+    dropout: Annotated[float, About("On the connections that are not recurrent.", SHARE)] = 0.0
+    recurrent_dropout: Annotated[float, About("On the state, with one mask a sequence.", SHARE)] = 0.0
+    input_noise: Annotated[
+        float, About("The deviation of Gaussian noise on the first recurrent layer's input.", NOT_NEGATIVE)
+    ] = 0.0
+    batch_size: Annotated[int, About("Sequences an update, over all processes.", POSITIVE)] = 32
+
+    @classmethod
+    def choose(cls, preset: str | None, options: dict[str, Any]) -> Self:
+        """The preset, or else the defaults, with `options` laid over it."""
+        wanted = " or ".join(cls.presets) or "none, as this task has no presets"
+        require(preset is None or preset in cls.presets, "preset", preset, wanted)
+        return cls(**{**cls.presets.get(preset or "", {}), **options})
+
+
+@dataclass(frozen=True)
+class TextSettings(Settings):
+    embedding_size: Annotated[int | None, About("Width of a token's embedding.", between(1, 16_384))] = None
+    min_count: Annotated[int, About("Rarer tokens become <unk>.", POSITIVE)] = 1
+    max_vocabulary: Annotated[
+        int, About("Keep this many of the most frequent tokens.", between(3, 10_000_000))
+    ] = 50_000
+    vectors: Annotated[
+        str | None, About("Start from these word vectors: GloVe's or fastText's text format.", metavar="FILE")
+    ] = None

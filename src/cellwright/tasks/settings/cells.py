@@ -1,0 +1,83 @@
+"""The names by which commands know cells, and the loading of a user's own."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from cellwright.errors import InputError
+
+LSTM_VARIANTS = "vanilla", "nig", "nfg", "nog", "niaf", "noaf", "cifg", "np", "fgr"
+
+# Each name's class in `cellwright.layers`, and that class's arguments.
+BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
+    "lstm": ("LSTM", {}),
+    "gru": ("GRU", {}),
+    "rnn": ("RNN", {}),
+    "relu": ("RNN", {"nonlinearity": "relu"}),
+    "irnn": ("IRNN", {}),
+    "indrnn": ("IndRNN", {}),
+    "sru": ("SRU", {}),
+    "mingru": ("MinGRU", {}),
+    "slstm": ("SLSTM", {}),
+    "gru-reset-before": ("GRU", {"reset_after": False}),
+    "lstm-layer-norm": ("LSTM", {"layer_norm": True}),
+    **{f"lstm-{variant}": ("LSTM", {"variant": variant}) for variant in LSTM_VARIANTS},
+}
+CELL_HELP = f"{', '.join(BUILT_IN)}, or your own as FILE.py:CLASS."
+
+Cell = str | Callable[[int, int], Any]
+
+
+class UserCell(str):
+    """The name of a user's cell, with its code. A run stores only the name, so it can never be executed."""
+
+    make: Callable[[int, int], Any]
+
+    @classmethod
+    def of(cls, name: str, make: Callable[[int, int], Any]) -> Self:
+        cell = cls(name)
+        cell.make = make
+        return cell
+
+
+def resolve(cell: Cell) -> str:
+    """A built-in cell's name, or a `UserCell`. Give it what a user has just named, never stored text."""
+    if isinstance(cell, UserCell):
+        return cell
+    if not isinstance(cell, str):
+        named = getattr(cell, "func", cell)  # a functools.partial has no name of its own
+        return UserCell.of(f"{named.__module__}:{getattr(named, '__name__', type(named).__name__)}", cell)
+    if cell.lower() in BUILT_IN:
+        return cell.lower()
+    file, _, name = cell.rpartition(":")
+    if not file.endswith(".py"):
+        raise InputError(f"--cell {cell}: give {CELL_HELP.removesuffix('.')}")
+    make = getattr(_execute(Path(file)), name, None)
+    if not callable(make):
+        raise InputError(f"--cell {cell}: {file} defines no class {name}; check the name")
+    return UserCell.of(cell, make)
+
+
+def short_name(cell: str) -> str:
+    """Without the file, which may move."""
+    return cell.rpartition(":")[2]
+
+
+def _execute(file: Path) -> Any:
+    if not file.is_file():
+        raise InputError(f"--cell {file}: no such file; give the path of the file that defines the cell")
+    spec = importlib.util.spec_from_file_location(f"cellwright_cell_{file.stem}", file)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin
+        ]
+        place = f"{file}, line {frames[-1].lineno}" if frames else file
+        raise InputError(f"{place}: {type(error).__name__}: {error}; correct the cell's file") from error
+    return module
