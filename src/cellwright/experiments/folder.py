@@ -1,0 +1,64 @@
+"""An experiment's output folder: the settings that it began with, its results, its plots and its runs."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import filelock
+
+from cellwright import plots
+from cellwright.errors import RunError, flag
+from cellwright.training.run import Run
+from cellwright.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+
+RECORD, RESULTS = "experiment.json", "results.json"
+_LOCK, _PARTIAL = ".lock", ".partial"
+
+
+class Folder:
+    """Several processes may share one. `run` reads and writes its files."""
+
+    def __init__(self, path: str | os.PathLike[str], experiment: str) -> None:
+        self.run, self.experiment = Run(path), experiment
+        self.path = self.run.folder
+        self.lock = filelock.FileLock(self.path / _LOCK)  # reentrant
+
+    def begin(self, settings: Mapping[str, Any]) -> None:
+        """Make the folder, or check that it began with these settings, which are JSON values by option."""
+        names = {path.name for path in self.path.glob("*")}
+        if self.path.is_file() or (RECORD not in names and names - {_LOCK, _PARTIAL}):
+            raise RunError(f"{self.path}: exists and is no experiment's; give --out a new or empty folder")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.lock:
+            if not self.run.has(RECORD):
+                record = {"experiment": self.experiment, "cellwright": __version__, "settings": settings}
+                self.run.write_json(RECORD, {"format_version": FORMAT_VERSION, **record})
+        stored = self.settings()
+        for name, value in settings.items():
+            if stored.get(name) != (list(value) if isinstance(value, tuple) else value):
+                raise RunError(
+                    f"{self.path}: began with {flag(name)} {stored.get(name)}, not {value}; "
+                    "give the same settings to resume, or change --out"
+                )
+
+    def settings(self) -> dict[str, Any]:
+        with self.run.reading(RECORD):
+            record = self.run.read_json(RECORD)
+            if record["format_version"] != FORMAT_VERSION:
+                raise RunError(f"{self.path / RECORD}: has a format that is too new; upgrade cellwright")
+            if record["experiment"] != self.experiment:
+                raise RunError(f"{self.path}: belongs to `experiment {record['experiment']}`; change --out")
+            return dict(record["settings"])
+
+    def finish(self, results: Mapping[str, Any], pictures: Mapping[str, "Figure"] | None = None) -> None:
+        """Write results.json, and each picture as NAME.png."""
+        drawn = {f"{name}.png": plots.render(picture) for name, picture in (pictures or {}).items()}
+        with self.lock:
+            self.run.write_json(RESULTS, results)
+            for name, content in drawn.items():
+                self.run.write(name, content)
