@@ -1,0 +1,87 @@
+"""Which labels were taken for which: scores by class, and a picture."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cellwright import plots
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_DRAWN = 30
+
+
+class Confusion:
+    """Counts pairs of a true and a predicted label. `order` is that of the tables; other labels follow it."""
+
+    def __init__(self, order: Sequence[str] = ()) -> None:
+        self._order = order
+        self.pairs: Counter[tuple[str, str]] = Counter()
+
+    def add(self, true: Iterable[str], predicted: Iterable[str]) -> None:
+        self.pairs.update(zip(true, predicted, strict=True))
+
+    def accuracy(self) -> float:
+        return _share(sum(n for (true, said), n in self.pairs.items() if true == said), self.pairs.total())
+
+    def macro_f1(self) -> float:
+        return float(np.mean([scores["f1"] for scores in self.by_class().values()]))
+
+    def by_class(self) -> dict[str, dict[str, float]]:
+        """For each label that is true or predicted somewhere. A share of nothing is 0."""
+        true: Counter[str] = Counter()
+        predicted: Counter[str] = Counter()
+        for (label, said), count in self.pairs.items():
+            true[label] += count
+            predicted[said] += count
+        present = true.keys() | predicted.keys()
+        return {
+            label: {
+                "precision": _share(self.pairs[label, label], predicted[label]),
+                "recall": _share(self.pairs[label, label], true[label]),
+                "f1": _share(2 * self.pairs[label, label], true[label] + predicted[label]),
+                "support": true[label],
+            }
+            for label in dict.fromkeys([*self._order, *sorted(present)])
+            if label in present
+        }
+
+    def draw(self) -> "Figure":
+        """A row for each true label, shaded by its shares. Of many labels, the rarest are drawn as one."""
+        names, counts = self._matrix()
+        shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+        grid = max(3.0, 0.4 * len(names))
+        margin = 1 + 0.07 * max(map(len, names))
+        figure = plots.figure(grid + margin + 1, grid + margin)
+        axes = figure.subplots()
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        for row, column in np.argwhere(counts):
+            text, colour = str(counts[row, column]), "white" if shares[row, column] > 0.55 else "black"
+            size = min(10, 100 * grid / len(names) / len(text))
+            axes.text(column, row, text, ha="center", va="center", color=colour, size=size)
+        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        axes.set_xticks(range(len(names)), names, **slanted if max(map(len, names)) > 3 else {})
+        axes.set_yticks(range(len(names)), names)
+        axes.set(xlabel="predicted", ylabel="true", title=f"accuracy {self.accuracy():.1%}")
+        figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.03, 1)), label="share of the true label")
+        return figure
+
+    def _matrix(self) -> tuple[list[str], np.ndarray]:
+        table = self.by_class()
+        kept = set(table)
+        if len(table) > _MOST_DRAWN:
+            kept = set(sorted(table, key=lambda label: -table[label]["support"])[: _MOST_DRAWN - 1])
+        places = {label: place for place, label in enumerate(filter(kept.__contains__, table))}
+        names = [plots.label(label) for label in places]
+        names += [f"({len(table) - len(kept):,} others)"] * (len(kept) < len(table))
+        counts = np.zeros((len(names), len(names)), np.int64)
+        for (true, said), count in self.pairs.items():
+            counts[places.get(true, -1), places.get(said, -1)] += count
+        return names, counts
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else 0.0
