@@ -28,7 +28,7 @@ def test_train_evaluate_and_generate_characters(cellwright, animals, tmp_path):
     scores = json.loads(cellwright("evaluate --json run", animals)[1])
     assert scores["tokens"] == len(animals.read_text())
     assert scores["bits_per_character"] == pytest.approx(math.log2(scores["perplexity"]))
-    assert f"perplexity          {round(scores['perplexity'], 3)}\n" in cellwright("evaluate run", animals)[1]
+    assert f"perplexity          {scores['perplexity']:.5g}\n" in cellwright("evaluate run", animals)[1]
 
     status, out, err = cellwright("generate run --prompt owl! --length 30 --top-k 3 --seed 0")
     assert out.startswith("owl!") and len(out) == 4 + 30 + 1
@@ -58,6 +58,15 @@ def run(animals, tmp_path_factory):
         ("train lm TEXT --out new --resume --overwrite", "only one"),
         ("train lm TEXT --out latin.txt", "latin.txt: exists and is not a run"),
         ("train lm TEXT --out RUN", "already holds a run"),
+        ("train lm TEXT --out new --cell lsmt", "--cell lsmt: give lstm, gru"),
+        ("train lm TEXT --out new --cell mine.py:Mine", "mine.py: no such file"),
+        ("train lm TEXT --out new --highway-layers 2", "--spelling as well"),
+        ("train lm TEXT --out new --tied --embedding-size 8", "as wide as the state"),
+        ("train lm TEXT --out new --config latin.txt", "latin.txt: "),
+        ("predict RUN latin.txt", "latin.txt, line 2"),
+        ("predict RUN latin.txt --out new", "latin.txt, line 2"),
+        ("predict RUN TEXT --out latin.txt", "exists already"),
+        ("evaluate RUN TEXT --plot new.png", "--plot: does not apply"),
         ("evaluate new TEXT", "new: has no run.json"),
         ("evaluate RUN latin.txt", "latin.txt, line 2"),
         ("generate RUN --temperature -1", "--temperature -1.0"),
@@ -89,3 +98,21 @@ def test_demo_prints_a_sample_and_both_speeds(cellwright, tmp_path):
     assert "The function " in out
     assert re.search(r"cellwright +[\d.]+ ms.*\n +torch.nn +[\d.]+ ms", out)
     assert not list(tmp_path.iterdir())
+
+
+def test_options_come_from_a_toml_file_and_the_command_line_wins(cellwright, animals, tmp_path):
+    config = tmp_path / "options.toml"
+    config.write_text('out = "run"\nhidden_size = 8\nlr = 1\nmax-steps = 1\ntied = false\nseed = 3\n')
+    assert cellwright("train lm --config options.toml --seed 4", animals)[0] == 0
+    stored = json.loads((tmp_path / "run/run.json").read_text())["settings"]
+    assert [stored[name] for name in ("hidden_size", "learning_rate", "tied", "seed")] == [8, 1.0, False, 4]
+    config.write_text("hiden-size = 8")
+    assert "hiden-size is no option" in cellwright("train lm --config options.toml --out new", animals)[2]
+
+
+def test_predict_scores_every_line(cellwright, run, tmp_path):
+    (tmp_path / "lines.txt").write_text("owl sees\n\nyak")
+    _, out, _ = cellwright("predict", run, "lines.txt")
+    assert [line.split("\t")[3:] for line in out.splitlines()[1:]] == [["3", "0"], ["1", "0"], ["2", "1"]]
+    cellwright("predict --out scores.tsv", run, "lines.txt")
+    assert (tmp_path / "scores.tsv").read_text() == out

@@ -5,13 +5,16 @@ import unicodedata
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cellwright.data import spool
 from cellwright.data import text as text_module
+from cellwright.data.batching import hold_out, scoring_batches, shuffled_batches
 from cellwright.data.corpus import Corpus
+from cellwright.data.spelling import END, PADDING, START, UNKNOWN, Alphabet
 from cellwright.data.streams import Streams
+from cellwright.data.vectors import read_vectors
 from cellwright.data.vocabulary import Vocabulary
 from cellwright.errors import InputError
 
@@ -19,7 +22,7 @@ TEXT = "café au lait\n\n  two\tspaces \nlast line\n"
 
 
 def tokens_of(corpus):
-    return [corpus.types[i] for i in corpus.ids]
+    return [corpus.types[i] for i in corpus.ids[:]]
 
 
 def write(folder, content, name="text.txt"):
@@ -74,34 +77,41 @@ def test_bad_files_are_named(tmp_path, name, content, message):
 
 def test_vocabulary_keeps_the_frequent_tokens_and_counts_the_rest(tmp_path):
     corpus = Corpus.read(write(tmp_path, b"c b a a <unk> b a d\n"), "word")
-    assert Vocabulary.build(corpus, min_count=1, max_size=3).tokens == ["<unk>", "\n", "a"]
-    vocabulary = Vocabulary.build(corpus, min_count=2, max_size=100)
+    assert Vocabulary.build(corpus.types, corpus.counts(), min_count=1, max_size=3).tokens == [
+        "<unk>",
+        "\n",
+        "a",
+    ]
+    vocabulary = Vocabulary.build(corpus.types, corpus.counts(), min_count=2, max_size=100)
     assert vocabulary.tokens == ["<unk>", "\n", "a", "b"]
-    assert vocabulary.encode_corpus(corpus).tolist() == [0, 3, 2, 2, 0, 3, 2, 0, 1]
+    assert vocabulary.encode(tokens_of(corpus)).tolist() == [0, 3, 2, 2, 0, 3, 2, 0, 1]
     assert vocabulary.count_unknown(corpus) == 2
 
 
-def test_token_numbers_widen_as_types_arrive(tmp_path):
+def test_a_corpus_holds_many_types(tmp_path):
     words = ["same"] * 20_000 + [f"w{i}" for i in range(70_000)]
     assert tokens_of(Corpus.read(write(tmp_path, " ".join(words).encode()), "word")) == [*words, "\n"]
 
 
-def test_a_long_line_is_read_in_a_few_bytes_a_token(tmp_path):
+def test_a_large_corpus_is_not_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_MOST_BYTES_IN_MEMORY", 1 << 16)
+    monkeypatch.setattr(spool, "_ROWS_AT_ONCE", 1 << 14)
     file = write(tmp_path, b"one two " * 500_000)
     tracemalloc.start()
     corpus = Corpus.read(file, "char")
-    tokens = Vocabulary.build(corpus, 1, 100).encode_corpus(corpus)
+    counts = corpus.split(3_000_000)[1].counts()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 3 * len(tokens)
+    assert peak < len(corpus) / 2
+    assert counts[corpus.types.index("o")] == 250_000
 
 
 @settings(deadline=None)
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 9))
 def test_every_token_is_a_target_once_and_follows_its_predecessor(length, count, unroll):
-    streams = Streams(np.arange(1, length + 1), 0, count, unroll)
+    streams = Streams(np.arange(1, length + 1), count, unroll)
     windows = list(streams.windows())
-    inputs, targets, real = (torch.cat(parts).T for parts in zip(*windows, strict=True))
+    inputs, targets, real = (np.concatenate(parts).T for parts in zip(*windows, strict=True))
     assert len(windows) == len(streams)
     assert targets[real].tolist() == list(range(1, length + 1))
     assert inputs[real].tolist() == list(range(length))
@@ -110,7 +120,7 @@ def test_every_token_is_a_target_once_and_follows_its_predecessor(length, count,
 def test_penn_treebank_has_its_published_counts(data_dir):
     corpus = Corpus.read(data_dir / "ptb/ptb.train.txt.gz", "word")
     assert len(corpus) == 887_521 + 42_068
-    assert len(Vocabulary.build(corpus, min_count=1, max_size=50_000)) == 10_000
+    assert len(Vocabulary.build(corpus.types, corpus.counts(), min_count=1, max_size=50_000)) == 10_000
 
 
 def test_decomposed_accents_read_as_composed_across_blocks(tmp_path, monkeypatch):
@@ -120,3 +130,71 @@ def test_decomposed_accents_read_as_composed_across_blocks(tmp_path, monkeypatch
     composed = "Việt café 한국어\n" * 9
     (tmp_path / "text.txt").write_text(unicodedata.normalize("NFD", composed), encoding="utf-8")
     assert "".join(text.read_blocks(tmp_path / "text.txt")) == composed
+
+
+@settings(deadline=None)
+@given(st.text("ab\n"), st.integers(1, 5))
+def test_lines_do_not_depend_on_where_blocks_end(tmp_path_factory, text, block):
+    file = write(tmp_path_factory.getbasetemp(), text.encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_module, "BLOCK_CHARACTERS", block)
+        assert list(text_module.read_lines(file)) == text.splitlines()
+
+
+def test_sequences_come_back_whole_from_disk(monkeypatch):
+    monkeypatch.setattr(spool, "_MOST_BYTES_IN_MEMORY", 64)
+    random, stored = np.random.default_rng(0), spool.Sequences(np.float32, (3,))
+    sequences = [random.random((length, 3), np.float32) for length in (4, 0, 9, 1)]
+    for sequence in sequences:
+        stored.append(sequence)
+        np.testing.assert_array_equal(stored[0], sequences[0])  # reading between writes moves the file
+    batch, lengths = stored.padded([3, 1, 2])
+    assert lengths.tolist() == [1, 0, 9]
+    np.testing.assert_array_equal(batch[:, 2], sequences[2])
+    np.testing.assert_array_equal(batch[:, 0], np.pad(sequences[3], ((0, 8), (0, 0))))
+
+
+@settings(deadline=None)
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=90), st.integers(1, 9))
+def test_every_example_is_in_one_batch(lengths, size):
+    lengths = np.array(lengths)
+    for batches in shuffled_batches(lengths, size, 0, 1), list(scoring_batches(lengths, 40)):
+        assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
+    assert all(len(batch) == 1 or len(batch) * lengths[batch].max() <= 40 for batch in batches)
+
+
+def test_held_out_examples_follow_the_classes_and_leave_each_one_to_train_on():
+    classes = np.repeat([0, 1, 2], [700, 299, 1])
+    train, valid = hold_out(classes, seed=0)
+    assert sorted([*train, *valid]) == list(range(1000))
+    assert np.bincount(classes[valid], minlength=3).tolist() == [70, 30, 0]
+
+
+def test_spelling_marks_ends_and_rare_characters_and_keeps_both_ends_of_a_long_word():
+    alphabet = Alphabet.build(["ab", "b😀", "c"], np.array([2, 1, 0]))
+    assert alphabet.characters == "ab"
+    short, long = alphabet.spell(["b😀", "a" * 40 + "b" * 16]).tolist()
+    assert short == [START, 5, UNKNOWN, END] + [PADDING] * 30
+    assert long == [START, *[4] * 16, *[5] * 16, END]
+
+
+@pytest.mark.parametrize("header", ["", "4 2\r\n"])
+def test_vectors_are_found_as_spelled_or_in_lower_case(tmp_path, header):
+    file = write(tmp_path, f"{header}the 1 2 \nnew york 3 4\n\nUS 5 6\nus 7 8\nlast 9 9\n".encode())
+    vectors = read_vectors(file, ["The", "US", "absent"], most_others=2)
+    np.testing.assert_array_equal(vectors.known, [[1, 2], [5, 6], [np.nan, np.nan]])
+    assert (vectors.other_words, vectors.others.tolist()) == (["the", "new york"], [[1, 2], [3, 4]])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a 1 2\nb 1\n", "line 2: has 1 numbers"),
+        (b"a 1 x\n", "line 1: holds"),
+        (b"z 1 2\n", "none of"),
+        (b"", "none of"),
+    ],
+)
+def test_bad_vectors_are_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read_vectors(write(tmp_path, content), ["a", "b"])

@@ -2,6 +2,7 @@ import copy
 import math
 import re
 import shutil
+import string
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,17 @@ import pytest
 import torch
 from torch import nn
 
+from cellwright.data.spelling import Alphabet
 from cellwright.data.streams import Streams
+from cellwright.data.vocabulary import Vocabulary
+from cellwright.errors import InputError, RunError
 from cellwright.tasks import load
-from cellwright.tasks.lm import PRESETS, model, train
+from cellwright.tasks.lm import PRESETS, model, preparation, train
+from cellwright.tasks.lm.lexicon import Lexicon, Reader, Text
 from cellwright.tasks.lm.network import Network
+from cellwright.tasks.lm.softmax import TwoLevelSoftmax
 from cellwright.tasks.lm.task import LanguageTask
+from cellwright.tasks.settings.cells import BUILT_IN
 from cellwright.training.learner import Learner
 
 STORED = Path(__file__).parent / "stored_run"
@@ -26,9 +33,13 @@ def trained(animals, tmp_path_factory):
     return train(animals, tmp_path_factory.mktemp("run"), quiet=True)
 
 
+def lexicon_of(size, alphabet=None):
+    return Lexicon(Vocabulary(["<unk>", "\n", *map(str, range(size - 2))]), alphabet)
+
+
 def plain_log_probabilities(language_model, tokens):
     """The distribution after the start and after each token, from the stored weights on torch.nn."""
-    network = Network(language_model.settings, len(language_model.vocabulary), "torch").eval()
+    network = Network(language_model.settings, language_model.lexicon, "torch").eval()
     network.load_state_dict(language_model.network.state_dict())
     ids = torch.tensor([language_model.vocabulary.tokens.index(token) for token in ["\n", *tokens]])
     hidden, _ = network.recurrent(network.embedding(ids))
@@ -39,8 +50,9 @@ def plain_log_probabilities(language_model, tokens):
 def test_updates_equal_the_recipe_written_out_in_plain_pytorch(cell, clip):
     settings = replace(PRESETS["zaremba-small"], cell=cell, hidden_size=16, clip=clip)
     tokens = np.random.default_rng(0).integers(30, size=4 * 15)
-    streams = Streams(tokens, 0, count=4, unroll=5)
-    learner = Learner(LanguageTask(settings, 30, streams, streams), settings)
+    lexicon = lexicon_of(30)
+    text = Text(Streams(tokens, count=4, unroll=5), Reader(lexicon, lexicon.vocabulary.tokens))
+    learner = Learner(LanguageTask(settings, lexicon, text, text), settings)
 
     embedding, recurrent = nn.Embedding(30, 16), getattr(nn, cell.upper())(16, 16, 2)
     output = nn.Linear(16, 30)
@@ -53,7 +65,7 @@ def test_updates_equal_the_recipe_written_out_in_plain_pytorch(cell, clip):
     inputs, targets = (torch.tensor(ids).view(4, 15).T for ids in ([0, *tokens[:-1]], tokens))
 
     state = None
-    for window, x, y in zip(streams.windows(), inputs.split(5), targets.split(5), strict=True):
+    for window, x, y in zip(text.batches(), inputs.split(5), targets.split(5), strict=True):
         hidden, state = recurrent(embedding(x), state)
         state = tuple(part.detach() for part in state) if cell == "lstm" else state.detach()
         loss = sum(nn.functional.cross_entropy(output(hidden[t]), y[t]) for t in range(5))
@@ -61,7 +73,7 @@ def test_updates_equal_the_recipe_written_out_in_plain_pytorch(cell, clip):
         loss.backward()
         nn.utils.clip_grad_norm_(plain.parameters(), clip)
         optimizer.step()
-        assert learner.step(window, 0.7).objective.item() == pytest.approx(loss.item(), rel=1e-4)
+        assert learner.step(window, 0.7)[0] / 4 == pytest.approx(loss.item(), rel=1e-4)
 
     ours = learner.model
     torch.testing.assert_close(
@@ -72,17 +84,20 @@ def test_updates_equal_the_recipe_written_out_in_plain_pytorch(cell, clip):
     )
 
 
-@pytest.mark.parametrize(("size", "millions"), [("small", 4.65), ("medium", 19.8), ("large", 66.0)])
-def test_presets_have_the_papers_sizes(size, millions):
+@pytest.mark.parametrize(
+    ("preset", "millions"), list(zip(PRESETS, [4.65, 19.8, 66.0, 5.31, 19.37], strict=True))
+)
+def test_presets_have_the_papers_sizes(preset, millions):
+    alphabet = Alphabet(string.ascii_letters[:47]) if PRESETS[preset].spelling else None
     with torch.device("meta"):
-        network = Network(PRESETS[f"zaremba-{size}"], 10_000)
+        network = Network(PRESETS[preset], lexicon_of(10_000, alphabet))
     count = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
     assert count / 1e6 == pytest.approx(millions, rel=2e-3)
 
 
 def test_presets_draw_every_trained_parameter_uniformly():
     torch.manual_seed(0)
-    for parameter in Network(PRESETS["zaremba-small"], 500).parameters():
+    for parameter in Network(PRESETS["zaremba-small"], lexicon_of(500)).parameters():
         assert parameter.abs().max().item() == pytest.approx(0.1 * parameter.requires_grad, rel=0.02)
 
 
@@ -92,7 +107,7 @@ def test_default_training_comes_close_to_the_entropy_of_the_source(trained, anim
 
 
 def test_evaluation_scores_every_token_and_counts_unknown_ones(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "_SCORED_AT_ONCE", 4)
+    monkeypatch.setattr(preparation, "SCORED_AT_ONCE", 4)
     file = tmp_path / "test.txt"
     file.write_text("owl sees the blue owl\nfox hears the red yak")
     tokens = ["owl", "sees", "the", "<unk>", "owl", "\n", "fox", "hears", "the", "red", "<unk>", "\n"]
@@ -138,3 +153,84 @@ def test_a_run_in_format_1_still_opens_and_resumes(tmp_path):
     shutil.copytree(STORED / "format-1", tmp_path / "run")
     resumed = train(STORED / "text.txt", tmp_path / "run", resume=True, max_steps=80, quiet=True)
     assert resumed.perplexity(STORED / "text.txt") < stored.perplexity(STORED / "text.txt")
+
+
+def test_each_sentence_is_scored_on_its_own(trained, monkeypatch):
+    monkeypatch.setattr(preparation, "SCORED_AT_ONCE", 9)
+    sentences = ["owl sees the red owl", "", "fox yak", "owl sees " * 7, "owl sees the red fox"]
+    scores = trained.predict(sentences)
+    for sentence, score in zip(sentences, scores, strict=True):
+        tokens = [*sentence.replace("yak", "<unk>").split(), "\n"]
+        expected = plain_log_probabilities(trained, tokens)[
+            range(len(tokens)), trained.vocabulary.encode(tokens)
+        ]
+        assert score == pytest.approx((expected.sum().item(), len(tokens), sentence.count("yak")), rel=1e-4)
+    assert trained.predict(sentences[0]).perplexity < scores[-1].perplexity
+
+
+@pytest.mark.parametrize("tokens", [3, 10, 16, 17])
+def test_the_two_level_softmax_is_a_distribution_and_its_loss_agrees(tokens):
+    torch.manual_seed(0)
+    softmax, hidden, targets = TwoLevelSoftmax(5, tokens), torch.randn(12, 5), torch.randint(tokens, (12,))
+    everything = torch.stack([softmax.log_probabilities(row) for row in hidden])
+    torch.testing.assert_close(everything.exp().sum(1), torch.ones(12))
+    losses = softmax(hidden, targets), -everything[range(12), targets]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), list(softmax.parameters())) for each in losses)
+    )
+
+
+def test_a_character_aware_model_learns_and_reads_unseen_spellings(animals, tmp_path):
+    options = {"spelling": True, "filters": 4, "softmax": "two-level", "hidden_size": 64, "dropout": 0.0}
+    train(animals, tmp_path, epochs=12, learning_rate=0.005, quiet=True, **options)
+    aware = load(tmp_path)
+    assert aware.perplexity(animals) == pytest.approx(2 ** (4 / 6), rel=0.05)
+    for unseen, name in ("owll", "owl"), ("newts", "newt"):
+        assert aware.generate(f"{unseen} sees the red", length=1, temperature=0).endswith(f"red {name}")
+
+
+def test_large_vocabularies_get_the_two_level_softmax(animals, tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation, "_LARGEST_FULL_SOFTMAX", 5)
+    train(animals, tmp_path, max_steps=1, hidden_size=16, quiet=True)
+    assert load(tmp_path).settings.softmax == "two-level"
+
+
+def test_training_starts_from_pretrained_vectors(animals, tmp_path):
+    (tmp_path / "vectors.txt").write_text("owl 1 2 3\nfox -1 0 1\n")
+    options = {"vectors": tmp_path / "vectors.txt", "max_steps": 1, "learning_rate": 1e-9, "quiet": True}
+    started = train(animals, tmp_path / "run", **options)
+    torch.testing.assert_close(started.embed(["owl", "fox"]), torch.tensor([[1.0, 2, 3], [-1, 0, 1]]))
+
+
+@pytest.mark.parametrize("cell", ["lstm-fgr", "sru", "slstm", "indrnn"])
+def test_cells_with_any_kind_of_state_train_and_generate(animals, tmp_path, cell):
+    assert cell in BUILT_IN
+    options = {"hidden_size": 16, "input_noise": 0.1, "learning_rate": 0.03, "max_steps": 30, "quiet": True}
+    learned = train(animals, tmp_path, cell=cell, **options)
+    assert learned.perplexity(animals) < 7
+    assert learned.generate(length=5, seed=0) == load(tmp_path).generate(length=5, seed=0)
+
+
+def test_a_users_cell_is_executed_only_when_named(animals, tmp_path):
+    file, run, witness = tmp_path / "mine.py", tmp_path / "run", tmp_path / "executed"
+    source = (Path(__file__).parent / "samples/minimal.py").read_text()
+    file.write_text(f"{source}\nopen({str(witness)!r}, 'w').close()\n")
+    own = train(animals, run, cell=f"{file}:Minimal", hidden_size=16, max_steps=3, quiet=True)
+    witness.unlink()
+    for reopen in lambda: load(run), lambda: train(animals, run, resume=True):
+        with pytest.raises(RunError, match="name the cell again"):
+            reopen()
+    assert not witness.exists()
+    with pytest.raises(RunError, match="not gru"):
+        load(run, "gru")
+    moved = file.rename(tmp_path / "moved.py")
+    assert load(run, f"{moved}:Minimal").perplexity(animals) == own.perplexity(animals)
+    resumed = train(animals, run, cell=f"{moved}:Minimal", resume=True, max_steps=40, quiet=True)
+    assert resumed.perplexity(animals) < own.perplexity(animals)
+
+
+def test_a_faulty_cell_is_refused_before_anything_is_written(animals, tmp_path):
+    with pytest.raises(InputError, match=r"TypeError.*forward\(x, state\)"):
+        train(animals, tmp_path / "run", cell=nn.Linear, quiet=True)
+    assert not (tmp_path / "run").exists()

@@ -19,6 +19,9 @@ from cellwright.tasks import load
 from cellwright.tasks.lm import train
 from cellwright.tasks.lm.task import LanguageTask
 from cellwright.training import loop
+from cellwright.training.optimizer import Optimizer
+from cellwright.training.progress import Progress
+from cellwright.training.recipe import Recipe
 from cellwright.training.run import LAST, Run
 
 # Eight steps an epoch on `animals`, with dropout so that the random state matters.
@@ -64,7 +67,15 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("options", [{}, {"cell": "gru"}, {"preset": "zaremba-small", "decay_after": 1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cell": "gru", "tied": False, "schedule": "linear"},
+        {"preset": "zaremba-small", "decay_after": 1},
+        {"preset": "kim-small", "filters": 2, "momentum": 0.5},
+    ],
+)
 def test_pauses_within_and_between_epochs_change_nothing(animals, tmp_path, run, options):
     train(animals, tmp_path / "whole", **TINY | options)
     train(animals, run, max_steps=5, **TINY | options)
@@ -199,7 +210,7 @@ def test_resuming_refuses_other_data_and_other_settings(animals, tmp_path, unbro
         train(changed, unbroken, resume=True)
     with pytest.raises(RunError, match="valid data"):
         train(animals, unbroken, valid=animals, resume=True)
-    with pytest.raises(InputError, match="began with hidden-size 16, not 32"):
+    with pytest.raises(InputError, match="began with --hidden-size 16, not 32"):
         train(animals, unbroken, resume=True, hidden_size=32)
 
 
@@ -216,3 +227,42 @@ def test_a_damaged_file_is_named(run, unbroken, name):
     (run / name).write_bytes((run / name).read_bytes()[:-9])
     with pytest.raises(RunError, match=f"{name}: is missing or damaged"):
         load(run)
+
+
+def test_kims_rate_halves_whenever_perplexity_gains_under_one(animals, run, monkeypatch):
+    remaining = iter([120, 110, 109.5, 108.8, 100, 101, 90])
+    monkeypatch.setattr(LanguageTask, "validate", lambda *_: {"loss": 1, "perplexity": next(remaining)})
+    train(animals, run, preset="kim-small", filters=1, plateau_steps=1, **TINY | {"epochs": 7})
+    assert [row["learning_rate"] for row in metrics(run)] == [1, 1, 1, 0.5, 0.25, 0.25, 0.125]
+
+
+def test_the_linear_schedule_warms_up_and_falls():
+    progress, rates = Progress(2.0), []
+    for _ in range(200):
+        progress.begin_step(Recipe(learning_rate=2.0, schedule="linear"), 200)
+        rates.append(progress.learning_rate)
+    assert [rates[step] for step in (0, 2, 100, 199)] == pytest.approx([1 / 3, 1, 1, 0.01])
+
+
+@pytest.mark.parametrize("options", [{"weight_decay": 0.1}, {"optimizer": "sgd", "momentum": 0.9}])
+def test_sparse_gradients_give_the_dense_update(options):
+    torch.manual_seed(0)
+    sparse, dense = torch.nn.Embedding(9, 4, sparse=True), torch.nn.Embedding(9, 4)
+    dense.load_state_dict(sparse.state_dict())
+    ours = Optimizer(sparse, Recipe(clip=2.0, **options))
+    if "momentum" in options:
+        plain = torch.optim.SGD(dense.parameters(), 0.1, momentum=0.9, nesterov=True)
+    else:
+        plain = torch.optim.AdamW(dense.parameters(), 0.1, weight_decay=0.1)
+    for words in torch.randint(9, (6, 4)):
+        plain.zero_grad()
+        for embedding in sparse, dense:
+            embedding(words).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(dense.parameters(), 2.0)
+        plain.step()
+        ours.step(0.1)
+    torch.testing.assert_close(sparse.weight, dense.weight)
+
+
+def test_a_learning_curve_is_drawn(unbroken):
+    assert (unbroken / "curve.png").read_bytes().startswith(b"\x89PNG")

@@ -1,5 +1,7 @@
 """The `cellwright` program. Commands import torch only when they run, which keeps --help quick."""
 
+import ctypes
+import platform
 import sys
 
 import typer
@@ -24,7 +26,17 @@ app.command()(models.generate)
 app.command()(bench.bench)
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and faulting them in again can be a fifth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        for parameter in trim_threshold, mmap_threshold:
+            ctypes.CDLL(None).mallopt(parameter, 1 << 28)
+
+
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None and sys.argv[1:2] != ["bench"]:  # a benchmark shows what a user's program gets
+        _keep_freed_memory()
     try:
         app(arguments, prog_name="cellwright")
     except (InputError, RunError) as error:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cellwright.layers.arguments import checked_size
+from cellwright.layers.arguments import ShapeError, checked_size
 from cellwright.scanning import scan
 
 
@@ -25,6 +25,8 @@ class Highway(nn.Module):
         self.layers = nn.ModuleList(_HighwayLayer(size, gate_bias) for _ in range(num_layers))
 
     def forward(self, y: Tensor) -> Tensor:
+        if y.shape[-1] != self.size:
+            raise ShapeError(f"the input must be {self.size} wide; got the shape {tuple(y.shape)}")
         # A scan of one step, for the sake of its fused kernel.
         rows = y.reshape(1, -1, self.size)
         for layer in self.layers:

@@ -49,3 +49,14 @@ def recurrent_layers(settings: Settings, input_size: int, bidirectional: bool = 
 
         layer.register_forward_pre_hook(add_noise)
     return layer
+
+
+def keep_one_bias(layer: nn.Module, cell: str) -> None:
+    """Hold `bias_hh` at zero, as the published equations have one bias.
+
+    torch.nn's two only ever act as a sum, which would learn at twice the rate and count twice in the clipped
+    norm. A GRU's second bias is a parameter in its own right.
+    """
+    for name, parameter in layer.named_parameters():
+        if name.startswith("bias_hh") and cell != "gru":
+            parameter.requires_grad_(False).zero_()

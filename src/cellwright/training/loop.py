@@ -93,11 +93,11 @@ class Loop:
         last_step = min(last_step, (epoch + 1) * self.task.steps_per_epoch)
         if first == 0:
             self.learner.state = ()
-        started = time.perf_counter()
+        started = time.perf_counter(), time.process_time()
         for batch in self.task.batches(epoch, first, self.team.share):
             progress.begin_step(self.recipe, self._planned_steps)
             loss, items = self.learner.step(batch, progress.learning_rate)
-            progress.end_step(loss, items, time.perf_counter() - started)
+            progress.end_step(loss, items, time.perf_counter() - started[0], time.process_time() - started[1])
             bar.update(progress.step, self._status(epoch))
             # Clocks and signals differ between processes, so they agree on what to do next.
             out_of_time, stopping, save_is_due = self.team.total(
@@ -112,7 +112,7 @@ class Loop:
                 break
             if save_is_due:
                 self._save()
-            started = time.perf_counter()
+            started = time.perf_counter(), time.process_time()
         self._save()
 
     def _status(self, epoch: int) -> str:
@@ -129,6 +129,7 @@ class Loop:
             "epoch": epoch + 1,
             "step": progress.step,
             "seconds": progress.total_seconds,
+            "cpu_seconds": progress.cpu_seconds,
             "learning_rate": progress.learning_rate,
             "train_loss": progress.loss / progress.items,
             f"{self.task.item_name}_per_second": progress.items / progress.seconds,

@@ -17,6 +17,7 @@ class Progress:
     learning_rate: float
     step: int = 0
     total_seconds: float = 0.0  # spent on updates
+    cpu_seconds: float = 0.0  # likewise, summed over threads: it does not grow when the machine is shared
     # Sums over the current epoch.
     loss: float = 0.0
     items: int = 0
@@ -39,11 +40,12 @@ class Progress:
             rising = self.step / (_WARM_UP_SHARE * planned_steps)
             self.learning_rate = recipe.learning_rate * min(rising, 1 - (self.step - 1) / planned_steps)
 
-    def end_step(self, loss: float, items: int, seconds: float) -> None:
+    def end_step(self, loss: float, items: int, seconds: float, cpu_seconds: float) -> None:
         self.loss += loss
         self.items += items
         self.seconds += seconds
         self.total_seconds += seconds
+        self.cpu_seconds += cpu_seconds
 
     def end_epoch(self, epochs_done: int, score: float, recipe: Recipe) -> None:
         best = self.best_epoch_loss

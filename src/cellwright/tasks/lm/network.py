@@ -11,7 +11,7 @@ from cellwright import layers
 from cellwright.data.spelling import Spelled
 from cellwright.tasks.lm.lexicon import Lexicon, Text
 from cellwright.tasks.lm.softmax import TwoLevelSoftmax
-from cellwright.tasks.recurrent import recurrent_layers
+from cellwright.tasks.recurrent import keep_one_bias, recurrent_layers
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.task import State, to_device
 
@@ -107,12 +107,7 @@ class Network(nn.Module):
                 nn.init.uniform_(parameter, -settings.init_scale, settings.init_scale)
         elif self.two_level is None:
             nn.init.uniform_(self.output_weight, -0.1, 0.1)
-        # torch.nn's two biases only ever act as a sum, which would learn at twice the rate and count twice
-        # in the clipped norm. The equations have one. (A GRU's second bias is a parameter in its own right.)
-        if settings.cell != "gru":
-            for name, parameter in self.recurrent.named_parameters():
-                if name.startswith("bias_hh"):
-                    parameter.requires_grad_(False).zero_()
+        keep_one_bias(self.recurrent, settings.cell)
 
 
 def perplexity(loss: float) -> float:

@@ -1,0 +1,78 @@
+"""Two real processes under torchrun."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from cellwright.tasks import load, model_class
+
+# 5 streams are shared unevenly. SGD shows the size of each gradient, which Adam would hide.
+OPTIONS = {"hidden_size": 16, "batch_size": 5, "optimizer": "sgd", "learning_rate": 0.1, "max_steps": 6}
+
+PROGRAM = """
+import sys
+import torch
+from cellwright.cli import main
+from cellwright.errors import RunError
+from cellwright.tasks.lm import train
+
+text, out = sys.argv[1:]
+options = {"hidden_size": 16, "dropout": 0.3, "quiet": True}
+whole = train(text, f"{out}/whole", max_steps=6, **options)
+train(text, f"{out}/paused", max_steps=2, **options)
+resumed = train(text, f"{out}/paused", max_steps=6, resume=True, quiet=True)
+torch.testing.assert_close(resumed.network.state_dict(), whole.network.state_dict(), rtol=0, atol=0)
+train(text, f"{out}/lone-stream", batch_size=1, max_steps=3, **options | {"dropout": 0.0})
+try:
+    train(text, f"{out}/whole")
+except RunError:
+    open(f"{out}/refused-{torch.distributed.get_rank()}", "w").close()
+"""
+
+
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    result = subprocess.run(
+        [*command, "--local-addr=127.0.0.1", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def assert_same_weights(run, other):
+    ours, theirs = (
+        {k: v for k, v in load_file(r / "last.safetensors").items() if "weights/" in k} for r in (run, other)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_command_makes_the_updates_of_one_process_on_the_joined_batch(animals, tmp_path):
+    options = OPTIONS | {"dropout": 0.0, "embedding_size": 8}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    printed = torchrun("-m", "cellwright", "train", "lm", animals, "--out", tmp_path / "two", *flags)
+    assert printed.count("validation perplexity") == 1
+    model_class("lm").train(animals, tmp_path / "one", quiet=True, **options)
+    assert_same_weights(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.fixture(scope="module")
+def shared_runs(animals, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    (folder / "program.py").write_text(PROGRAM)
+    torchrun(folder / "program.py", animals, folder)
+    return folder
+
+
+def test_processes_resume_exactly_share_errors_and_may_sit_idle(shared_runs, animals, tmp_path):
+    assert sorted(path.name for path in shared_runs.glob("refused-*")) == ["refused-0", "refused-1"]
+    train = model_class("lm").train
+    train(animals, tmp_path / "one", batch_size=1, max_steps=3, hidden_size=16, dropout=0.0, quiet=True)
+    assert_same_weights(shared_runs / "lone-stream", tmp_path / "one")
+    alone = train(animals, shared_runs / "paused", resume=True, max_steps=60, quiet=True)
+    assert alone.perplexity(animals) < load(shared_runs / "whole").perplexity(animals)
