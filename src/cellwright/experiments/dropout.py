@@ -1,0 +1,174 @@
+"""Where dropout belongs in a recurrent language model: Zaremba, Sutskever and Vinyals (2014)."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cellwright import plots
+from cellwright.data.corpus import Corpus
+from cellwright.data.text import digest
+from cellwright.errors import Diverged, InputError, flag, require
+from cellwright.experiments.dropout_cell import NaiveDropout
+from cellwright.experiments.dropout_settings import DEFAULTS, FIXED, PAPER_PRESET, RATE
+from cellwright.experiments.folder import Folder
+from cellwright.tasks.lm import LanguageModel, Settings
+from cellwright.tasks.lm.network import perplexity
+from cellwright.tasks.model import Files, PathLike
+from cellwright.tasks.recurrent import named_layers
+from cellwright.tasks.settings.cells import Cell, resolve, short_name
+from cellwright.training.display import note
+from cellwright.training.options import check, declared
+from cellwright.training.run import LAST, Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SCHEMES = {"none": "no dropout", "zaremba": "non-recurrent only", "naive": "on the state too"}
+
+_PUBLISHED = (
+    "any plain text will do, and the Penn Treebank's ptb.{train,valid,test}.txt are in "
+    "http://www.fit.vutbr.cz/~imikolov/rnnlm/simple-examples.tgz"
+)
+
+
+def run(
+    file: PathLike,
+    out: PathLike = "runs/dropout",
+    *,
+    valid: PathLike | None = None,
+    test: PathLike | None = None,
+    cells: Sequence[Cell] = ("lstm",),
+    paper: bool = False,
+    encoding: str = "utf-8",
+    device: str | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train each cell under each scheme, and return what `out`/results.json holds. A second call resumes.
+
+    `options` are those of `cellwright.tasks.lm.train`; `dropout` is the rate of both schemes that have one.
+    """
+    for name in options.keys() - (declared(Settings).keys() - set(FIXED)):
+        raise InputError(f"{flag(name)}: is no option of `experiment dropout`; see its --help")
+    preset, options = (PAPER_PRESET, options) if paper else (None, DEFAULTS | options)
+    settings = Settings.choose(preset, options)
+    check("dropout", settings.dropout, RATE)
+    named = {short_name(cell): cell for cell in map(resolve, cells)}
+    require(0 < len(named) == len(cells), "cell", " ".join(named), "one or more cells, each of its own name")
+    for cell in named.values():
+        named_layers(cell, settings.hidden_size, settings.hidden_size)  # a faulty one fails before any work
+    paths = {role: Path(path) for role, path in (("train", file), ("valid", valid), ("test", test)) if path}
+    _check_data(paths, encoding, settings, {*options, *settings.presets.get(preset or "", ())})
+
+    folder = Folder(out, "dropout")
+    shared = {name: value for name, value in asdict(settings).items() if name not in FIXED}
+    folder.begin(
+        {"paper": paper, "encoding": encoding, **shared}
+        | {role: digest(paths[role]) if role in paths else None for role in ("train", "valid")}
+    )
+    train = partial(
+        LanguageModel.train,
+        file,
+        valid=valid,
+        preset=preset,
+        encoding=encoding,
+        device=device,
+        quiet=quiet,
+        resume=True,
+    )
+    rows = []
+    for name, cell in named.items():
+        for scheme in SCHEMES:
+            note(f"{name}, {SCHEMES[scheme]}", quiet)
+            own = Run(folder.path / f"{name}-{scheme}")
+            try:
+                model = train(own.folder, **options | scheme_options(scheme, cell, settings.dropout))
+            except Diverged:
+                model = None
+            tested = model.perplexity(test, encoding=encoding) if model and test else None
+            row = {"cell": name, "scheme": scheme, "diverged": model is None, "test_perplexity": tested}
+            rows.append(row | _course(own))
+    results = {"experiment": "dropout", "settings": shared, "runs": rows}
+    folder.finish(results, {"dropout": draw(rows)})
+    return results
+
+
+def scheme_options(scheme: str, cell: str, rate: float) -> dict[str, Any]:
+    """All that differs between the schemes."""
+    return {
+        "dropout": 0.0 if scheme == "none" else rate,
+        "cell": partial(NaiveDropout, cell=cell, rate=rate) if scheme == "naive" else cell,
+    }
+
+
+def _check_data(paths: dict[str, Path], encoding: str, settings: Settings, given: set[str]) -> None:
+    """Before the folder is tied to these files, and long before the test file's turn."""
+    try:
+        LanguageModel.prepare(Files(paths["train"], paths.get("valid"), encoding), settings, given)
+        if "test" in paths:
+            Corpus.read(paths["test"], settings.unit, encoding)
+    except InputError as error:
+        raise InputError(f"{error}; {_PUBLISHED}") from None
+
+
+def _course(run: Run) -> dict[str, Any]:
+    """Perplexities by epoch, and in the epoch that is best on validation."""
+    history = run.read_checkpoint(LAST)[1]["history"] if run.has(LAST) else []
+    epochs = [
+        {
+            "epoch": row["epoch"],
+            "train_perplexity": perplexity(row["train_loss"]),
+            "valid_perplexity": row["valid_perplexity"],
+        }
+        for row in history
+    ]
+    return {"best": min(epochs, key=lambda row: row["valid_perplexity"], default=None), "epochs": epochs}
+
+
+def table(results: dict[str, Any]) -> list[dict[str, Any]]:
+    rows = []
+    for each in results["runs"]:
+        best, last = each["best"] or {}, (each["epochs"] or [{}])[-1]
+        rows.append(
+            {
+                "cell": each["cell"],
+                "dropout": SCHEMES[each["scheme"]] + " (diverged)" * each["diverged"],
+                "last train": last.get("train_perplexity"),
+                "last valid": last.get("valid_perplexity"),
+                "best epoch": best.get("epoch"),
+                "best valid": best.get("valid_perplexity"),
+                "test": each["test_perplexity"],
+            }
+        )
+    return rows
+
+
+def draw(runs: list[dict[str, Any]]) -> "Figure":
+    cells = list(dict.fromkeys(each["cell"] for each in runs))
+    figure = plots.figure(9, 3.8 * len(cells))
+    grid = figure.subplots(len(cells), 2, sharex=True, sharey=True, squeeze=False)
+    for each in runs:
+        colour = f"C{list(SCHEMES).index(each['scheme'])}"
+        label = SCHEMES[each["scheme"]] + " (diverged)" * each["diverged"]
+        for axes, key, title in zip(
+            grid[cells.index(each["cell"])],
+            ("train_perplexity", "valid_perplexity"),
+            ("training, with dropout on", "validation"),
+            strict=True,
+        ):
+            epochs = each["epochs"]
+            axes.plot([e["epoch"] for e in epochs], [e[key] for e in epochs], ".-", color=colour, label=label)
+            axes.set(title=f"{plots.label(each['cell'])}: {title}", xlabel="epoch", yscale="log")
+        if best := each["best"]:
+            axes.plot(best["epoch"], best[key], "o", color=colour, fillstyle="none", markersize=9)
+    for axes in grid.flat:
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("{x:g}")
+        axes.grid(alpha=0.3, which="both")
+    for axes in grid[:, 0]:
+        axes.set_ylabel("perplexity")
+    grid[0, 1].legend(frameon=False)
+    return figure
