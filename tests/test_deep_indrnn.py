@@ -71,6 +71,47 @@ def test_a_dense_stack_equals_its_equations():
     assert_matches(with_gradients(network(x)[0], x, network), with_gradients(y, x, network))
 
 
+def trained_once(network, x, **call):
+    results = seeded(network, x, **call)
+    return [*with_gradients(results, x, network), *network.buffers()]
+
+
+@pytest.mark.parametrize(
+    "connection, options",
+    [
+        ("plain", {"norm": "sequence"}),
+        ("plain", {"norm": "sequence", "norm_position": "before"}),
+        ("residual", {"norm": "step"}),
+    ],
+)
+@pytest.mark.parametrize("resets", [None, torch.eye(6, 8, dtype=torch.bool)])
+def test_fused_layers_equal_their_parts_called_in_turn(connection, options, resets):
+    x, call = sequence(6, 8, 3), {"lengths": [6, 0, 3, 6, 1, 5, 6, 6], "resets": resets}
+    fused, apart = (network_of(connection, dropout=0.3, **options) for _ in range(2))
+    for training in True, False:
+        with cw.backend("reference"):
+            expected = trained_once(apart.train(training), x, **call)
+        assert_matches(trained_once(fused.train(training), x, **call), expected)
+
+
+def test_a_small_variance_beside_a_large_mean_is_kept():
+    network = seeded(cw.DeepIndRNN, 3, 4, 1, norm="sequence")
+    nn.init.constant_(network.parts[0].bias, 1000)
+    nn.init.zeros_(network.parts[1].cell.weight_hh)
+    network.parts[1].norm.momentum = 1
+    x = sequence(500, 4, 3)
+    network(x)
+    expected = (x.double() @ network.parts[0].weight.double().T).var((0, 1))
+    assert_matches(network.parts[1].norm.running_var, expected)
+
+
+def test_a_plain_stack_makes_no_pass_for_its_connections_or_norms(monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", None)
+    monkeypatch.setattr(SequenceNorm, "forward", None)
+    y, _ = network_of("plain", norm="sequence", dropout=0.3)(sequence(6, 8, 3))
+    assert y.mean((0, 1)).abs().max() < 1e-5
+
+
 def test_dense_widths_are_the_papers():
     assert network_of("dense").state_widths == (24, 16, 4, 16, 4, 16, 16, 4, 10)
 

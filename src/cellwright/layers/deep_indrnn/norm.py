@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 _EPSILON = 1e-5
+
+
+class Affine(NamedTuple):
+    centre: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    def apply(self, x: Tensor) -> Tensor:
+        return (x - self.centre) * self.scale + self.shift
+
+
+class Moments(NamedTuple):
+    """Of several groups of values, with a row for each group."""
+
+    counts: Tensor
+    means: Tensor
+    variances: Tensor
+
+    def pooled(self) -> Moments:
+        """Those of all the groups together."""
+        total = self.counts.sum(0)
+        shares = self.counts / total.clamp(min=1)
+        mean = (shares * self.means).sum(0)
+        return Moments(total, mean, (shares * (self.variances + (self.means - mean).square())).sum(0))
 
 
 class SequenceNorm(nn.Module):
@@ -49,19 +73,24 @@ class SequenceNorm(nn.Module):
         count = real(torch.ones_like(wide[..., :1])).sum(axes, keepdim=True)
         mean = real(wide).sum(axes, keepdim=True) / count.clamp(min=1)
         variance = real(wide - mean).square().sum(axes, keepdim=True) / count.clamp(min=1)
-        # A lone value, as when only the longest sequence still runs, would be normalised to nothing.
-        centre = torch.where(count > 1, mean, self.running_mean)
-        scale = self.weight * torch.rsqrt(torch.where(count > 1, variance, self.running_var) + _EPSILON)
-        self._track(count.flatten(0, -2), mean.flatten(0, -2), variance.flatten(0, -2))
-        return torch.addcmul(self.bias, real(wide - centre), scale).to(x.dtype)
+        centre, scale, shift = self.affine(Moments(count, mean, variance))
+        return torch.addcmul(shift, real(wide - centre), scale).to(x.dtype)
+
+    def affine(self, moments: Moments | None) -> Affine:
+        """What normalises values with these moments, which it tracks, or with the running statistics."""
+        centre, variance = self.running_mean.clone(), self.running_var  # a later call changes the buffer
+        if moments is not None:
+            # A lone value, as when only the longest sequence still runs, would be normalised to nothing.
+            centre = torch.where(moments.counts > 1, moments.means, centre)
+            variance = torch.where(moments.counts > 1, moments.variances, variance)
+            self._track(moments)
+        return Affine(centre, self.weight * torch.rsqrt(variance + _EPSILON), self.bias)
 
     @torch.no_grad()
-    def _track(self, counts: Tensor, means: Tensor, variances: Tensor) -> None:
+    def _track(self, moments: Moments) -> None:
         """Moves the running statistics towards those of all the groups together."""
-        total = counts.sum()
-        mean = (counts * means).sum(0) / total
-        variance = (counts * (variances + (means - mean).square())).sum(0) / (total - 1)
-        for running, value in (self.running_mean, mean), (self.running_var, variance):
+        total, mean, variance = Moments(*[part.reshape(-1, part.shape[-1]) for part in moments]).pooled()
+        for running, value in (self.running_mean, mean), (self.running_var, variance * total / (total - 1)):
             running.copy_(torch.where(total > 1, running + self.momentum * (value - running), running))
 
     def extra_repr(self) -> str:

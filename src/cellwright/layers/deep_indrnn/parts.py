@@ -12,8 +12,10 @@ from torch.nn import functional
 
 from cellwright.cells import IndRNNCell
 from cellwright.layers.bounds import keep_within_bound
-from cellwright.layers.deep_indrnn.norm import SequenceNorm
-from cellwright.scanning import scan
+from cellwright.layers.deep_indrnn.fusion import Pending
+from cellwright.layers.deep_indrnn.norm import Moments, SequenceNorm
+from cellwright.scanning import has_hooks, scan
+from cellwright.scanning.choice import is_plain_call
 
 
 class Call(NamedTuple):
@@ -31,6 +33,11 @@ class Full(nn.Linear):
 
     def forward(self, x: Tensor, call: Call) -> Tensor:  # type: ignore[override]
         return super().forward(x)
+
+    def defer(self, pending: Pending, call: Call) -> Pending:
+        if pending.connections is not None:
+            pending = Pending(pending.value(call.lengths))
+        return pending._replace(connections=(self.weight, self.bias))
 
 
 class Convolution(nn.Conv2d):
@@ -63,16 +70,52 @@ class Recurrence(nn.Module):
         y = y.reshape(x.shape)
         if self.norm is not None and not self.norm_first:
             y = self.norm(y, call.padding)
-        if self.training and self.dropout:
-            y = y * functional.dropout(y.new_ones(y.shape[1:]), self.dropout)
-        return y
+        return y if (mask := self._mask(y)) is None else y * mask
+
+    def defer(self, pending: Pending, call: Call) -> Pending:
+        """`forward` in as few kernels as may be. A last norm and the dropout are left to the next kernel."""
+        if self.training:
+            keep_within_bound(self.cell, "weight_hh", self.cell)
+        norm, lengths = self.norm, call.lengths
+        # Only the moments of whole sequences can be states, and a reset would zero those too.
+        measure = norm is not None and norm.training and not norm.per_step
+        if norm is not None and self.norm_first:
+            x, _, moments = pending.run(lengths, measure=measure)
+            pending = _normalised(norm, x, moments, call)
+        measure = measure and not self.norm_first and call.resets is None
+        y, state, moments = pending.run(lengths, self.cell, next(call.initial_states), call.resets, measure)
+        call.final_states.append(state)
+        pending = Pending(y) if norm is None or self.norm_first else _normalised(norm, y, moments, call)
+        return pending._replace(mask=self._mask(y))
+
+    def _mask(self, y: Tensor) -> Tensor | None:
+        dropping = self.training and self.dropout
+        return functional.dropout(y.new_ones(y.shape[1:]), self.dropout) if dropping else None
+
+
+def _normalised(norm: SequenceNorm, x: Tensor, moments: Moments | None, call: Call) -> Pending:
+    if moments is None and norm.training:
+        return Pending(norm(x, call.padding))
+    return Pending(x, norm.affine(moments and moments.pooled()))
 
 
 class Chain(nn.Sequential):
     def forward(self, x: Tensor, call: Call) -> Tensor:  # type: ignore[override]
+        pending = Pending(x)
         for part in self:
-            x = part(x, call)
-        return x
+            if _can_defer(part, pending.x):
+                pending = part.defer(pending, call)  # type: ignore[operator]
+            else:
+                pending = Pending(part(pending.value(call.lengths), call))
+        return pending.value(call.lengths)
+
+
+def _can_defer(part: nn.Module, x: Tensor) -> bool:
+    """Tracers cannot follow a cell that is put together during the call; a watched part must be called."""
+    if not is_plain_call() or not x.is_cpu or x.dim() != 3 or x.dtype is not torch.float32:
+        return False
+    stock = Full, Recurrence, IndRNNCell, SequenceNorm
+    return all(type(m) in stock and "forward" not in vars(m) and not has_hooks(m) for m in part.modules())
 
 
 class Residual(Chain):
