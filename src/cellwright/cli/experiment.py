@@ -2,7 +2,9 @@
 
 import typer
 
-from cellwright.cli import dropout
+from cellwright.cli import adding, dropout, mnist
 
 app = typer.Typer(help="Compare cells on the classic experiments.", no_args_is_help=True)
+app.command()(adding.adding)
+app.command()(mnist.mnist)
 app.command()(dropout.dropout)

@@ -1,0 +1,46 @@
+"""Networks that give one answer for a whole sequence."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cellwright.cells import IndRNNCell
+from cellwright.layers import IndRNN
+from cellwright.tasks.settings.cells import BUILT_IN
+
+_STEPS_AT_FULL_RATE = 10
+_SCORED_STEPS = 16_384
+
+
+class LastStep(nn.Module):
+    """Maps x, shaped (time, batch, features), to `head` of the last output of `recurrent`."""
+
+    def __init__(self, recurrent: nn.Module, head: nn.Module, length: int) -> None:
+        super().__init__()
+        self.recurrent, self.head, self.length = recurrent, head, length
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.recurrent(x)[0][-1])
+
+    def rate_factors(self) -> dict[Any, float]:
+        """An IndRNN's last u matters on a scale of 1 / length, which one of Adam's steps would exceed."""
+        layer = self.recurrent
+        last = [cell.weight_hh for cell in layer.modules() if isinstance(cell, IndRNNCell) and cell.last]
+        if isinstance(layer, IndRNN):
+            last = [getattr(layer, f"weight_hh_l{layer.num_layers - 1}")]
+        return dict.fromkeys(last, min(1.0, _STEPS_AT_FULL_RATE / self.length))
+
+
+def long_memory_options(cell: str, length: int, forget_bias: float) -> dict[str, Any]:
+    """What the papers tell a built-in layer that must remember for `length` steps."""
+    kind, own = BUILT_IN.get(cell, (None, {}))
+    if kind == "LSTM" and own.get("variant") != "nfg":
+        return {"forget_bias": forget_bias}
+    return {"max_steps": length} if kind == "IndRNN" else {}
+
+
+def scored_in_batches(network: LastStep, x: Tensor) -> Tensor:
+    """The network's answers, on the CPU, in memory that does not grow with the number of sequences."""
+    device = next(network.parameters()).device
+    return torch.cat([network(part.to(device)).cpu() for part in x.split(max(8, _SCORED_STEPS // len(x)), 1)])

@@ -1,0 +1,67 @@
+"""The options of the adding and MNIST experiments. Each trial records its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from cellwright.errors import InputError, flag
+from cellwright.training.options import POSITIVE, SEED, SHARE, About, between, check_fields, declared
+
+
+@dataclass(frozen=True)
+class TrialSettings:
+    paper: ClassVar[Mapping[str, Any]]
+
+    layers: Annotated[int | None, About("Recurrent layers.", between(1, 100))] = None
+    hidden_size: Annotated[int, About("Units a layer.", between(1, 16_384))] = 64
+    batch_size: Annotated[int, About("Sequences an update.", between(1, 65_536))] = 32
+    schedule: Annotated[
+        Literal["linear", "paper"],
+        About("linear warms up, then falls to zero at the end of the budget; paper is Li et al.'s."),
+    ] = "linear"
+    precision: Annotated[Literal["float32", "bfloat16"], About("Of the products in training.")] = "float32"
+    seed: Annotated[int, About("The same seed gives the same run.", SEED)] = 0
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @classmethod
+    def choose(cls, paper: bool, options: Mapping[str, Any]) -> Self:
+        for name in options.keys() - declared(cls).keys():
+            raise InputError(f"{flag(name)}: is no option of this experiment; see its --help")
+        return cls(**{**(cls.paper if paper else {}), **options})
+
+
+@dataclass(frozen=True)
+class AddingSettings(TrialSettings):
+    paper: ClassVar = {"hidden_size": 128, "steps": 60_000, "schedule": "paper", "give_up": False}
+
+    steps: Annotated[int, About("The most updates for one cell, length and rate.", POSITIVE)] = 3000
+    target: Annotated[float, About("A mean squared error below this solves the problem.", POSITIVE)] = 0.01
+    give_up: Annotated[
+        bool,
+        About("End a trial that has learnt nothing at half of --steps, and a cell at its first failure."),
+    ] = True
+    layers: Annotated[int | None, About("Recurrent layers: 2 for indrnn, else 1.", between(1, 100))] = None
+
+
+@dataclass(frozen=True)
+class MnistSettings(TrialSettings):
+    paper: ClassVar = {
+        "hidden_size": 128,
+        "batch_size": 32,
+        "epochs": 500,
+        "dropout": 0.1,
+        "held_out": 3000,
+        "schedule": "paper",
+    }
+
+    permuted: Annotated[bool, About("Read the pixels in a fixed random order.")] = False
+    epochs: Annotated[float, About("Passes over the training images; may be a fraction.", POSITIVE)] = 0.2
+    learning_rate: Annotated[float | None, About("Adam's peak rate; each cell has a default.", POSITIVE)] = (
+        None
+    )
+    dropout: Annotated[float, About("Between layers.", SHARE)] = 0.0
+    held_out: Annotated[int, About("Training images that choose the checkpoint.", POSITIVE)] = 500
+    layers: Annotated[int | None, About("Recurrent layers: 6 for indrnn, else 1.", between(1, 100))] = None
+    batch_size: int = 16

@@ -1,0 +1,143 @@
+"""A trial trains one network, in a folder of its own within an experiment's."""
+
+import contextlib
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import filelock
+import torch
+from torch import nn
+
+from cellwright.errors import Diverged, InputError, RunError
+from cellwright.experiments.folder import RECORD, Folder
+from cellwright.tasks.settings import cells
+from cellwright.training.display import note
+from cellwright.training.loop import Loop
+from cellwright.training.progress import Row
+from cellwright.training.recipe import Recipe
+from cellwright.training.run import BEST
+from cellwright.training.task import Task
+from cellwright.training.team import Team
+
+Result = dict[str, Any]
+
+_RESULT = "result.json"
+
+
+class TrialTask(Task, Protocol):
+    def test(self, model: nn.Module) -> dict[str, float]:
+        """Scores on data that has steered nothing."""
+
+    def verdict(self, history: list[Row]) -> str | None:
+        """Why training ends after these validations, if it does."""
+
+
+class Trial:
+    def __init__(self, path: str | os.PathLike[str], experiment: str) -> None:
+        self.folder = Folder(path, f"{experiment} trial")
+        self.run, self.name = self.folder.run, self.folder.path.name
+
+    def check(self, cell: str, settings: Mapping[str, Any]) -> None:
+        """Raise if the trial has begun with other settings."""
+        if self.run.has(RECORD):
+            self.folder.begin(_identity(cell) | dict(settings))
+
+    def train(
+        self, cell: str, settings: Mapping[str, Any], task: TrialTask, recipe: Recipe, team: Team, quiet: bool
+    ) -> Result:
+        """Begin, resume, or just return the stored result."""
+        self.folder.begin(_identity(cell) | dict(settings))
+        try:
+            held = self.folder.lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise RunError(f"{self.run.folder}: another process is training here; wait for it") from None
+        with held:
+            if not self.run.has(_RESULT):
+                found = self._train(task, recipe, team, quiet)
+                self.run.write_json(_RESULT, {"trial": self.name, "cell": name_of(cell), **settings, **found})
+        return self.run.read_json(_RESULT)
+
+    def _train(self, task: TrialTask, recipe: Recipe, team: Team, quiet: bool) -> Result:
+        loop = Loop(task, recipe, self.run, quiet=True, team=team)
+        history, model = loop.progress.history, loop.learner.result
+
+        def until(row: Row) -> bool:
+            score = f"{task.criterion} {row[f'valid_{task.criterion}']:.4g}"
+            note(f"{self.name}: step {row['step']}/{planned}, validation {score}", quiet or shown(row))
+            return task.verdict(history) is not None
+
+        def shown(row: Row) -> bool:
+            return len(history) % max(1, recipe.epochs // 10) != 0 and row["seconds"] < 30 * len(history)
+
+        planned = recipe.epochs * task.steps_per_epoch
+        try:
+            loop.train(until=until)
+            status = task.verdict(history) or "finished"
+        except Diverged:
+            status = "diverged"
+        note(f"{self.name}: {status} at step {loop.progress.step}", quiet)
+        result = {"status": status, "parameters": sum(p.numel() for p in model.parameters())}
+        result |= {"steps_taken": loop.progress.step, "seconds": loop.progress.total_seconds}
+        result |= {"cpu_seconds": loop.progress.cpu_seconds, "best": None, "test": None, "history": history}
+        if history:
+            self.run.load_weights(model)
+            with torch.no_grad():
+                result |= {"best": loop.progress.best(task.criterion), "test": task.test(model.eval())}
+        return result
+
+    def open(self, build: Callable[[str, dict[str, Any]], nn.Module], cell: cells.Cell | None) -> Any:
+        """The best network, in eval mode. `build` makes one from the cell and the stored settings."""
+        if not self.run.has(RECORD) or not self.run.has(BEST):
+            raise RunError(
+                f"{self.run.folder}: holds no trained network; give a trial's folder, within --out"
+            )
+        stored = self.folder.settings()
+        if cell is None and stored.get("cell") not in cells.BUILT_IN:
+            raise RunError(
+                f"{self.run.folder}: was trained with your own cell, {stored.get('cell')}, and a run executes "
+                "no code; name the cell again with --cell FILE.py:CLASS, or cell= in Python"
+            )
+        with self.run.reading(RECORD), torch.random.fork_rng(devices=[]):
+            network = build(stored["cell"] if cell is None else cells.resolve(cell), stored)
+        self.run.load_weights(network)
+        return network.eval()
+
+
+def finished_trials(folder: Folder) -> list[Result]:
+    """Those of earlier commands too."""
+    paths = sorted(folder.path.glob(f"*/{_RESULT}"))
+    return [Trial(path.parent, folder.experiment).run.read_json(_RESULT) for path in paths]
+
+
+def resolved(given: cells.Cell | Iterable[cells.Cell]) -> list[str]:
+    """One cell or several, each once."""
+    found: dict[str, str] = {}
+    for cell in map(cells.resolve, [given] if isinstance(given, str) or callable(given) else given):
+        if _identity(found.setdefault(name_of(cell).lower(), cell)) != _identity(cell):
+            raise InputError(f"--cell {cell}: two different cells have the name {name_of(cell)}; rename one")
+    return list(found.values())
+
+
+def name_of(cell: str) -> str:
+    """Fit for a folder. A user's cell is FILE.CLASS, which no built-in name resembles."""
+    if not isinstance(cell, cells.UserCell):
+        return cell
+    place, _, name = cell.rpartition(":")
+    return re.sub(r"[^\w.]", "", f"{Path(place).name.removesuffix('.py').strip('_')}.{name}")
+
+
+def _identity(cell: str) -> dict[str, Any]:
+    """With a digest of a user's code, so that an edited cell is never given the old one's results."""
+    if not isinstance(cell, cells.UserCell):
+        return {"cell": cell}
+    make = cell.make
+    code = repr([getattr(make, "args", None), getattr(make, "keywords", None)])  # of a functools.partial
+    code = re.sub(" at 0x[0-9a-f]+", "", code)
+    with contextlib.suppress(OSError, TypeError):  # a class typed at the prompt has no source
+        code += inspect.getsource(getattr(make, "func", make))
+    return {"cell": f"{name_of(cell)} (code {hashlib.sha256(code.encode()).hexdigest()[:8]})"}
