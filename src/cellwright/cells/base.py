@@ -20,6 +20,8 @@ class Cell(nn.Module):
     bias_hh: Tensor | None
 
     recurrent_weights: tuple[str, ...] = ("weight_hh",)  # what `weight_dropout` masks
+    state_names: tuple[str, ...] = ("h",)
+    gate_names: tuple[str, ...] = ()  # in the order of their computation
     outputs_only = 0  # leading states that the cell never reads; a layer leaves them out of its own state
     main_states = 1  # of the others, those that must be given, and that a single zoneout rate applies to
 

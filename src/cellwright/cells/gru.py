@@ -14,6 +14,8 @@ from cellwright.cells.base import Cell, Mask
 class GRUCell(Cell):
     """The reset gate acts after the recurrent product, as in PyTorch, or before it (Cho et al., 2014)."""
 
+    gate_names = "reset", "keep"
+
     def __init__(
         self,
         input_size: int,
@@ -50,7 +52,7 @@ class GRUCell(Cell):
 class MinGRUCell(Cell):
     """Feng et al. (2024): neither the gate nor the candidate sees the state."""
 
-    recurrent_weights = ()
+    recurrent_weights, gate_names = (), ("write",)
 
     def __init__(
         self,

@@ -22,6 +22,7 @@ LSTM_VARIANTS = {
     "cifg": "igo",  # f = 1 - i
     "fgr": "ifgo",  # the gates also see the previous gates
 }
+_GATES = {"i": "input", "f": "forget", "o": "output"}
 
 
 class LSTMCell(Cell):
@@ -35,6 +36,7 @@ class LSTMCell(Cell):
     gain_c: Tensor | None
     shift_c: Tensor | None
     recurrent_weights = ("weight_hh", "weight_gates")
+    state_names = "h", "c", "gates"
     main_states = 2
 
     def __init__(
@@ -62,6 +64,7 @@ class LSTMCell(Cell):
             input_size, hidden_size, (proj_size or hidden_size, hidden_size, *[gates] * (variant == "fgr"))
         )
         self.variant, self.forget_bias = variant, forget_bias
+        self.gate_names = tuple(_GATES[name] for name in LSTM_VARIANTS[variant] if name in _GATES)
         self.add_gates(factory, blocks, bias)
         self.add_parameters(
             factory,
@@ -126,6 +129,8 @@ class SLSTMCell(Cell):
 
     The recurrent matrix is block-diagonal: `weight_hh[head]` maps that head's units to its four gates.
     """
+
+    state_names, gate_names = ("h", "c", "n", "m"), ("input", "forget", "output")
 
     def __init__(
         self,

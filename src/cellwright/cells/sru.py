@@ -18,6 +18,7 @@ class SRUCell(Cell):
     `weight_ih` holds f, r, the candidate and, if the widths differ, x's projection.
     """
 
+    state_names, gate_names = ("h", "c"), ("forget", "reset")
     outputs_only = 1
 
     def __init__(

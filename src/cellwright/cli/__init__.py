@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from cellwright.cli import bench, demo, experiment, models, train
+from cellwright.cli import bench, demo, experiment, inspect, models, train
 from cellwright.cli.terminal import warn
 from cellwright.errors import InputError, RunError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.add_typer(train.app, name="train")
 app.add_typer(experiment.app, name="experiment")
+app.add_typer(inspect.app, name="inspect")
 app.command()(demo.demo)
 app.command()(models.evaluate)
 app.command()(models.predict)

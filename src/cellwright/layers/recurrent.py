@@ -58,10 +58,11 @@ class Recurrent(Stack):
         self._zoneout_rates()
         self._recurrent: list[dict[str, Tensor | None]] = []
         if self.weight_dropout:
-            self._find_recurrent_weights()
+            self._recurrent = self.recurrent_entries()
 
-    def _find_recurrent_weights(self) -> None:
-        self._recurrent = [
+    def recurrent_entries(self) -> list[dict[str, Tensor | None]]:
+        """For each cell and parameter, the entries that multiply the state; None if all do."""
+        return [
             recurrent_entries(cell, self._input_width(index), self._container, self.state_widths)
             for index, cell in enumerate(self.cells)
         ]
@@ -73,7 +74,7 @@ class Recurrent(Stack):
         cell, weights = self.cells[index], {}
         if self.training and self.weight_dropout:
             if not self._recurrent:  # a schedule has raised the rate from zero
-                self._find_recurrent_weights()
+                self._recurrent = self.recurrent_entries()
             for name, entries in self._recurrent[index].items():
                 weight = attribute(cell, name)
                 weights[name] = functional.dropout(weight, self.weight_dropout)

@@ -15,6 +15,7 @@ from cellwright.scanning.eager import run_step
 from cellwright.scanning.job import Job, as_rows, with_weights
 from cellwright.scanning.segments import Runner, run_in_segments
 from cellwright.scanning.shortcuts import Lookup, look_up
+from cellwright.scanning.watching import watched
 
 
 def run(job: Job, segment: int | None = None) -> list[Tensor]:
@@ -26,7 +27,7 @@ def run(job: Job, segment: int | None = None) -> list[Tensor]:
     choice = choose(job)
     if choice.trace is not None:
         return _run_compiled(job, choice, choice.trace, segment, lookup)
-    results = _run_reference(job, segment)
+    results = watched(job, lambda job: _run_reference(job, segment))
     report(job, choice)  # after the loop, so that a mistake in the call is reported as that
     return results
 

@@ -126,6 +126,10 @@ class LanguageModel(Model):
         inputs = Reader(self.lexicon, tokens).inputs(np.arange(len(tokens)))
         return self.network.embed(to_device(inputs, self.network.device))
 
+    def tokenize(self, text: str) -> list[str]:
+        """What the recurrent layers read when `predict` scores `text`."""
+        return [LINE_END, *self._tokens(text.removesuffix(LINE_END))]
+
     def _tokens(self, text: str) -> list[str]:
         return tokenize(unicodedata.normalize("NFC", text), self.settings.unit)
 
@@ -138,7 +142,7 @@ class LanguageModel(Model):
     def _score_block(self, sentences: list[str]) -> list[Score]:
         texts = TokenSequences()
         for sentence in sentences:
-            texts.add([LINE_END, *self._tokens(sentence.removesuffix(LINE_END)), LINE_END])
+            texts.add([*self.tokenize(sentence), LINE_END])
         types, lengths = texts.numbering.types(), texts.lengths() - 1
         reader, is_unknown = Reader(self.lexicon, types), np.array([t not in self.vocabulary for t in types])
         losses, unknown = np.zeros(len(texts)), np.zeros(len(texts), int)
