@@ -14,9 +14,8 @@ from cellwright.errors import require
 from cellwright.experiments import trials
 from cellwright.experiments.adding_plot import draw
 from cellwright.experiments.folder import Folder
-from cellwright.experiments.last_step import LastStep, long_memory_options, scored_in_batches
+from cellwright.experiments.last_step import LastStep, published_layers, scored_in_batches
 from cellwright.experiments.trial_settings import AddingSettings
-from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.options import POSITIVE, between, check
 from cellwright.training.progress import Row
@@ -181,7 +180,7 @@ class Adding:
 
 
 def _network(cell: str, length: int, width: int, layers: int) -> LastStep:
-    recurrent = named_layers(cell, 2, width, layers, **long_memory_options(cell, length, _FORGET_BIAS))
+    recurrent = published_layers(cell, (2, width, layers), length, _FORGET_BIAS)
     return LastStep(recurrent, nn.Linear(recurrent.output_size, 1), length)
 
 

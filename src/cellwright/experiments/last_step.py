@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from cellwright.cells import IndRNNCell
-from cellwright.layers import IndRNN
+from cellwright.layers import IndRNN, Stack
+from cellwright.tasks.recurrent import keep_one_bias, named_layers
 from cellwright.tasks.settings.cells import BUILT_IN
 
 _STEPS_AT_FULL_RATE = 10
@@ -32,12 +33,18 @@ class LastStep(nn.Module):
         return dict.fromkeys(last, min(1.0, _STEPS_AT_FULL_RATE / self.length))
 
 
-def long_memory_options(cell: str, length: int, forget_bias: float) -> dict[str, Any]:
-    """What the papers tell a built-in layer that must remember for `length` steps."""
+def published_layers(
+    cell: str, sizes: tuple[int, int, int], length: int, forget_bias: float, **options: Any
+) -> Stack:
+    """As the papers set up a cell to remember for `length` steps. `sizes` are inputs, units and layers."""
     kind, own = BUILT_IN.get(cell, (None, {}))
     if kind == "LSTM" and own.get("variant") != "nfg":
-        return {"forget_bias": forget_bias}
-    return {"max_steps": length} if kind == "IndRNN" else {}
+        options["forget_bias"] = forget_bias
+    elif kind == "IndRNN":
+        options["max_steps"] = length
+    layers = named_layers(cell, *sizes, **options)
+    keep_one_bias(layers, cell)
+    return layers
 
 
 def scored_in_batches(network: LastStep, x: Tensor) -> Tensor:

@@ -17,11 +17,10 @@ from cellwright.data.idx import Images, read_images
 from cellwright.errors import InputError, require
 from cellwright.experiments import trials
 from cellwright.experiments.folder import Folder
-from cellwright.experiments.last_step import LastStep, long_memory_options, scored_in_batches
+from cellwright.experiments.last_step import LastStep, published_layers, scored_in_batches
 from cellwright.experiments.mnist_plot import draw
 from cellwright.experiments.trial_settings import MnistSettings
 from cellwright.layers import DeepIndRNN
-from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.progress import Row
 from cellwright.training.recipe import Recipe
@@ -183,8 +182,8 @@ def _network(cell: str, shape: Shape, width: int, layers: int, dropout: float) -
             1, width, layers, norm="sequence", dropout=dropout, max_steps=shape.length, max_gain=5
         )
     else:
-        options = long_memory_options(cell, shape.length, _FORGET_BIAS)
-        recurrent = named_layers(cell, 1, width, layers, dropout=dropout if layers > 1 else 0, **options)
+        between = dropout if layers > 1 else 0
+        recurrent = published_layers(cell, (1, width, layers), shape.length, _FORGET_BIAS, dropout=between)
     return LastStep(recurrent, nn.Linear(recurrent.output_size, shape.classes), shape.length)
 
 

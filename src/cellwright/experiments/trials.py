@@ -81,7 +81,10 @@ class Trial:
         except Diverged:
             status = "diverged"
         note(f"{self.name}: {status} at step {loop.progress.step}", quiet)
-        result = {"status": status, "parameters": sum(p.numel() for p in model.parameters())}
+        result = {
+            "status": status,
+            "parameters": sum(p.numel() for p in loop.learner.model.parameters() if p.requires_grad),
+        }
         result |= {"steps_taken": loop.progress.step, "seconds": loop.progress.total_seconds}
         result |= {"cpu_seconds": loop.progress.cpu_seconds, "best": None, "test": None, "history": history}
         if history:
@@ -99,8 +102,8 @@ class Trial:
         stored = self.folder.settings()
         if cell is None and stored.get("cell") not in cells.BUILT_IN:
             raise RunError(
-                f"{self.run.folder}: was trained with your own cell, {stored.get('cell')}, and a run executes "
-                "no code; name the cell again with --cell FILE.py:CLASS, or cell= in Python"
+                f"{self.run.folder}: was trained with your own cell, {stored.get('cell')}, and a run "
+                "executes no code; name the cell again with --cell FILE.py:CLASS, or cell= in Python"
             )
         with self.run.reading(RECORD), torch.random.fork_rng(devices=[]):
             network = build(stored["cell"] if cell is None else cells.resolve(cell), stored)
