@@ -101,12 +101,8 @@ def draw(flows: Mapping[str, Flow]) -> "Figure":
             "color": f"C{list(dict.fromkeys(families)).index(family)}",
             "linestyle": ("-", "--", ":", "-.")[families[:number].count(family) % 4],
         }
-        depth.plot(
-            range(len(flow.by_depth)),
-            _shown(torch.tensor([*flow.by_depth.values()], dtype=torch.float64)),
-            marker="o",
-            **look,
-        )
+        norms = torch.tensor([*flow.by_depth.values()], dtype=torch.float64)
+        depth.plot(_shown(norms / norms[-1]), marker="o", **look)
         if len(flows) == 1:
             for layer, sizes in flow.by_distance.items():
                 time.plot(_shown(sizes), label=layer)
@@ -115,7 +111,9 @@ def draw(flows: Mapping[str, Flow]) -> "Figure":
     depth.set_xticks(range(len(flow.by_depth)), [name.removeprefix("layer ") for name in flow.by_depth])
     time.set(xlabel="steps before the loss", ylabel="size of the gradient", title="Through time")
     depth.set(
-        xlabel="layer (the last is next to the loss)", ylabel="norm over all steps", title="Through depth"
+        xlabel="layer (the last is next to the loss)",
+        ylabel="norm, over the last layer's",
+        title="Through depth",
     )
     for axes in time, depth:
         axes.set_yscale("log", nonpositive="mask")

@@ -53,6 +53,7 @@ class Neighbours:
         for top, bottom, stage in zip(grid[0], grid[-1], stages, strict=True):
             top.set_title(stage)
             bottom.set_xlabel("cosine similarity")
+        figure.align_ylabels()
         return figure
 
     def _marked(self, word: str) -> str:
