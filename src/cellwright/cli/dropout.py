@@ -51,6 +51,6 @@ def dropout(
         **given(options),
     )
     if as_json:
-        show(json.dumps(results))
+        show(json.dumps(results, indent=1))
     else:
         show_table(table(results))

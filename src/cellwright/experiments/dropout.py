@@ -1,6 +1,7 @@
 """Where dropout belongs in a recurrent language model: Zaremba, Sutskever and Vinyals (2014)."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,12 @@ from cellwright.errors import Diverged, InputError, flag, require
 from cellwright.experiments.dropout_cell import NaiveDropout
 from cellwright.experiments.dropout_settings import DEFAULTS, FIXED, PAPER_PRESET, RATE
 from cellwright.experiments.folder import Folder
+from cellwright.experiments.trials import _identity, name_of, resolved
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.lm.network import perplexity
 from cellwright.tasks.model import Files, PathLike
 from cellwright.tasks.recurrent import named_layers
-from cellwright.tasks.settings.cells import Cell, resolve, short_name
+from cellwright.tasks.settings.cells import Cell
 from cellwright.training.display import note
 from cellwright.training.options import check, declared
 from cellwright.training.run import LAST, Run
@@ -39,7 +41,7 @@ def run(
     *,
     valid: PathLike | None = None,
     test: PathLike | None = None,
-    cells: Sequence[Cell] = ("lstm",),
+    cells: Cell | Iterable[Cell] = "lstm",
     paper: bool = False,
     encoding: str = "utf-8",
     device: str | None = None,
@@ -55,8 +57,8 @@ def run(
     preset, options = (PAPER_PRESET, options) if paper else (None, DEFAULTS | options)
     settings = Settings.choose(preset, options)
     check("dropout", settings.dropout, RATE)
-    named = {short_name(cell): cell for cell in map(resolve, cells)}
-    require(0 < len(named) == len(cells), "cell", " ".join(named), "one or more cells, each of its own name")
+    named = {name_of(cell): cell for cell in resolved(cells)}
+    require(bool(named), "cell", [], "at least one cell")
     for cell in named.values():
         named_layers(cell, settings.hidden_size, settings.hidden_size)  # a faulty one fails before any work
     paths = {role: Path(path) for role, path in (("train", file), ("valid", valid), ("test", test)) if path}
@@ -82,7 +84,8 @@ def run(
     for name, cell in named.items():
         for scheme in SCHEMES:
             note(f"{name}, {SCHEMES[scheme]}", quiet)
-            own = Run(folder.path / f"{name}-{scheme}")
+            # With the digest of a user's code, so that an edited cell is trained anew.
+            own = Run(folder.path / re.sub(r"[^\w.]+", "-", f"{_identity(cell)['cell']} {scheme}"))
             try:
                 model = train(own.folder, **options | scheme_options(scheme, cell, settings.dropout))
             except Diverged:

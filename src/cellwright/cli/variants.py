@@ -1,0 +1,96 @@
+"""`cellwright experiment variants`."""
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from cellwright.cli.options import AsJson, Config, Encoding, given, with_settings
+from cellwright.cli.terminal import show, show_table
+from cellwright.experiments.variants_settings import CHORALES, DECIDED, VARIANTS, ChoraleSettings, search_type
+from cellwright.tasks import MODELS
+from cellwright.tasks.settings.cells import CELL_HELP
+
+app = typer.Typer(
+    help="Greff's study: a random search for each cell, then a test of each against the first.\n\n"
+    "Run the same command again to resume, or several times at once to share the work.",
+    no_args_is_help=True,
+)
+
+
+def _add_command(task: str, settings: type, summary: str, data: str) -> None:
+    def part(text: str) -> Any:
+        return Option(metavar="FILE", help=text, hidden=task == CHORALES)
+
+    valid_option = part("Validation data. Without it, part of FILE is held out.")
+    test_option = part("Test data. Without it, cells are compared on validation.")
+    cell_help = f"{CELL_HELP} Repeatable; the first is the baseline.  [default: the nine LSTM variants]"
+
+    @app.command(task, help=summary)
+    @with_settings(settings, without=DECIDED)
+    @with_settings(search_type(task))
+    def variants(
+        file: Annotated[Path, Argument(metavar="FILE", help=data)],
+        valid: Annotated[Path | None, valid_option] = None,
+        test: Annotated[Path | None, test_option] = None,
+        out: Annotated[Path, Option(metavar="FOLDER", help="For trials, results.json and plots.")] = Path(
+            "runs/variants"
+        ),
+        cell: Annotated[list[str] | None, Option(metavar="NAME", help=cell_help)] = None,
+        paper: Annotated[bool, Option("--paper", help="The paper's ranges, trials and training.")] = False,
+        storage: Annotated[
+            str | None, Option(metavar="URL", help="A database for Optuna.  [default: a journal in FOLDER]")
+        ] = None,
+        config: Config = None,
+        encoding: Encoding = "utf-8",
+        device: Annotated[
+            Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")
+        ] = None,
+        as_json: AsJson = False,
+        **options: Any,
+    ) -> None:
+        from cellwright.experiments.variants import run
+
+        results = run(
+            file,
+            out,
+            task=task,
+            valid=valid,
+            test=test,
+            cells=cell or VARIANTS,
+            paper=paper,
+            storage=storage,
+            encoding=encoding,
+            device=device,
+            **given(options),
+        )
+        if as_json:
+            show(json.dumps(results, indent=1))
+        else:
+            _show(results)
+
+
+def _show(results: dict[str, Any]) -> None:
+    from cellwright.experiments.variants import report
+
+    score = report.score_name(results)
+    show(f"The {score} of the trials that are best on validation:")
+    show_table(report.comparison_table(results))
+    if shares := report.importance_table(results):
+        show("\nThe share of the variance that each hyperparameter explains:")
+        show_table(shares)
+    if best := results["best"]:
+        trial = f"{best['cell']}, {report.describe_point(best)}"
+        show(f"\nBest on validation: {trial}: {score} {best['score']:.5g}")
+    else:
+        show("\nEvery trial diverged; start a study with a lower --min-rate and --max-rate.")
+
+
+_add_command(CHORALES, ChoraleSettings, "On next-frame prediction of JSB Chorales.", "The chorales as JSON.")
+for _task in MODELS:
+    if importlib.util.find_spec(f"cellwright.tasks.settings.{_task}"):  # TEMPORARY until all tasks exist
+        _settings = importlib.import_module(f"cellwright.tasks.settings.{_task}").Settings
+        _add_command(_task, _settings, f"On your own files, as for `train {_task}`.", "The training data.")
