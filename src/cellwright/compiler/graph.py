@@ -10,11 +10,12 @@ expressions are one object. The constructors keep a normal form on which every l
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
+
+from cellwright.compiler.locks import INTERNING
 
 LEAVES = frozenset({"input", "state", "vector", "saved"})
 STORED = LEAVES | {"product"}
@@ -76,13 +77,12 @@ class Node:
 Operand = Node | float
 
 _interned: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
 
 
 def make(op: str, args: Sequence[Node], width: int, attr: Any = None) -> Node:
     """The node with exactly these fields; the other constructors normalise first."""
     key = (op, tuple(map(id, args)), width, repr(attr))  # repr tells -0.0 from 0.0 and equates NaNs
-    with _interning:
+    with INTERNING:
         node = _interned.get(key)
         if node is None:
             node = _interned[key] = Node()

@@ -10,12 +10,13 @@ from typing import Any
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cellwright.compiler import differentiate
+from cellwright.compiler.locks import once
 from cellwright.compiler.step import Step
 
 derive = functools.lru_cache(maxsize=256)(differentiate.training)
 
 
-@functools.cache
+@once
 def load_backend(name: str) -> Any:
     """Back ends load on first use, as their compilers are slow to import."""
     if name not in ("cpu", "triton"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cellwright.compiler.locks import COMPILING
 from cellwright.compiler.tracing import Trace, Untraceable, fingerprint, trace
 
 _MAX_TRACES = 512
@@ -40,7 +40,6 @@ class _Seal:
 
 _found: dict[Hashable, Found | str] = {}
 _sealed: dict[int, _Seal] = {}  # by the cell's id
-_tracing = threading.RLock()
 
 
 def seal(cell: nn.Module) -> None:
@@ -79,7 +78,7 @@ def _look_up(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
     key, tensors = fingerprint(cell)
     found = _found.get((key, signature))
     if found is None:
-        with _tracing:
+        with COMPILING:
             found = _found[key, signature] = _trace(cell, signature, tensors)
             if len(_found) > _MAX_TRACES:
                 del _found[next(iter(_found))]

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from llvmlite import ir
 
 from cellwright.backends import disk_cache
 from cellwright.backends.cpu.target import Target
+from cellwright.compiler.locks import COMPILING
 
-_lock = threading.RLock()
 _library_numbers = itertools.count()
 
 
@@ -47,7 +46,7 @@ def _emitter_version() -> str:
 
 
 def optimise(module: ir.Module, target: Target) -> Any:
-    with _lock:
+    with COMPILING:
         machine = _machine(target)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         parsed = llvm.parse_assembly(str(module))
@@ -63,7 +62,7 @@ def optimise(module: ir.Module, target: Target) -> Any:
 
 
 def machine_code(module: ir.Module, target: Target) -> bytes:
-    with _lock:
+    with COMPILING:
         return _machine(target).emit_object(optimise(module, target))
 
 
@@ -78,7 +77,7 @@ def load(
 
     `description` must determine what `emit` returns, which is called only if the cache lacks it.
     """
-    with _lock:
+    with COMPILING:
         key = f"{description}\n{target}\n{_emitter_version()}"
         code = disk_cache.fetch(key, lambda: machine_code(emit(), target))
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()

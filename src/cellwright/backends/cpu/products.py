@@ -8,7 +8,6 @@ takes `member` and `members`, and does only that thread's share.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from cellwright.backends.cpu import jit
 from cellwright.backends.cpu.builder import Floats, Function, Int
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.target import Target
+from cellwright.compiler.locks import once
 
 NEAR_FLOATS = 160_000  # what a core's second-level cache can be trusted to hold beside the rows
 LINE = 16  # floats in a cache line
@@ -47,7 +47,7 @@ def outer_scratch(rows: int, height: int, precision: Precision) -> int:
     return precision.words(rows) * (4 * LINE + (padded(height) | LINE) * (precision.per_word > 1))
 
 
-@functools.cache
+@once
 def runtime(target: Target, precision: Precision) -> Any:
     return jit.load(
         f"products {precision.name}", lambda: emit_runtime(target, precision), target, EXPORTS, {}

@@ -20,6 +20,7 @@ from llvmlite import ir
 from cellwright.backends.cpu import jit
 from cellwright.backends.cpu.builder import I32, I64, Function, Int
 from cellwright.backends.cpu.target import Target
+from cellwright.compiler.locks import once
 
 Entry = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
@@ -81,7 +82,7 @@ def emit_runtime(target: Target) -> ir.Module:
     return module
 
 
-@functools.cache
+@once
 def runtime(target: Target) -> Any:
     if sys.platform == "win32":
         yield_core = ctypes.windll.kernel32.SwitchToThread
