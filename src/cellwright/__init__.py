@@ -9,7 +9,9 @@ from cellwright.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from cellwright import cells
+    from cellwright.export import ExportError, export_onnx, import_onnx
     from cellwright.layers import (
+        CRF,
         GRU,
         IRNN,
         LSTM,
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from cellwright.tasks import load
 
 __all__ = [
+    "CRF",
     "GRU",
     "IRNN",
     "LSTM",
@@ -38,6 +41,7 @@ __all__ = [
     "SLSTM",
     "SRU",
     "DeepIndRNN",
+    "ExportError",
     "Highway",
     "IndRNN",
     "MinGRU",
@@ -48,12 +52,15 @@ __all__ = [
     "cells",
     "convert",
     "explain",
+    "export_onnx",
     "freeze",
+    "import_onnx",
     "linear_cross_entropy",
     "load",
     "scan",
 ]
 _HOMES = {"SlowCellWarning": "scanning", "backend": "scanning", "scan": "scanning", "load": "tasks"}
+_HOMES |= dict.fromkeys(["ExportError", "export_onnx", "import_onnx"], "export")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Stacks of cells with torch.nn's call forms."""
 
 from cellwright.layers.convert import convert
+from cellwright.layers.crf import CRF
 from cellwright.layers.deep_indrnn import DeepIndRNN
 from cellwright.layers.dropout import Dropout
 from cellwright.layers.explain import explain
@@ -13,6 +14,7 @@ from cellwright.layers.words import Highway, WordEncoder
 from cellwright.scanning.explanation import Explanation
 
 __all__ = [
+    "CRF",
     "GRU",
     "IRNN",
     "LSTM",

@@ -1,0 +1,166 @@
+"""A trained tagger."""
+
+import itertools
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from cellwright import plots
+from cellwright.data.columns import LONGEST_SENTENCE, ColumnFile, Sentence
+from cellwright.data.sentences import split_sentences, tokenize
+from cellwright.data.spool import Numbering
+from cellwright.errors import InputError
+from cellwright.tasks.model import Files, Model, PathLike, Prepared
+from cellwright.tasks.settings.tag import Settings
+from cellwright.tasks.tag import placement, preparation
+from cellwright.tasks.tag.lexicon import Lexicon
+from cellwright.tasks.tag.network import Network
+from cellwright.tasks.tag.scoring import Tally
+from cellwright.tasks.tag.tagset import Tagset
+from cellwright.training.display import note
+
+_LINES_AT_ONCE = 60_000
+
+T = TypeVar("T")
+
+
+class Tagger(Model):
+    """Gives each token of a sentence one of `tags`."""
+
+    task, settings_type = "tag", Settings
+    network: Network
+
+    def __init__(self, settings: Settings, schema: Any) -> None:
+        self.settings, self._trained_on = settings, placement.TrainingFile(**schema["file"])
+        self.lexicon, self.tagset = Lexicon(**schema["lexicon"]), Tagset(**schema["tagset"])
+        self.tags, self.network = self.tagset.tags, Network(settings, self.lexicon, self.tagset)
+
+    @classmethod
+    def prepare(cls, files: Files, settings: Settings, given: set[str]) -> Prepared:
+        return preparation.prepare(files, settings, given)
+
+    def tokenize(self, text: str) -> list[str]:
+        return tokenize(unicodedata.normalize("NFC", text), self.lexicon)
+
+    def predict(self, text: str | Iterable[str | Iterable[str]]) -> Any:
+        """Pairs of a token and its tag for a sentence, and a list of such lists for several.
+
+        A sentence is a string or a list of tokens. A list of strings is several sentences if most of them
+        hold a space, and else the tokens of one.
+        """
+        items = [text] if isinstance(text, str) else list(text)
+        strings = [item for item in items if isinstance(item, str)]
+        are_tokens = len(strings) == len(items) >= 2 * sum(" " in string.strip() for string in strings)
+        if are_tokens and not isinstance(text, str):
+            return self.predict([strings])[0] if strings else []
+        sentences = [self.tokenize(item) if isinstance(item, str) else list(item) for item in items]
+        if not all(isinstance(token, str) for tokens in sentences for token in tokens):
+            raise TypeError("predict takes a string, a list of tokens, or a list of those")
+        tagged = []
+        for block in _blocks(sentences, len):
+            tags = iter(self._tag([[unicodedata.normalize("NFC", token) for token in s] for s in block]))
+            tagged += [list(zip(tokens, tags, strict=False)) for tokens in block]
+        return tagged[0] if isinstance(text, str) else tagged
+
+    def evaluate(
+        self, file: PathLike, *, encoding: str = "utf-8", plot: PathLike | None = None
+    ) -> dict[str, Any]:
+        """`accuracy` and a table by `tag`; for spans, also `f1`, `precision` and `recall`, and by `type`.
+
+        `unknown_tags` counts the tokens whose tag training never showed. `plot` draws the confusions of tags.
+        """
+        source, tally = self._columns(file, encoding), Tally(self.tagset.scheme is not None)
+        for block in _blocks(source.tagged(strict=source.layout.width != 2), _size):
+            true, lengths = [tag for s in block for tag in s.tags], np.array([len(s.words) for s in block])
+            tally.add(true, self._tag([sentence.words for sentence in block]), lengths)
+        pairs, known = tally.tags.pairs, set(self.tags)
+        self.tagset.check_shared(source.path, {true for true, _ in pairs})
+        note(source.describe_titles(), quiet=not source.describe_titles())
+        if plot:
+            plots.save(tally.tags.draw(), Path(plot))
+        unknown = sum(count for (true, _), count in pairs.items() if true not in known)
+        return tally.scores() | {"tokens": pairs.total(), "unknown_tags": unknown} | tally.table()
+
+    def predict_file(
+        self, file: PathLike, *, encoding: str = "utf-8", plain: bool | None = None
+    ) -> Iterator[str]:
+        """A file of columns with its tags filled in, or running text as a token and its tag on each line.
+
+        `plain` says which of the two the file is; by default its first lines decide.
+        """
+        source = self._columns(file, encoding)
+        if not any(map(str.strip, source.sample)):
+            raise InputError(f"{file}: holds no text; give a file that is not empty")
+        if plain is None:
+            plain = placement.is_running_text(source, self.tags, self._trained_on)
+        return self._tagged_text(source) if plain else self._tagged_columns(source)
+
+    @classmethod
+    def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
+        numbers = {
+            name: str(value)
+            for name, value in options.items()
+            if name.endswith("_column") and value is not None
+        }
+        return super()._checked(options | numbers)
+
+    def _columns(self, file: PathLike, encoding: str) -> ColumnFile:
+        return ColumnFile(Path(file), encoding, self.settings.word_column, self.settings.tag_column)
+
+    def _tagged_columns(self, source: ColumnFile) -> Iterator[str]:
+        column = placement.column_for_tags(source, self.tags, self._trained_on)
+        header = source.layout.header if column is None else None
+        note(source.describe_titles(), quiet=not source.describe_titles())
+        for block in _blocks(source.sentences(source.word_index(strict=False), None), _size):
+            tags = iter(self._tag([sentence.words for sentence in block]))
+            for _, _, lines, rows in block:
+                for row, tag in zip(rows, tags, strict=False):
+                    lines[row] = source.with_tag(lines[row], column, tag)
+                if header:
+                    lines = [source.with_tag(line, None, "tag") if line == header else line for line in lines]
+                yield from lines
+
+    def _tagged_text(self, source: ColumnFile) -> Iterator[str]:
+        def sentences() -> Iterator[list[str]]:
+            for number, line in enumerate(source.lines, 1):
+                for sentence in split_sentences(line, self.lexicon):
+                    if len(sentence) > LONGEST_SENTENCE:
+                        fault = f"has a sentence of over {LONGEST_SENTENCE:,} tokens"
+                        raise InputError(f"{source.path}, line {number}: {fault}; break the line")
+                    yield sentence
+
+        for block in _blocks(sentences(), len):
+            tags = iter(self._tag(block))
+            for tokens in block:
+                yield from map("{}\t{}".format, tokens, tags)
+                yield ""
+
+    @torch.no_grad()
+    def _tag(self, sentences: Sequence[list[str]]) -> list[str]:
+        """The tags of all the sentences, end to end."""
+        numbering, lengths = Numbering(), np.array([len(sentence) for sentence in sentences])
+        words = numbering(list(itertools.chain.from_iterable(sentences)))
+        states = np.zeros(len(words), int)
+        for scored in self.network.read(self.lexicon.read(numbering.types()), words, lengths):
+            self.network.decode(scored, states)
+        return self.tagset.write(states, lengths)
+
+
+def _size(sentence: Sentence) -> int:
+    return len(sentence.lines)
+
+
+def _blocks(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    block, total = [], 0
+    for item in items:
+        block.append(item)
+        total += size(item)
+        if total >= _LINES_AT_ONCE:
+            yield block
+            block, total = [], 0
+    if block:
+        yield block

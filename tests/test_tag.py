@@ -1,0 +1,190 @@
+"""Taggers from files to predictions."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from seqeval.metrics import f1_score
+
+import cellwright as cw
+from cellwright.errors import InputError
+from cellwright.tasks.tag import network, train
+from cellwright.training.loop import Loop
+
+pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
+
+NAMES = Path(__file__).parent / "samples/names.tsv"
+TEXT = NAMES.read_text()
+SMALL = {"hidden_size": 16, "layers": 1, "embedding_size": 16, "filters": 4, "quiet": True, "device": "cpu"}
+WORDS, TAGS = ["Ada", "Stone", "lives", "in", "Oslo", "."], ["B-PER", "I-PER", "O", "O", "B-LOC", "O"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_curves():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loop, "draw_curve", lambda _: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tag") / "run"
+    train(NAMES, folder, valid=NAMES, epochs=8, learning_rate=0.03, dropout=0.1, **SMALL)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tagger(run):
+    return cw.load(run)
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(text, name="data.txt"):
+        (tmp_path / name).write_text(text, "utf-8")
+        return tmp_path / name
+
+    return write
+
+
+def rows(form, *columns):
+    return "".join(form.format(*row) + "\n" for row in zip(*columns, strict=True)) + "\n"
+
+
+def tags_of(text):
+    return [[line.split()[-1] for line in block.splitlines()] for block in text.strip().split("\n\n")]
+
+
+def test_predict_takes_strings_tokens_and_lists_of_them(tagger):
+    expected, sentence = list(zip(WORDS, TAGS, strict=True)), "Ada Stone lives in Oslo."
+    assert tagger.predict(sentence) == tagger.predict(WORDS) == expected
+    assert tagger.predict([sentence] * 2) == tagger.predict([WORDS, sentence]) == [expected] * 2
+    assert tagger.predict([[], WORDS, ""]) == [[], expected, []]
+    assert tagger.predict("") == tagger.predict([]) == []
+    assert tagger.tokenize(sentence) == WORDS
+
+
+def test_commands(run, cellwright, file):
+    status, out, _ = cellwright("evaluate --json", run, NAMES, "--plot", "confusion.svg")
+    scores = json.loads(out)
+    assert status == 0 and scores["f1"] == scores["accuracy"] == 1 and list(scores["type"]) == ["LOC", "PER"]
+    assert Path("confusion.svg").exists()
+    assert cellwright("predict", run, NAMES)[:2] == (0, TEXT)
+    assert cellwright("predict --plain", run, file("Oslo\nLima\n"))[1].count("\n\n") == 2
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        ("{0}", "{0}\t{1}"),
+        ("{0}\tx", "{0}\tx\t{1}"),
+        ("{0} x", "{0} x {1}"),
+        ("{0}  x   O ", "{0}  x   {1} "),
+        ("{0}\t_", "{0}\t{1}"),
+        ('"{0}";', '"{0}";{1}'),
+        ("1\t{0}\t_\tX\t_\t_\t0\t_\t_\ta=b", "1\t{0}\t_\tX\t{1}\t_\t0\t_\t_\ta=b"),
+    ],
+)
+def test_predictions_keep_the_format(given, written, tagger, file):
+    given, written = (f"-DOCSTART-\n\n# id = 1\n{rows(form, WORDS, TAGS) * 2}" for form in (given, written))
+    assert list(tagger.predict_file(file(given))) == written.splitlines()
+
+
+def test_a_header_gains_the_new_column(tagger, file):
+    lines = tagger.predict_file(file("word,pos\n" + rows("{},x", WORDS)))
+    assert list(lines) == ("word,pos,tag\n" + rows("{},x,{}", WORDS, TAGS)).splitlines()
+
+
+@pytest.mark.parametrize("gap", [" ", "\n", "\n\n"])
+@pytest.mark.parametrize("count", [1, 20])
+def test_running_text_is_recognised(gap, count, tagger, file):
+    lines = tagger.predict_file(file(gap.join(["Ada Stone lives in Oslo."] * count)))
+    assert list(lines) == (rows("{}\t{}", WORDS, TAGS) * count).splitlines()
+
+
+def test_unspaced_chinese_is_running_text(tagger, file):
+    lines = tagger.predict_file(file("我住在北京\n"))
+    assert [line.partition("\t")[0] for line in lines] == [*"我住在北京", ""]
+
+
+def test_an_unseen_tag_counts_as_wrong(tagger, file, tmp_path):
+    changed = TEXT.replace("Oslo\tB-LOC", "Oslo\tB-CITY")
+    scores = tagger.evaluate(file(changed))
+    assert scores["unknown_tags"] == changed.count("CITY") > 0
+    assert scores["f1"] == pytest.approx(f1_score(tags_of(changed), tags_of(TEXT)))
+    train(NAMES, tmp_path / "run", valid=file(changed), max_steps=2, **SMALL)
+    assert 0 < json.loads((tmp_path / "run/metrics.jsonl").read_text())["valid_loss"] < 3
+    with pytest.raises(InputError, match="none of training's"):
+        tagger.evaluate(file("a\tNOUN\nb\tVERB\n"))
+
+
+def test_random_scores_give_only_legal_spans_even_across_windows(tagger, monkeypatch):
+    states = len(tagger.tagset.states)
+    monkeypatch.setattr(network, "WINDOW", 7)
+    monkeypatch.setattr(network, "_MARGIN", 1)
+    torch.manual_seed(0)
+    monkeypatch.setattr(tagger.network.output, "forward", lambda x: 9 * torch.randn(*x.shape[:2], states))
+    tags = [tag for _, tag in tagger.predict(TEXT.split())]
+    assert len(set(tags)) > 3
+    assert all(before[1:] == tag[1:] for before, tag in itertools.pairwise(["O", *tags]) if tag[0] == "I")
+
+
+def test_windows_agree_with_the_whole_sentence(tagger, monkeypatch):
+    words = TEXT.split()[::2]
+    whole = tagger.predict([words, WORDS])
+    monkeypatch.setattr(network, "WINDOW", 30)
+    monkeypatch.setattr(network, "_TOKENS_AT_ONCE", 300)
+    assert tagger.predict([words, WORDS]) == whole
+
+
+def test_iob1_is_learned_scored_and_written_as_iob1(file, tmp_path):
+    sentence = rows("{} {}", ["Tom", "Mei", "Lin", "left", "Oslo"], ["I-PER", "B-PER", "I-PER", "O", "I-LOC"])
+    data = file(sentence * 20)
+    tagger = train(data, tmp_path / "run", epochs=6, learning_rate=0.05, **SMALL)
+    assert tagger.evaluate(data)["type"]["PER"] == {"precision": 1, "recall": 1, "f1": 1, "support": 40}
+    assert list(tagger.predict_file(data)) == (sentence * 20).splitlines()
+
+
+def test_the_chosen_column_of_conllu_is_stored(file, tmp_path):
+    form = "{}\t{}\t_\tX\t{}\t_\t0\t_\t_\t_"
+    tagged, bare = (
+        "# text = a\n1-2\tAdaStone" + "\t_" * 8 + "\n" + rows(form, range(1, 7), WORDS, tags)
+        for tags in ("NNVPN.", "______")
+    )
+    train(file(tagged * 20), tmp_path / "run", tag_column=5, epochs=6, learning_rate=0.05, **SMALL)
+    tagger = cw.load(tmp_path / "run")
+    assert list(tagger.predict_file(file(bare))) == tagged.splitlines()
+    assert "f1" not in tagger.evaluate(file(tagged))
+
+
+def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
+    whole = train(NAMES, tmp_path / "whole", valid=NAMES, epochs=1, **SMALL)
+    train(NAMES, tmp_path / "parts", valid=NAMES, epochs=1, max_steps=3, **SMALL)
+    parts = train(NAMES, tmp_path / "parts", valid=NAMES, resume=True, quiet=True, device="cpu")
+    torch.testing.assert_close(parts.network.state_dict(), whole.network.state_dict(), atol=0, rtol=0)
+
+
+def test_pretrained_vectors_serve_words_that_training_never_shows(file, tmp_path):
+    vectors = file(f"oslo{' 1' * 16}\nBergen{' 2' * 16}\n", "vectors.txt")
+    train(NAMES, tmp_path / "run", vectors=vectors, max_steps=1, **SMALL)
+    tagger = cw.load(tmp_path / "run")
+    embedded = tagger.network.embedding(torch.from_numpy(tagger.lexicon.read(["Oslo", "Bergen"]).numbers))
+    assert embedded.mean(1).tolist() == pytest.approx([1, 2], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no tokens"),
+        ("a X\n\nb X\n", "holds only the tag 'X'"),
+        ("a X\nb Y\n", "has one sentence"),
+        ("".join(f"a T{n}\n" for n in range(3001)), "3,001 tags, and the limit is 3,000"),
+    ],
+    ids=["empty", "one tag", "one sentence", "too many tags"],
+)
+def test_bad_training_files_get_one_line(text, message, cellwright, file):
+    status, out, err = cellwright("train tag --out run", file(text))
+    assert status != 0 and not out and message in err and err.count("\n") == 1
+    assert not Path("run").exists()

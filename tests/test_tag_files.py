@@ -1,0 +1,212 @@
+"""Column files as people save them, span schemes, and running text."""
+
+import csv
+import gzip
+import io
+import random
+
+import numpy as np
+import pytest
+from seqeval.metrics import accuracy_score, classification_report
+
+from cellwright.data import columns
+from cellwright.data.columns import ColumnFile
+from cellwright.data.sentences import split_sentences
+from cellwright.data.spans import mark_spans
+from cellwright.data.spool import Numbering
+from cellwright.errors import InputError
+from cellwright.tasks.tag.scoring import Tally
+from cellwright.tasks.tag.tagset import Tagset
+
+SENTENCES = [
+    [("#", "O"), ("1,000", "B-NUM"), (",", "O"), ('"', "O"), ("word", "O"), (";", "O")],
+    [("#tag", "B-ORG"), ("NA", "I-ORG"), ("-", "O"), ("café", "B-LOC")],
+    [("It", "O"), ("rains", "O"), ("in", "O"), ("Oslo", "B-LOC")],
+] * 2
+
+
+def joined(separator="\t", gap="", sentences=SENTENCES):
+    return "".join("".join(separator.join(row) + "\n" for row in s) + gap + "\n" for s in sentences)
+
+
+def spreadsheet(delimiter, heading=(), rows=None, **options):
+    text = io.StringIO()
+    rows = rows or [row for sentence in SENTENCES for row in [*sentence, ("", "")]]
+    csv.writer(text, delimiter=delimiter, **options).writerows([*heading, *rows])
+    return text.getvalue()
+
+
+def conllu(sentence):
+    rows = [f"{n}\t{word}\t_\t{tag}\tx\t_\t0\t_\t_\t_" for n, (word, tag) in enumerate(sentence, 1)]
+    rows[1:1] = ["1.1\tgone\t_\tO" + "\t_" * 6, "2-3\tboth" + "\t_" * 8]
+    return "\n".join(["# a remark", "# text = a b", *rows, "", ""])
+
+
+NUMBERED = [(n, place, *row) for n, s in enumerate(SENTENCES, 1) for place, row in enumerate(s, 1)]
+SAVED = {
+    "tabs": joined(),
+    "spaces": joined(" "),
+    "aligned": joined("   "),
+    "mixed": joined().replace("rains\t", "rains ").replace("in\t", "in\t\t"),
+    "windows": "\ufeff" + joined().replace("\n", "\r\n"),
+    "no last break": joined().rstrip(),
+    "tab breaks": joined(gap="\t"),
+    "wide breaks": "\n\n" + joined(" ", " \n"),
+    "trailing tabs": joined().replace("\n", "\t\n"),
+    "documents": joined(" x ", "\n-DOCSTART- -X- O\n"),
+    "comments": "# id = 1\n" + joined(gap="\n# sent_id = 2\n# some remark here"),
+    "header": "Token\tNER\n" + joined(),
+    "foreign header": "Wort Etikett\n" + joined(" "),
+    "title": "Our tagged news, 2nd edition\n" + joined(),
+    "spaced title": "Our tagged news\n\n" + joined(" "),
+    "commas": spreadsheet(","),
+    "semicolons": spreadsheet(";", [("Tagged news", ""), ("", ""), ("WORD", "TAG")]),
+    "quoted": spreadsheet(",", [("word", "tag")], quoting=csv.QUOTE_ALL),
+    "sheet's tabs": spreadsheet("\t", [("Tagged news", "")]),
+    "sentence numbers": spreadsheet(",", [("sentence_id", "n", "word", "label")], NUMBERED),
+    "first rows numbered": spreadsheet(
+        ",", [("Sentence #", "Word", "Tag")], [(f"Sentence: {n}" * (p == 1), *r) for n, p, *r in NUMBERED]
+    ),
+    "token numbers": joined(sentences=[[(str(n), *row) for n, row in enumerate(s, 1)] for s in SENTENCES]),
+    "conllu": "".join(map(conllu, SENTENCES)),
+}
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def open_(text, *names):
+        (tmp_path / "data.gz").write_bytes(gzip.compress(text.encode()))
+        return ColumnFile(tmp_path / "data.gz", "utf-8", *names)
+
+    return open_
+
+
+def pairs(source):
+    return [list(zip(sentence.words, sentence.tags, strict=True)) for sentence in source.tagged()]
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_form_reads_alike_and_takes_new_tags_in_place(form, opened):
+    assert pairs(opened(SAVED[form])) == SENTENCES
+    source, written = opened(SAVED[form]), []
+    for sentence in source.sentences(source.word_index(), None):
+        for row in sentence.rows:
+            sentence.lines[row] = source.with_tag(sentence.lines[row], source.tag_index(), "NEW")
+        written += sentence.lines
+    assert len(written) == len(SAVED[form].splitlines())
+    assert pairs(opened("\n".join(written))) == [[(word, "NEW") for word, _ in s] for s in SENTENCES]
+
+
+def test_columns_by_name_or_number(opened):
+    assert pairs(opened(SAVED["conllu"], "Lemma", "XPOS"))[2] == [("_", "x")] * 4
+    assert pairs(opened("O a b\nX c d\n", "3", "1")) == [[("b", "O"), ("d", "X")]]
+    assert pairs(opened("p;q;r\nO;New York;b\n", "q", "p")) == [[("New York", "O")]]
+
+
+def test_odd_tokens_between_tabs(opened):
+    assert pairs(opened('""\tO\n \tX\nNew York\tY\n')) == [[('""', "O"), (" ", "X"), ("New York", "Y")]]
+
+
+def test_a_tag_stays_text_in_a_spreadsheet(opened):
+    row = opened("a,X\nb,Y\n").with_tag("a,X", 1, "=1,2")
+    assert row == 'a,"\'=1,2"' and pairs(opened(row)) == [[("a", "=1,2")]]
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "message"),
+    [
+        ("", (), "holds no tokens"),
+        ("\n \n", (), "holds no tokens"),
+        ("a\nb\n", (), "no column of tags"),
+        (joined().replace("rains\tO", "rains"), (), "line 14: has 1 column where other rows have 2"),
+        (joined(" ").replace("It O", "#It"), (), "line 13: has 1 column"),
+        ("Oslo\n" + joined(), (), "line 1: has 1 column"),
+        ("Oslo\t\n" + joined(), (), "line 1: has no tag"),
+        ("New York B-LOC\n" + joined(" "), (), "line 1: has 3 columns"),
+        (spreadsheet(",").replace("rains", "1,5"), (), "line 14: has 3 columns"),
+        (spreadsheet(",").replace("rains", ""), (), "line 14: has no word"),
+        (SAVED["conllu"].replace("\trains\t_", "\trains"), (), "line 26: has 9 columns"),
+        (joined(), (None, "3"), "has no column 3; give --tag-column a number from 1 to 2"),
+        (SAVED["header"], ("token", "pos"), "one of token, ner"),
+    ],
+)
+def test_faults_name_their_place(text, names, message, opened):
+    with pytest.raises(InputError, match=message):
+        pairs(opened(text, *names))
+
+
+def test_an_endless_sentence_is_cut_or_refused(opened, monkeypatch):
+    monkeypatch.setattr(columns, "LONGEST_SENTENCE", 10)
+    assert [len(sentence.words) for sentence in opened("a X\n" * 11).tagged(cut_at=4)] == [4, 4, 3]
+    with pytest.raises(InputError, match="line 11: is in a sentence of over 10 tokens"):
+        pairs(opened("a X\n" * 11))
+
+
+@pytest.mark.parametrize(
+    ("name", "sentences", "tokens"),
+    [
+        ("ud-english-ewt/en_ewt-ud-dev.conllu.gz", 2001, 25_147),
+        ("ud-chinese-gsdsimp/zh_gsdsimp-ud-dev.conllu.gz", 500, 12_663),
+        ("conll2000/train.txt.gz", 8936, 211_727),
+        ("wnut17/wnut17train.conll", 3394, 62_730),
+        ("wnut17/emerging.test.annotated", 1287, 23_394),
+    ],
+)
+def test_public_files_have_their_published_counts(name, sentences, tokens, data_dir):
+    lengths = [len(sentence.words) for sentence in ColumnFile(data_dir / name).tagged()]
+    assert (len(lengths), sum(lengths)) == (sentences, tokens)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "text"),
+    [
+        ("BIO", "B-X I-X I-X B-X O B-Y B-X I-X"),
+        ("IOB1", "I-X I-X I-X B-X O I-Y I-X I-X"),
+        ("IO", "I-X I-X I-X O O I-Y I-X I-X"),
+        ("BIOES", "B-X I-X E-X S-X O S-Y B-X E-X"),
+        ("BILOU", "b_x i_x l_x u_x o u_y b_x l_x"),
+        ("BMES", "B M E S S S B E"),
+        ("IOE2", "I-X I-X E-X E-X O E-Y I-X E-X"),
+        ("IOE1", "I-X I-X E-X I-X O I-Y I-X I-X"),
+        (None, "NOUN X B I S ADJ X X"),
+    ],
+)
+def test_each_scheme_is_recognised_and_written_back(scheme, text):
+    numbering, tags, lengths = Numbering(), text.split() * 2, np.array([8, 8])
+    numbers = numbering(tags)
+    tagset = Tagset.build(numbering.types(), [(numbers, lengths)])
+    states = tagset.encoder(numbering.types())(numbers, lengths)
+    assert tagset.scheme == scheme and tagset.write(states, lengths) == tags
+    assert tagset.allowed()[[-1, *states[:8]], [*states[:8], -1]].all()
+
+
+def test_letters_alone_do_not_make_spans():
+    assert not any(map(mark_spans, ["LU", "BS", "SO", ["S-BAR", "NP"], ["B-X", "N", "V", "A"]]))
+
+
+@pytest.mark.parametrize("letters", ["BI", "BIES"])
+def test_scores_match_seqeval_even_on_illegal_tags(letters):
+    draw, tags = random.Random(0), ["O", *(f"{letter}-{kind}" for letter in letters for kind in ("X", "Y-Z"))]
+    true = [draw.choices(tags, k=draw.randint(1, 9)) for _ in range(300)]
+    said = [[tag if draw.random() < 0.7 else draw.choice(tags) for tag in sentence] for sentence in true]
+    tally, report = Tally(spans=True), classification_report(true, said, output_dict=True)
+    tally.add(*([tag for s in side for tag in s] for side in (true, said)), np.array([*map(len, true)]))
+    for name, row in (tally.table()["type"] | {"micro avg": tally.scores()}).items():
+        expected = [report[name][key] for key in ("precision", "recall", "f1-score")]
+        assert [row["precision"], row["recall"], row["f1"]] == pytest.approx(expected)
+    assert tally.scores()["accuracy"] == pytest.approx(accuracy_score(true, said))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Dr. Lee didn't pay $3,000.50. She left!", "Dr. Lee did n't pay $ 3,000.50 . | She left !"),
+        ('"Go," I said (in the U.S.). "No." Fine', '" Go , " I said ( in the U.S. ) . | " No . " | Fine'),
+        ("See https://a.org/x?y=1, or me@b.co... #ok", "See https://a.org/x?y=1 , or me@b.co ... #ok"),
+        ("我爱Python。你好", "我 爱 Python 。 | 你 好"),
+        ("我们 喜欢 北京 。", "我们 喜欢 北京 。"),
+        ("हिन्दी भाषा, well-known :-)", "हिन्दी भाषा , well-known :-)"),
+    ],
+)
+def test_running_text(text, expected):
+    assert " | ".join(map(" ".join, split_sentences(text, known={":-)"}))) == expected
