@@ -1,0 +1,127 @@
+"""A trained forecaster."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellwright import plots
+from cellwright.data.steps import Step
+from cellwright.data.table import csv_line, find_column
+from cellwright.data.table_columns import Columns
+from cellwright.errors import InputError
+from cellwright.tasks.forecast import picture, preparation
+from cellwright.tasks.forecast.features import Features
+from cellwright.tasks.forecast.linear import Fit
+from cellwright.tasks.forecast.network import Network
+from cellwright.tasks.forecast.scoring import Errors
+from cellwright.tasks.forecast.series import Layout, Series
+from cellwright.tasks.forecast.windows import Windows
+from cellwright.tasks.model import Files, Model, PathLike, Prepared
+from cellwright.tasks.settings.forecast import Settings
+
+# A file, a DataFrame, or the target's values alone.
+Data = PathLike | pd.DataFrame | pd.Series | np.ndarray | Sequence[float]
+
+
+class Forecaster(Model):
+    """Forecasts `horizon` steps of one column from the last `window` steps of all columns."""
+
+    task, settings_type = "forecast", Settings
+    network: Network
+
+    def __init__(self, settings: Settings, schema: Any) -> None:
+        assert settings.window and settings.horizon
+        self.settings, self.window, self.horizon = settings, settings.window, settings.horizon
+        self.layout = Layout(**schema["layout"] | {"step": Step(*schema["layout"]["step"])})
+        self.features = Features.from_json(schema["features"])
+        self.network = Network(settings, self.features, Fit(**schema["fit"]))
+
+    @classmethod
+    def prepare(cls, files: Files, settings: Settings, given: set[str]) -> Prepared:
+        return preparation.prepare(files, settings)
+
+    def evaluate(
+        self, file: Data, *, encoding: str = "utf-8", plot: PathLike | None = None
+    ) -> dict[str, Any]:
+        """Score every window of a file or DataFrame, in the target's own units.
+
+        Returns `mae`, `rmse`, the same for repeating the last value, and how many `windows` and `values`
+        were scored. `plot` names a picture of the forecasts beside the truth.
+        """
+        if plot is not None:
+            plots.check_path(plot)
+        series, _ = self._read(file, encoding, self.window + self.horizon)
+        windows = self._windows(series)
+        origins = windows.origins()
+        if not len(origins):
+            raise InputError(
+                f"{series.source}: no window has a value of {self.layout.target!r} both to start from and to "
+                "forecast; give more rows with values"
+            )
+        errors = Errors.measure(self.network, windows, origins, [float(self.network.trust)])
+        if plot is not None:
+            plots.save(picture.draw(self.network, windows, series.timeline, self.layout, errors), plot)
+        return errors.scores() | {"windows": len(origins), "values": int(errors.counts.sum())}
+
+    def predict(self, data: Data, *, encoding: str = "utf-8") -> pd.Series:
+        """The steps that follow the last row of a file or DataFrame, indexed by their times."""
+        series, zone = self._read(data, encoding, self.window)
+        if np.isnan(series.target[-self.window :]).all():
+            raise InputError(
+                f"{series.source}: its last {self.window} steps have no {self.layout.target!r}; "
+                "end it at a row that has one"
+            )
+        windows = self._windows(series, _last_known(series.target[: -self.window]))
+        (values,) = self.network.forecast(windows, np.array([len(windows.target)]))
+        times = series.timeline.future(self.horizon, zone).rename((self.layout.time or ["step"])[0])
+        return pd.Series(values, times, name=self.layout.target)
+
+    def predict_file(self, file: PathLike, *, encoding: str = "utf-8") -> Iterator[str]:
+        forecast = self.predict(file, encoding=encoding)
+        # Four digits of the usual error: a fixed number of digits would round a large level's changes away.
+        error = self.features.target.deviation * self.network.fit.error
+        values = forecast.round(4 - int(np.log10(error))).tolist()
+        rows = zip(forecast.index.astype(str), values, strict=True)
+        return map(csv_line, [(forecast.index.name, forecast.name), *rows])
+
+    def _read(self, data: Data, encoding: str, least: int) -> tuple[Series, object]:
+        """The series, and its time zone if that is known."""
+        zone: object = self.settings.time_zone
+        if isinstance(data, str | os.PathLike):
+            columns = Columns.read(Path(data), encoding, [self.layout.target])
+        else:
+            frame, own_zone = self._as_frame(data)
+            columns, zone = Columns.of_frame(frame), zone or own_zone
+        series = Series.read(columns, self.layout, self.settings, zone)
+        if len(series.target) < least:
+            raise InputError(
+                f"{series.source}: has {len(series.target):,} steps, but this needs {least:,}, as the model "
+                f"looks back {self.window:,}; begin it earlier"
+            )
+        return series, zone
+
+    def _as_frame(self, data: Any) -> tuple[pd.DataFrame, object]:
+        """An index of times stands in for the time column."""
+        frame = data if isinstance(data, pd.DataFrame) else pd.Series(data).to_frame(self.layout.target)
+        if not self.layout.time:
+            return frame, None
+        place = find_column(list(map(str, frame.columns)), self.layout.time[:1], "the DataFrame")
+        if place is not None:
+            return frame, getattr(frame.dtypes.iloc[place], "tz", None)
+        if isinstance(frame.index, pd.RangeIndex) and frame.index.name is None:
+            return frame, None  # for the message about the missing column
+        index = frame.index.to_timestamp() if isinstance(frame.index, pd.PeriodIndex) else frame.index
+        return frame.assign(**{self.layout.time[0]: index}), getattr(index, "tz", None)
+
+    def _windows(self, series: Series, first: int = 0) -> Windows:
+        encoded = self.features.encode(series, first)
+        return Windows(encoded, series.target[first:], self.features, self.window, self.horizon)
+
+
+def _last_known(values: np.ndarray) -> int:
+    """Or 0. A gap at a window's start is bridged from there."""
+    return int(np.flatnonzero(~np.isnan(values)).max(initial=0))
