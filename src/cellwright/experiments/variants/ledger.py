@@ -18,7 +18,6 @@ from cellwright.errors import InputError, RunError
 from cellwright.experiments.variants.space import Space
 
 BEAT_SECONDS, SILENCE_SECONDS, POLL_SECONDS = 10.0, 60.0, 1.0
-_CONNECTION_TRIES = 3
 
 Result = dict[str, Any]
 
@@ -29,34 +28,32 @@ class Slot(NamedTuple):
 
 
 def open_journal(file: Path) -> optuna.storages.BaseStorage:
-    with _blaming(str(file), ValueError, KeyError):
+    try:
         return optuna.storages.JournalStorage(JournalFileBackend(str(file)))
+    except (ValueError, KeyError, TypeError):
+        raise RunError(f"{file}: is damaged; restore a copy, or delete it to run the trials again") from None
 
 
-def connect(url: str) -> optuna.storages.BaseStorage:
+def connect(url: str, retries: int = 2) -> optuna.storages.BaseStorage:
     """No message quotes the URL or a library's words, as either may hold a password."""
-    for attempt in itertools.count(1):
-        try:
-            return optuna.storages.get_storage(url)
-        except Exception as error:
-            # Workers that start together race to create the tables.
-            if isinstance(error, DBAPIError) and attempt < _CONNECTION_TRIES:
-                time.sleep(POLL_SECONDS)
-                continue
-            driver = getattr(error.__cause__, "name", None) if isinstance(error, ImportError) else None
-            cure = f"install its driver, {driver}" if driver else "check the URL, such as sqlite:///study.db"
-            raise InputError(f"--storage: cannot be opened ({type(error).__name__}); {cure}") from None
-    raise AssertionError
+    try:
+        return optuna.storages.get_storage(url)
+    except Exception as error:
+        if isinstance(error, DBAPIError) and retries:  # workers that start together race to create the tables
+            time.sleep(POLL_SECONDS)
+            return connect(url, retries - 1)
+        driver = getattr(error.__cause__, "name", None) if isinstance(error, ImportError) else None
+        cure = f"install its driver, {driver}" if driver else "check the URL, such as sqlite:///study.db"
+        raise InputError(f"--storage: cannot be opened ({type(error).__name__}); {cure}") from None
 
 
 @contextmanager
-def _blaming(storage: str, *faults: type[Exception]) -> Iterator[None]:
+def _blaming_the_database() -> Iterator[None]:
     try:
         yield
-    except faults as error:
+    except (SQLAlchemyError, StorageInternalError) as error:
         raise RunError(
-            f"{storage}: the study's storage failed ({type(error).__name__}); once it works, run the same "
-            "command to resume"
+            f"--storage: failed ({type(error).__name__}); once it works, run the same command to resume"
         ) from None
 
 
@@ -74,7 +71,7 @@ class Ledger:
         self, slots: Sequence[Slot], attempt: Callable[[Slot], Result], waiting: Callable[[], None]
     ) -> list[Result]:
         """Attempt free slots until all have a result. `waiting` is called if others hold all that remain."""
-        with _blaming("--storage", SQLAlchemyError, StorageInternalError):
+        with _blaming_the_database():
             optuna.create_study(storage=self._storage, study_name=self._name, load_if_exists=True)
             self._study = self._storage.get_study_id_from_name(self._name)
             waits = itertools.count()
