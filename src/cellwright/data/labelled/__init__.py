@@ -1,0 +1,45 @@
+"""Labelled texts and numeric sequences, streamed from whichever format a file has."""
+
+import re
+
+from cellwright.data.labelled import sequences, texts
+from cellwright.data.labelled.source import LABEL_NAMES, TEXT_NAMES, Example, Kind, Request, Source
+from cellwright.errors import InputError
+
+__all__ = ["Example", "Kind", "Request", "Source", "open_source"]
+
+_FIRST_LINES = 20
+
+
+def open_source(request: Request) -> Source:
+    source = _open(request)
+    if request.kind not in (None, source.kind):
+        raise InputError(f"{request.path}: holds {source.kind}; give {request.kind}, as in the training file")
+    return source
+
+
+def _open(request: Request) -> Source:
+    """By the name's ending where that settles the format, and otherwise by the first lines."""
+    ending = request.path.name.lower().removesuffix(".gz").rpartition(".")[2]
+    if ending == "npz":
+        return sequences.from_npz(request)
+    lines = request.first_lines(_FIRST_LINES)
+    if not lines:
+        raise InputError(f"{request.path}: is empty; give a file with examples")
+    if ending == "ts" or lines[0].lower().startswith("@problemname"):
+        return sequences.from_ts(request)
+    if ending in ("jsonl", "ndjson", "json") or re.match(r'\{\s*"', lines[0]):
+        return texts.from_json_lines(request)
+    if request.kind == "sequences" or (request.kind is None and sequences.are_rows(lines)):
+        return sequences.from_rows(request)
+    if texts.MARKED_LABEL.search(lines[0]) and not re.match(r"__label__\w+[,;]", lines[0]):
+        return texts.from_lines(request)
+    if ending in ("csv", "tsv") or all("\t" in line for line in lines) or _has_header(lines, request):
+        return texts.from_table(request)
+    return texts.from_lines(request)
+
+
+def _has_header(lines: list[str], request: Request) -> bool:
+    names = {name.casefold() for name in (*TEXT_NAMES, *LABEL_NAMES, request.text, request.label) if name}
+    rows = ({cell.strip('" ') for cell in re.split("[,;\t|]", line.casefold())} for line in lines)
+    return any(len(cells & names) > 1 for cells in rows)

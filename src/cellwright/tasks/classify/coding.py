@@ -1,0 +1,46 @@
+"""What texts and numeric sequences have in common, on their way into a network."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import nn
+
+from cellwright.errors import InputError
+from cellwright.tasks.settings.classify import Settings
+
+MOST_STEPS = 100_000  # of one example; training on it takes about a gigabyte
+
+
+class Inputs(NamedTuple):
+    """A set of examples, ready to be cut into batches."""
+
+    lengths: np.ndarray  # in steps of the recurrent layer
+    batch: Callable[[np.ndarray, bool], Any]  # of these examples, for training or not; it has `lengths`
+
+
+class Store(Protocol):
+    """Examples as they were read."""
+
+    def put(self, content: Any, place: str) -> int:
+        """Returns the example's size."""
+
+    def __len__(self) -> int: ...
+
+
+class Coding(Protocol):
+    """What the training examples decided about the reading of all others."""
+
+    def as_json(self) -> dict[str, Any]: ...
+
+    def store(self) -> Store: ...
+
+    def inputs(self, store: Any) -> Inputs: ...
+
+    def encoder(self, settings: Settings, classes: int) -> nn.Module:
+        """Its `forward(batch)` gives `output_size` numbers a step, and scores to add to the network's."""
+
+
+def check_steps(count: int, most: int, unit: str, place: str) -> None:
+    if count > most:
+        raise InputError(f"{place}: has over {most:,} {unit}, the most for one example; cut it into parts")
