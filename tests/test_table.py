@@ -6,7 +6,7 @@ import random
 import pytest
 
 from cellwright.data.numbers import number
-from cellwright.data.table import Table, csv_line
+from cellwright.data.table import Row, Table, csv_line
 from cellwright.errors import InputError
 
 
@@ -20,7 +20,10 @@ def table(tmp_path):
 
 
 def cells(table):
-    return [row.cells for row in table]
+    """Read both ways, which must agree."""
+    rows = [Row(n, row) for lines, block in table.blocks() for n, *row in zip(lines, *block, strict=True)]
+    assert rows == list(table)
+    return [row.cells for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -80,6 +83,11 @@ def test_reads_what_the_csv_module_writes(table, separator):
 
 def test_rows_know_their_lines(table):
     assert [row.line for row in table('Title\na,b\n1,"x\n\ny"\n\n2,z\n3,z\n')] == [3, 7, 8]
+
+
+@pytest.mark.parametrize("odd", ["", ",", "7,x,", '7,"x\ny"'])
+def test_an_odd_row_far_down(table, odd):
+    assert len(cells(table("a,b\n" + "1, x\n" * 3000 + odd + "\n2,y" * 3000))) == 6000 + ("7" in odd)
 
 
 def test_stray_quotes_in_tabbed_text_stay_text(table):

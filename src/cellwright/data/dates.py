@@ -12,6 +12,7 @@ import pandas as pd
 _UNIT = "datetime64[us]"
 _LAST_SHORT_YEAR = 2045  # "46" is 1946
 
+_COMPACT = re.compile(r"^(\d{8})T?(\d\d)(\d\d)?(\d\d)?")
 _CLOCK = re.compile(
     r"(?:^|[\sT_,]+)(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?\s*"
     r"(z|utc|gmt)?\s*(?:([-+])(\d\d?):?(\d\d)?)?$",
@@ -53,6 +54,8 @@ def readings(texts: list[str]) -> dict[str, Times]:
     """The column under each order of day, month and year; under "" alone if the order plays no part."""
     if (iso := _iso(texts)) is not None:
         return {"": iso}
+    if _COMPACT.match(texts[0]):
+        texts = [_COMPACT.sub(lambda m: f"{m[1]} {m[2]}:{m[3] or '00'}:{m[4] or '00'}", t) for t in texts]
     clocks = [_CLOCK.search(text) for text in texts]
     dates = [text[: clock.start()] if clock else text for text, clock in zip(texts, clocks, strict=True)]
     of_day, offsets = (_durations(np.array(part, float)) for part in zip(*map(_seconds, clocks), strict=True))

@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from cellwright.errors import InputError
 _SEPARATORS = "\t;|,"  # the rarer one in text wins a tie
 _NO_SEPARATOR = "\0"  # which no text holds
 _UNQUOTED = "\t|"  # programs often write these without any quoting
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _BLOCK_ROWS = 200, 2048
 _NOTES = 20  # rows as wide as the table that may stand above its header
 _LONGEST_CELL = 1 << 24
 _LISTED_COLUMNS = 20
@@ -63,16 +63,27 @@ class Table:
             self._above = sample[place].line
 
     def __iter__(self) -> Iterator[Row]:
-        width = len(self.names)
-        for row in _rows(self._lines(), self.separator, self._above, self.path):
-            if len(row.cells) != width:
-                if len(row.cells) < width or any(row.cells[width:]):
-                    raise InputError(
-                        f"{self.path}, line {row.line}: has {len(row.cells)} cells, but the table has "
-                        f"{width}; mend the row, and put quotes around a cell that holds {self.separator!r}"
-                    )
-                del row.cells[width:]
-            yield row
+        return self._checked_rows(self._lines())
+
+    def blocks(self) -> Iterator[tuple[Sequence[int], list[Sequence[str]]]]:
+        """The same rows some thousands at a time, as their lines and their columns. This is quicker."""
+        first, width = next(iter(self), None), len(self.names)
+        if first is None:
+            return
+        start, lines = first.line, islice(read_lines(self.path, self._encoding), first.line - 1, None)
+        while block := list(islice(lines, _BLOCK_ROWS)):
+            text = self.separator.join(block)
+            if '"' in text or set(map(str.count, block, repeat(self.separator))) != {width - 1}:
+                break
+            cells = list(map(str.strip, text.split(self.separator)))
+            columns: list[Sequence[str]] = [cells[place::width] for place in range(width)]
+            if not all(columns[0]) and not all(map(any, zip(*columns, strict=True))):
+                break
+            yield range(start, start + len(block)), columns
+            start += len(block)
+        rest = self._checked_rows(enumerate(chain(block, lines), start))
+        while rows := list(islice(rest, _BLOCK_ROWS)):
+            yield [row.line for row in rows], list(zip(*(row.cells for row in rows), strict=True))
 
     def find(self, *names: str) -> int | None:
         """The place of the first of these columns that the table has."""
@@ -81,6 +92,18 @@ class Table:
     def column(self, name: str, cure: str = "name one of them") -> int:
         """The place of a column that must be there."""
         return require_column(self.names, name, self.path, cure)
+
+    def _checked_rows(self, lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
+        width = len(self.names)
+        for row in _rows(lines, self.separator, self._above, self.path):
+            if len(row.cells) != width:
+                if len(row.cells) < width or any(row.cells[width:]):
+                    raise InputError(
+                        f"{self.path}, line {row.line}: has {len(row.cells)} cells, but the table has "
+                        f"{width}; mend the row, and put quotes around a cell that holds {self.separator!r}"
+                    )
+                del row.cells[width:]
+            yield row
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         return enumerate(read_lines(self.path, self._encoding), 1)
@@ -178,7 +201,8 @@ def _choose_separator(lines: list[tuple[int, str]]) -> str:
         width, count = Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (0, 0)
         return count / len(rows) if width > 1 else 0.0
 
-    best = max(_SEPARATORS, key=agreement)
+    used = [separator for separator in _SEPARATORS if any(separator in line for _, line in lines)]
+    best = max(used, key=agreement, default=_NO_SEPARATOR)
     return best if agreement(best) else _NO_SEPARATOR
 
 

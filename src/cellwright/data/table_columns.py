@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,7 +14,6 @@ from cellwright.data.numbers import MISSING, is_missing, is_number, number
 from cellwright.data.table import Table, find_column, require_column
 from cellwright.errors import InputError
 
-_ROWS_AT_ONCE = 4096
 _JOIN = "\0"  # which no text holds
 _GAPS = {spell(word): "nan" for word in MISSING for spell in (str.lower, str.upper, str.title)}
 _GROUPED_BY_POINTS = re.compile(rf"(?:[-+]?[1-9]\d{{0,2}}\.\d{{3}}{_JOIN}|[^.{_JOIN}]*{_JOIN})*+")
@@ -31,11 +30,10 @@ class Columns(NamedTuple):
     @classmethod
     def read(cls, path: Path, encoding: str, expect: Iterable[str]) -> Self:
         table = Table(path, encoding, expect=expect)
-        rows, lines, pieces = iter(table), [], []
-        while block := list(islice(rows, _ROWS_AT_ONCE)):
-            numbers, cells = zip(*block, strict=True)
+        lines, pieces = [], []
+        for numbers, block in table.blocks():
             lines.append(np.array(numbers))
-            pieces.append([_JOIN.join(column) for column in zip(*cells, strict=True)])
+            pieces.append(list(map(_JOIN.join, block)))
         if not lines:
             raise InputError(f"{path}: has no rows below its header; give a file with rows")
         columns = map(_JOIN.join, zip(*pieces, strict=True))
@@ -71,7 +69,7 @@ class Columns(NamedTuple):
 
     def sample(self, place: int, most: int = 200) -> list[str]:
         """Texts from all over the column, none of them missing."""
-        filled = [text for text in self.texts(place) if text not in _GAPS]
+        filled = list(filterfalse(_GAPS.__contains__, self.texts(place)))
         return [text for text in filled[:: len(filled) // most + 1] if not is_missing(text)]
 
     def is_numeric(self, place: int) -> bool:
@@ -142,8 +140,8 @@ class Columns(NamedTuple):
 def _plain_numbers(cells: str) -> np.ndarray | None:
     """The quick way, for a column that Python's `float` reads right."""
     texts = cells.split(_JOIN)
-    with suppress(ValueError):
-        values = np.fromiter(map(float, map(_GAPS.get, texts, texts)), float, len(texts))
-        if "_" not in cells and not np.isinf(values).any():
-            return values
+    for spelled in texts, map(_GAPS.get, texts, texts):
+        with suppress(ValueError):
+            values = np.fromiter(map(float, spelled), float, len(texts))
+            return values if "_" not in cells and not np.isinf(values).any() else None
     return None

@@ -42,11 +42,11 @@ class Features(NamedTuple):
 
     @classmethod
     def fit(cls, series: Series, end: int, window: int) -> "Features":
-        """Columns that tell nothing before step `end` are left out: constants, identifiers and free text."""
+        """Columns that tell nothing before step `end` are left out: constants, counters and free text."""
         numeric = {
             name: Scale.fit(values[:end], window)
             for name, values in series.numeric.items()
-            if np.fmin.reduce(values[:end]) < np.fmax.reduce(values[:end])
+            if _varies(values[:end])
         }
         categories = {}
         for name, values in series.categorical.items():
@@ -102,3 +102,8 @@ class Features(NamedTuple):
             angles = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)
             next(channels)[:], next(channels)[:] = np.sin(angles), np.cos(angles)
         return encoded.T.copy()
+
+
+def _varies(values: np.ndarray) -> bool:
+    """Neither a constant nor a row number."""
+    return len(np.unique(np.diff(values[~np.isnan(values)]))) > 1

@@ -13,7 +13,7 @@ _MOST_LAGS, _MOST_COVARIATE_TERMS = 768, 192
 _MOST_NUMBERS, _MOST_WINDOWS, _WINDOWS_FOR_CHOICE = 1 << 23, 16_384, 2048
 _PENALTIES = 1e2, 1.0, 0.1, 1e-2, 1e-3, 1e-5
 _FOLD_EDGES = 0.5, 0.67, 0.83, 1.0
-_WORTH = 0.99  # a form with more terms must bring the error down to this share
+_WORTH = 0.98  # a form with more terms must bring the error down to this share
 _CALENDAR_SCALE = 3.0  # its few terms need less of the penalty than the many lags
 _HUBER = 1.5  # mean errors, beyond which an error counts no more
 _ROUNDS = 6
@@ -73,7 +73,7 @@ def fit(windows: Windows, terms: Terms) -> tuple[np.ndarray, Fit]:
 
     problem = _Problem(form, terms, spread)
     features, changes = problem.pose(x, y)
-    inverse = problem.inverse(features.T @ features, penalty * len(few))
+    inverse = problem.inverse(features.T @ features, penalty * len(x))
     weights = _refined(features, changes, inverse, robust=True)
     error = max(float(np.nanmean(np.abs(changes - features @ weights))), _TINY)
     return problem.anchor[:, None] + problem.basis @ weights, Fit(form.level, spread, error)
@@ -104,7 +104,7 @@ def _choose(
         consider(best._replace(calendar=True))
     if terms.covariates and terms.covariate_lags:
         for depth in sorted({1, terms.covariate_lags}):
-            consider(best._replace(covariate_lags=depth, drift=True), _WORTH**2)
+            consider(best._replace(covariate_lags=depth, drift=True))
     return best, penalty
 
 

@@ -77,7 +77,7 @@ class Forecaster(Model):
             )
         windows = self._windows(series, _last_known(series.target[: -self.window]))
         (values,) = self.network.forecast(windows, np.array([len(windows.target)]))
-        times = series.timeline.future(self.horizon, zone).rename((self.layout.time or ["step"])[0])
+        times = series.timeline.future(self.horizon, zone).rename(self.layout.time_name)
         return pd.Series(values, times, name=self.layout.target)
 
     def predict_file(self, file: PathLike, *, encoding: str = "utf-8") -> Iterator[str]:

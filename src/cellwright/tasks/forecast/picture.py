@@ -31,7 +31,7 @@ def draw(network: Network, windows: Windows, timeline: Timeline, layout: Layout,
     steps, forecasts = origins[:, None] + np.arange(horizon), network.forecast(windows, origins)
     series.plot(times[steps].T, forecasts.T, color="C1")[0].set_label("forecast")
     series.plot(times[origins], forecasts[:, 0], ".", color="C1", label="its first step")
-    series.set(xlabel=plots.label((layout.time or ["step"])[0]), ylabel=plots.label(layout.target))
+    series.set(xlabel=plots.label(layout.time_name), ylabel=plots.label(layout.target))
     if timeline.step.seconds:
         series.xaxis.set_major_formatter(ConciseDateFormatter(series.xaxis.get_major_locator()))
 

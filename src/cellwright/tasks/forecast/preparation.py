@@ -26,6 +26,9 @@ _LISTED = 8
 
 
 def prepare(files: Files, settings: Settings) -> Prepared:
+    if settings.target is None:
+        raise InputError("--target: is missing; name the column to forecast")
+
     def read(path: Path) -> Columns:
         return Columns.read(path, files.encoding, [str(settings.target)])
 

@@ -27,6 +27,11 @@ class Layout(NamedTuple):
     date_order: str | None = None
     decimal: str | None = None
 
+    @property
+    def time_name(self) -> str:
+        """A table calls a column without a name by its number."""
+        return "step" if not self.time else "time" if self.time[0].isdigit() else self.time[0]
+
     @classmethod
     def find(cls, columns: Columns, settings: Settings) -> "Layout":
         def places(names: Iterable[str] | None, option: str) -> list[int]:

@@ -16,6 +16,7 @@ from cellwright.errors import InputError
 
 _TIME_NAME = re.compile(r"(unix|epoch)?[ _]?(date|datum|time|timestamp|date[ _]?time|ds|ts)")
 _COUNTER_NAME = re.compile(r"year|quarter|month|week|day|hour|period|step|t|epoch")
+_DIGITS_OF_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d([0-5]\d){0,3})?")  # as in 20240131
 _MOST_STEPS_A_ROW = 20
 _PROBE = 20
 _WITHOUT_TIME = "or train with --time none to take the rows as they come"
@@ -119,7 +120,7 @@ def read_timeline(
 def _read_times(
     columns: Columns, place: int, texts: list[str], order: str | None, usual: str | None
 ) -> tuple[str | None, Times]:
-    if not _are_dates(probe := texts[:_PROBE]) and all(map(is_number, probe)):
+    if all(map(is_number, probe := columns.sample(place, _PROBE))) and not _are_dates(probe):
         (numbers,), _ = columns.numbers([place], None, ".")
         for row in np.flatnonzero(np.isnan(numbers))[:1]:
             raise columns.fault(
@@ -167,8 +168,8 @@ def _density(times: Times) -> float:
 
 
 def _are_dates(texts: list[str]) -> bool:
-    if all(map(is_number, texts)):  # of numbers, only 20240131 and 202401 are dates, and only all together
-        if not all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d)?", text) for text in texts):
+    if all(map(is_number, texts)):
+        if not (texts and all(map(_DIGITS_OF_DATE.fullmatch, texts))):
             return False
     elif 2 * sum(map(is_number, texts)) > len(texts) or not any(map(str.isdigit, "".join(texts))):
         return False

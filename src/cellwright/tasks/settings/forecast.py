@@ -4,7 +4,6 @@ import zoneinfo
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from cellwright.errors import InputError
 from cellwright.tasks.settings import base
 from cellwright.training.options import About, Allowed, between
 
@@ -49,8 +48,3 @@ class Settings(base.Settings):
     batch_size: int = 64
     dropout: float = 0.1
     weight_decay: float = 0.1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.target is None:
-            raise InputError("--target: is missing; name the column to forecast")
