@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from cellwright.cli import bench, demo, experiment, inspect, models, train
+from cellwright.cli import bench, demo, experiment, export, inspect, models, train
 from cellwright.cli.terminal import warn
 from cellwright.errors import InputError, RunError
 
@@ -24,6 +24,7 @@ app.command()(demo.demo)
 app.command()(models.evaluate)
 app.command()(models.predict)
 app.command()(models.generate)
+app.command()(export.export)
 app.command()(bench.bench)
 
 

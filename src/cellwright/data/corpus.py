@@ -17,12 +17,12 @@ Unit = Literal["word", "char"]
 
 LINE_END = "\n"
 
-_WORD_OR_LINE_END = re.compile(r"\S+|\n")
+WORD_OR_LINE_END = re.compile(r"\S+|\n")
 
 
 def tokenize(text: str, unit: Unit) -> list[str]:
     """Split into characters, or into whitespace-separated words and line ends."""
-    return list(text) if unit == "char" else _WORD_OR_LINE_END.findall(text)
+    return list(text) if unit == "char" else WORD_OR_LINE_END.findall(text)
 
 
 def detokenize(tokens: Iterable[str], unit: Unit) -> str:

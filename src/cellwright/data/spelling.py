@@ -15,12 +15,12 @@ _WORDS_AT_ONCE = 1 << 15
 
 
 class Alphabet:
-    """`characters` are numbered from 4, after the marks."""
+    """`characters` are numbered from 4, after the marks. `numbers` has each code point's."""
 
     def __init__(self, characters: str) -> None:
         self.characters = characters
-        self._numbers = np.full(max(map(ord, characters), default=0) + 2, UNKNOWN, np.int16)
-        self._numbers[[ord(character) for character in characters]] = range(UNKNOWN + 1, len(self))
+        self.numbers = np.full(max(map(ord, characters), default=0) + 2, UNKNOWN, np.int16)
+        self.numbers[[ord(character) for character in characters]] = range(UNKNOWN + 1, len(self))
 
     @classmethod
     def build(cls, words: Sequence[str], counts: np.ndarray) -> Self:
@@ -42,7 +42,7 @@ class Alphabet:
             ]
             points = np.array(block, f"U{width}").view(np.uint32).reshape(-1, width)
             lengths, rows = np.fromiter(map(len, block), int), table[start : start + len(block)]
-            rows[:, 1:-1] = self._numbers.take(points, mode="clip") * (np.arange(width) < lengths[:, None])
+            rows[:, 1:-1] = self.numbers.take(points, mode="clip") * (np.arange(width) < lengths[:, None])
             rows[np.arange(len(block)), lengths + 1] = END
         return table
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from cellwright.scanning.forcing import backend
 from cellwright.scanning.frozen import FrozenCell
 from cellwright.scanning.job import pack, shallow_copy
 from cellwright.scanning.programs import load_backend
+
+Module = TypeVar("Module", bound=nn.Module)
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 _SIZES = ("input_size", "hidden_size", "output_size", "num_layers", "bidirectional", "batch_first")
@@ -30,10 +32,15 @@ def freeze(layer: Stack, precision: str = "float32") -> FrozenLayer:
         raise TypeError(f"freeze takes a cellwright layer, not {type(layer).__name__}; see cw.convert")
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}; got {precision!r}")
+    return FrozenLayer(snapshot_of(layer), precision)
+
+
+def snapshot_of(layer: Module) -> Module:
+    """A copy in eval mode that needs no gradients."""
     # Pruning and the older weight norm keep a computed tensor, which deepcopy refuses.
     values = [value for module in layer.modules() for value in vars(module).values()]
     computed = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor)}
-    return FrozenLayer(copy.deepcopy(layer, computed).eval().requires_grad_(False), precision)
+    return copy.deepcopy(layer, computed).eval().requires_grad_(False)
 
 
 class FrozenLayer(nn.Module):

@@ -77,7 +77,7 @@ class WordEncoder(nn.Module):
         words = characters.reshape(-1, characters.shape[-1]).T
         padded = functional.pad(words, (0, 0, 0, self._widest - 1))
         embedded = self.embedding(padded) * (padded != 0).unsqueeze(-1)
-        windows = torch.cat([embedded[i : i + len(words)] for i in range(self._widest)], -1)
+        windows = torch.cat([embedded[i : i + words.shape[0]] for i in range(self._widest)], -1)
         zeros = embedded.new_zeros(words.shape[1], self.output_size)  # what a window of padding scores
         _, (_, strongest) = scan(self.filters, windows, (zeros[:, :1], zeros), lengths=(words != 0).sum(0))
         bias = torch.cat([convolution.bias for convolution in self.filters.convolutions])

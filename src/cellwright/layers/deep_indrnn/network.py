@@ -117,7 +117,7 @@ class DeepIndRNN(nn.Module):
         if lengths is not None:
             padding = torch.arange(x.shape[0], device=x.device)[:, None] >= lengths.to(x.device)
             padding = padding.reshape(*padding.shape, *[1] * (x.dim() - 2))
-            lengths = lengths.repeat_interleave(pixels)
+            lengths = lengths[:, None].expand(-1, pixels).flatten()  # torch.onnx mistakes repeat_interleave
         if resets is not None:
-            resets = resets.repeat_interleave(pixels, 1)
+            resets = resets[..., None].expand(-1, -1, pixels).flatten(1)
         return Call(padding, lengths, resets, iter(states), [])

@@ -83,7 +83,7 @@ class Network(nn.Module):
         return losses.view_as(targets), state
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Of every token, given one hidden vector."""
+        """Of every token, given hidden vectors shaped (..., width)."""
         if self.two_level:
             return self.two_level.log_probabilities(hidden)
         return functional.linear(hidden, self.output_weight, self.output_bias)

@@ -34,9 +34,12 @@ class TwoLevelSoftmax(nn.Module):
         return of_cluster + functional.cross_entropy(logits, place, reduction="none")
 
     def log_probabilities(self, hidden: Tensor) -> Tensor:
-        """Of every token, given one hidden vector."""
-        within = (self.weight @ hidden + self._bias()).log_softmax(-1)
-        return (within.T + self.clusters(hidden).log_softmax(-1)).flatten()[: self.tokens]
+        """Of every token, given hidden vectors shaped (..., width)."""
+        products = functional.linear(hidden, self.weight.flatten(0, 1)).unflatten(-1, self.bias.shape)
+        within = (products + self._bias()).log_softmax(-1)
+        return (within.mT + self.clusters(hidden).log_softmax(-1).unsqueeze(-2)).flatten(-2)[
+            ..., : self.tokens
+        ]
 
     def _bias(self) -> Tensor:
         """Minus infinity at the last places, which hold no token."""

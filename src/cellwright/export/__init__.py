@@ -1,0 +1,69 @@
+"""To and from ONNX. The packages of the `onnx` extra load on first use."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cellwright.layers import Stack
+
+__all__ = ["ExportError", "export_onnx", "import_onnx"]
+
+_EXTRA = "onnx", "onnx_ir", "onnxruntime", "onnxscript"
+
+
+class ExportError(RuntimeError):
+    """A model has no ONNX form, or that form gave other results. No file was written."""
+
+
+def export_onnx(
+    layer: Any,
+    path: str | os.PathLike[str],
+    *,
+    states: bool = True,
+    lengths: bool = True,
+    resets: bool = False,
+    optional: bool = True,
+) -> None:
+    """Writes a layer, or a model from `load`, to an ONNX file that has been checked in onnxruntime.
+
+    The file computes what eval mode does, in float32, for any number of steps and sequences. A layer's
+    inputs are `x`, its initial states and `lengths`; its outputs are `y` and its final states.
+
+    Args:
+        states, lengths: False leaves these inputs out of the file.
+        resets: adds the boolean input `resets` to a layer.
+        optional: False makes the states and lengths ordinary inputs, which must be given.
+
+    Example:
+        >>> export_onnx(LSTM(8, 16, num_layers=2), "lstm.onnx")
+    """
+    _require_extra()
+    from cellwright.export.exporting import export
+    from cellwright.export.interface import Wishes
+
+    export(layer, path, Wishes(states, lengths, resets, optional))
+
+
+def import_onnx(path: str | os.PathLike[str], node: str | int | None = None) -> Stack:
+    """The RNN, LSTM or GRU node of an ONNX file, as a layer in eval mode.
+
+    If the file has several, `node` gives the name of one, or its place among them, from 0.
+
+    Example:
+        >>> outputs, (h, c) = import_onnx("lstm.onnx", node=0)(torch.randn(100, 4, 8))
+    """
+    _require_extra()
+    from cellwright.export.importing import read_layer
+
+    return read_layer(path, node)
+
+
+def _require_extra() -> None:
+    for name in _EXTRA:
+        if importlib.util.find_spec(name) is None:
+            raise ModuleNotFoundError(
+                f"ONNX files need the package {name}; run: pip install 'cellwright[onnx]'", name=name
+            )

@@ -1,0 +1,66 @@
+"""From a layer or a trained model to a checked file."""
+
+from __future__ import annotations
+
+import errno
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from cellwright.export import ExportError
+from cellwright.export.checking import check
+from cellwright.export.interface import Interface, Wishes
+from cellwright.export.layers import RecurrentInterface, layer_interface
+from cellwright.export.translating import translate
+from cellwright.layers.frozen import FrozenLayer, snapshot_of
+
+
+def export(model: Any, path: str | os.PathLike[str], wishes: Wishes) -> None:
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", os.fspath(path))
+    if target.exists() and not target.is_file():
+        raise FileExistsError(errno.EEXIST, "Exists, and is not a file", os.fspath(path))
+    interface = _interface(model, wishes)
+    if wishes.resets and not isinstance(interface, RecurrentInterface):
+        raise ValueError(f"resets is for recurrent layers, not a {type(model).__name__}")
+    if (size := 4 * sum(weight.numel() for weight in interface.parameters())) > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ExportError(f"its weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2 GiB at most")
+    with torch.inference_mode(False), torch.device("cpu"):
+        interface = snapshot_of(interface).to("cpu", torch.float32)
+        try:
+            content = ir.to_proto(translate(interface)).SerializeToString()
+            check(content, interface)
+        except (ExportError, MemoryError):
+            raise
+        except Exception as error:  # of the model's own code, torch.export, torch.onnx or onnxruntime
+            reason = str(error).strip().partition("\n")[0]
+            raise ExportError(f"{type(error).__name__}: {reason}") from error
+    _write(target, content)
+
+
+def _interface(model: Any, wishes: Wishes) -> Interface:
+    if isinstance(model, FrozenLayer):
+        return layer_interface(model.snapshot, wishes)
+    if isinstance(model, nn.Module) or not hasattr(model, "task"):
+        return layer_interface(model, wishes)
+    from cellwright.export.tasks import task_interface  # tasks load pandas and more
+
+    return task_interface(model, wishes)
+
+
+def _write(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,57 @@
+"""Layers for the ONNX nodes that need more than ours do: a reverse pass alone, or stored arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from cellwright.layers import GRU, LSTM, RNN, Stack
+from cellwright.layers.arguments import ShapeError
+from cellwright.layers.forms import Batch
+from cellwright.scanning.job import Job
+
+
+class Imported(Stack):
+    """The stored states, each (directions, batch or 1, width), and lengths serve a call that gives none."""
+
+    reverse = False
+    initial_h: Tensor | None
+    initial_c: Tensor | None
+    sequence_lens: Tensor | None
+
+    def forward(
+        self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
+    ) -> tuple[Any, Any]:
+        if lengths is None and isinstance(input, Tensor):
+            lengths = self.sequence_lens
+        return super().forward(input, hx, lengths=lengths, resets=resets)
+
+    def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
+        job = super().job(index, x, batch, given)
+        return job._replace(reverse=True) if self.reverse else job
+
+    def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
+        states = super()._initial_states(index, x)
+        for position, stored in enumerate([self.initial_h, self.initial_c]):
+            if stored is not None:
+                if stored.shape[1] not in (1, x.shape[1]):
+                    raise ShapeError(f"the file's initial state is for {stored.shape[1]} sequences; give hx")
+                states[position] = stored[index].to(x).expand_as(states[position])
+        return states
+
+    def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> None:
+        """cuDNN knows of none of this."""
+
+
+class ImportedRNN(Imported, RNN):
+    pass
+
+
+class ImportedGRU(Imported, GRU):
+    pass
+
+
+class ImportedLSTM(Imported, LSTM):
+    pass

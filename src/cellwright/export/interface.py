@@ -1,0 +1,87 @@
+"""What an exported file takes, computes and returns, stated in PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+LENGTHS, INITIAL, FINAL = "lengths", "initial_", "final_"
+
+
+class Caller(Protocol):
+    """Whoever runs the file."""
+
+    def gives(self, name: str, default: Tensor) -> Tensor:
+        """An input that may be left out."""
+
+    def checked(self, value: Tensor, wrong: Tensor, message: str) -> Tensor:
+        """These integers, unless any flag in `wrong`, which has their shape, fails the call."""
+
+
+class Wishes(NamedTuple):
+    """The options of `export_onnx`."""
+
+    states: bool = True
+    lengths: bool = True
+    resets: bool = False
+    optional: bool = True
+
+
+class Input(NamedTuple):
+    """An input that must be given. It holds any floats, or else values like `examples`."""
+
+    axes: tuple[str | int, ...]  # a name stands for any size
+    examples: np.ndarray | None = None
+    numbers: Mapping[str, int] | None = None  # of the strings that it holds; PyTorch gets the numbers
+    unknown: int = 0  # the number of any other string
+
+    @classmethod
+    def of_strings(cls, known: Sequence[str], first: int, unknown: int, *last_axes: int) -> Input:
+        """Shaped (time, batch, *last_axes). `known` are numbered from `first`."""
+        examples = np.array([*known, *["never seen"] * (1 + len(known) // 8)], object)
+        numbers = {string: number for number, string in enumerate(known, first)}
+        return cls(("time", "batch", *last_axes), examples, numbers, unknown)
+
+    def draw(self, sizes: Mapping[str, int], random: np.random.Generator) -> np.ndarray:
+        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in self.axes]
+        if self.examples is None:
+            return random.standard_normal(shape, np.float32)
+        return random.choice(self.examples, shape[: len(shape) - self.examples.ndim + 1])
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        if self.numbers is None:
+            return torch.from_numpy(values)
+        return torch.tensor([self.numbers.get(s, self.unknown) for s in values.flat]).view(values.shape)
+
+
+class Interface(nn.Module):
+    """Called as `interface(caller, **inputs)`, and returns the outputs by name."""
+
+    def __init__(self, wishes: Wishes, **inputs: Input) -> None:
+        super().__init__()
+        self.wishes, self.inputs = wishes, inputs
+        self.labels: dict[str, Sequence[str]] = {}  # for outputs whose numbers stand for strings
+        self.metadata: dict[str, Any] = {}
+        self.least_steps = 1
+
+    def draw(self, sizes: Sequence[int], random: np.random.Generator) -> dict[str, np.ndarray]:
+        """Random inputs. The named axes take `sizes` in the order of their appearance."""
+        names = dict.fromkeys(a for each in self.inputs.values() for a in each.axes if isinstance(a, str))
+        by_name = dict(zip(names, sizes, strict=False))
+        by_name["time"] += self.least_steps - 1
+        return {name: each.draw(by_name, random) for name, each in self.inputs.items()}
+
+    def tensors(self, drawn: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        return {name: each.tensor(drawn[name]) for name, each in self.inputs.items()}
+
+    def lengths(self, caller: Caller, steps: int, batch: int) -> Tensor:
+        whole = torch.full((batch,), steps)
+        if not self.wishes.lengths:
+            return whole
+        lengths = caller.gives(LENGTHS, whole)
+        wrong = (lengths < 0) | (lengths > whole)
+        return caller.checked(lengths, wrong, "lengths must lie between 0 and the number of steps")
