@@ -1,11 +1,13 @@
 """Classification as the training loop sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.linalg import vector_norm as norm
 from torch.nn import functional
 
 from cellwright.data.batching import scoring_batches
@@ -62,34 +64,46 @@ class ClassifyTask(ExampleTask):
     def _losses(self, model: Network, inputs: Any, targets: Tensor) -> tuple[Tensor, float]:
         """Summed: the loss to learn from, and the loss on the inputs as they are."""
         x, scores = model.encoder(inputs)
-        start = x.detach().requires_grad_() if self._adversarial else x
-        losses = functional.cross_entropy(
-            model.read(start, inputs.lengths) + scores, targets, reduction="none"
-        )
-        loss = losses.sum()
+
+        def losses(x: Tensor) -> Tensor:
+            return functional.cross_entropy(model.read(x, inputs.lengths) + scores, targets, reduction="none")
+
         if not self._adversarial:
+            loss = losses(x).sum()
             return loss, loss.item()
-        (gradient,) = torch.autograd.grad(loss, start)
+        start = x.detach().requires_grad_()
+        with _frozen(model.recurrent):
+            plain = losses(start)
+        (gradient,) = torch.autograd.grad(plain.sum(), start)
         # Miyato, Dai and Goodfellow's (2017) perturbation, in proportion to each example's lead over chance.
         # At full size from the start, it can keep the network from learning anything.
         chance = 1 / model.output.out_features
-        lead = ((-losses.detach()).exp() - chance).clamp(min=0) / (1 - chance)
+        lead = ((-plain.detach()).exp() - chance).clamp(min=0) / (1 - chance)
         real = torch.arange(len(x), device=x.device)[:, None] < inputs.lengths
-        squares = (torch.linalg.vector_norm(x.detach(), dim=2) * real).square().sum(0)
-        distance = self._adversarial * lead * (squares / inputs.lengths.clamp(min=1)).sqrt()
-        steepness = torch.linalg.vector_norm(torch.linalg.vector_norm(gradient, dim=2), dim=0)
-        moved = torch.addcmul(x, gradient, (distance / (steepness + 1e-12))[:, None])
-        logits = model.read(moved, inputs.lengths) + scores
-        return functional.cross_entropy(logits, targets, reduction="sum"), loss.item()
+        usual_norm = norm(norm(x.detach(), dim=2) * real, dim=0) / inputs.lengths.clamp(min=1).sqrt()
+        factor = self._adversarial * lead * usual_norm / (norm(norm(gradient, dim=2), dim=0) + 1e-12)
+        return losses(torch.addcmul(x, gradient, factor[:, None])).sum(), plain.sum().item()
 
     def validate(self, model: Network) -> dict[str, float]:
-        (loss, right, brier), (_, _, extra) = (
-            _summed_scores(model, self.valid),
-            _summed_scores(model, self._extra),
-        )
-        count, seen = len(self.valid.indices), np.sum(self.valid.targets[self.valid.indices] != UNSEEN).item()
+        loss, right, brier = _summed_scores(model, self.valid)
+        *_, extra = _summed_scores(model, self._extra)
+        count = len(self.valid.indices)
+        seen = int(np.count_nonzero(self.valid.targets[self.valid.indices] != UNSEEN))
         judged = count + len(self._extra.indices)
         return {"loss": loss / seen, "accuracy": right / count, "brier": (brier + extra) / judged}
+
+
+@contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    """Spares the kernels the gradients of the weights."""
+    trained = [
+        parameter.requires_grad_(False) for parameter in module.parameters() if parameter.requires_grad
+    ]
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_()
 
 
 def _summed_scores(model: Network, part: Part) -> list[float]:
