@@ -34,10 +34,11 @@ class Folder:
         if self.path.is_file() or (RECORD not in names and names - {_LOCK, _PARTIAL}):
             raise RunError(f"{self.path}: exists and is no experiment's; give --out a new or empty folder")
         self.path.mkdir(parents=True, exist_ok=True)
-        with self.lock:
-            if not self.run.has(RECORD):
-                record = {"experiment": self.experiment, "cellwright": __version__, "settings": settings}
-                self.run.write_json(RECORD, {"format_version": FORMAT_VERSION, **record})
+        if RECORD not in names:  # a run in progress may hold the lock for long
+            record = {"experiment": self.experiment, "cellwright": __version__, "settings": settings}
+            with self.lock:
+                if not self.run.has(RECORD):
+                    self.run.write_json(RECORD, {"format_version": FORMAT_VERSION, **record})
         stored = self.settings()
         for name, value in settings.items():
             if stored.get(name) != (list(value) if isinstance(value, tuple) else value):

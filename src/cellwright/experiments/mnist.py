@@ -21,6 +21,7 @@ from cellwright.experiments.last_step import LastStep, published_layers, scored_
 from cellwright.experiments.mnist_plot import draw
 from cellwright.experiments.trial_settings import MnistSettings
 from cellwright.layers import DeepIndRNN
+from cellwright.layers.deep_indrnn.norm import SequenceNorm
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.progress import Row
 from cellwright.training.recipe import Recipe
@@ -33,6 +34,7 @@ _RATES = {"irnn": 1e-4, "relu": 3e-4, "rnn": 3e-4, "indrnn": 1.5e-3}
 _OTHER_RATE, _PAPER_RATES = 3e-3, {"irnn": 1e-5, "indrnn": 2e-4}
 _FORGET_BIAS = 5.0
 _LEAST_VALIDATIONS = 10
+_RENEWING_IMAGES = 512
 _PAPER_PATIENCE = 100  # epochs
 
 
@@ -61,10 +63,11 @@ def run(
         task = Pixels(cell, _completed(settings, cell), train, test)
         record = asdict(task.settings) | task.shape._asdict()
         trial = trials.Trial(folder.path / trials.name_of(cell), "mnist")
-        trial.check(cell, record)
         task.build_model()  # a faulty cell fails before any training
         planned.append((trial, cell, record, task))
     folder.begin({"permuted": settings.permuted, "data": _digest(train, test)})
+    for trial, cell, record, _ in planned:
+        trial.check(cell, record)
     for trial, cell, record, task in planned:
         trial.train(cell, record, task, task.recipe(), team, quiet)
     with folder.lock:
@@ -112,7 +115,7 @@ class Pixels:
     def __init__(self, cell: str, settings: MnistSettings, train: Images, test: Images) -> None:
         self.cell, self.settings, self._train, self._test = cell, settings, train, test
         order = np.random.default_rng(settings.seed).permutation(len(train.labels))
-        self._held, self._kept = np.split(order, [settings.held_out])
+        self.held_out, self._kept = np.split(order, [settings.held_out])
         self.shape = Shape(train.pixels[0].size, int(train.labels.max()) + 1, len(self._kept))
         # The loop's epoch is the stretch between two validations, which a short run needs within one pass.
         self._steps_per_pass = len(self._kept) // settings.batch_size
@@ -156,13 +159,30 @@ class Pixels:
         return Outcome(loss, len(labels), loss.item() * len(labels), len(labels))
 
     def validate(self, model: LastStep) -> dict[str, float]:
-        return self._scores(model, self._train, self._held)
+        self._renew_statistics(model)
+        return self._scores(model, self._train, self.held_out)
 
     def test(self, model: Any) -> dict[str, float]:
         return self._scores(model, self._test, np.arange(len(self._test.labels)))
 
     def verdict(self, history: list[Row]) -> None:
         return None
+
+    def _renew_statistics(self, model: LastStep) -> None:
+        """Batch norm's running statistics trail the weights, and a long memory adds up their error."""
+        norms = {norm: norm.momentum for norm in model.modules() if isinstance(norm, SequenceNorm)}
+        if not norms:
+            return
+        x, device = (
+            self._examples(self._train, self._kept[:_RENEWING_IMAGES])[0],
+            next(model.parameters()).device,
+        )
+        for count, batch in enumerate(x.split(self.settings.batch_size, 1), 1):
+            for norm in norms:
+                norm.train().momentum = 1 / count  # a plain mean over the batches
+            model(batch.to(device))
+        for norm, momentum in norms.items():
+            norm.eval().momentum = momentum
 
     def _examples(self, images: Images, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
         labels = torch.from_numpy(images.labels[chosen]).long()

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import inspect
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -90,7 +91,9 @@ class Trial:
         if history:
             self.run.load_weights(model)
             with torch.no_grad():
-                result |= {"best": loop.progress.best(task.criterion), "test": task.test(model.eval())}
+                scores = task.test(model.eval())
+            result["best"] = loop.progress.best(task.criterion)
+            result["test"] = {name: score if math.isfinite(score) else None for name, score in scores.items()}
         return result
 
     def open(self, build: Callable[[str, dict[str, Any]], nn.Module], cell: cells.Cell | None) -> Any:
