@@ -57,13 +57,16 @@ SAVED = {
     "comments": "# id = 1\n" + joined(gap="\n# sent_id = 2\n# some remark here"),
     "header": "Token\tNER\n" + joined(),
     "foreign header": "Wort Etikett\n" + joined(" "),
+    "capital header": "TERM LABEL\n" + joined(" "),
     "title": "Our tagged news, 2nd edition\n" + joined(),
     "spaced title": "Our tagged news\n\n" + joined(" "),
     "commas": spreadsheet(","),
+    "double-spaced": spreadsheet(",", lineterminator="\r\r\n"),
     "semicolons": spreadsheet(";", [("Tagged news", ""), ("", ""), ("WORD", "TAG")]),
     "quoted": spreadsheet(",", [("word", "tag")], quoting=csv.QUOTE_ALL),
     "sheet's tabs": spreadsheet("\t", [("Tagged news", "")]),
     "sentence numbers": spreadsheet(",", [("sentence_id", "n", "word", "label")], NUMBERED),
+    "an empty row": spreadsheet(",", [("Sent", "n", "Word", "Tag")], [*NUMBERED[:2], (), *NUMBERED[2:]]),
     "first rows numbered": spreadsheet(
         ",", [("Sentence #", "Word", "Tag")], [(f"Sentence: {n}" * (p == 1), *r) for n, p, *r in NUMBERED]
     ),
@@ -104,7 +107,8 @@ def test_columns_by_name_or_number(opened):
 
 
 def test_odd_tokens_between_tabs(opened):
-    assert pairs(opened('""\tO\n \tX\nNew York\tY\n')) == [[('""', "O"), (" ", "X"), ("New York", "Y")]]
+    sentences = [[("form", "B-CLASS"), ('""', "O"), (" ", "O"), ("New York", "B-CLASS")], *SENTENCES] * 2
+    assert pairs(opened(joined(sentences=sentences))) == sentences
 
 
 def test_a_tag_stays_text_in_a_spreadsheet(opened):

@@ -117,7 +117,7 @@ def plain_train(file, out, batch_size):
             padded, states, real = batch(validation[places])
             scores, tokens = average(types, padded), lengths[validation].sum()
             row["valid_loss"] += average.module.loss(scores, states, real).item() / tokens
-            right = (average.module.decode(scores, real).T == states) & real
+            right = (states == average.module.decode(scores, real).T) & real
             row["valid_accuracy"] += right.sum().item() / tokens
     torch.save(average.module.state_dict(), out / "best.pt")
     torch.save([model.state_dict(), average.state_dict(), optimizer.state_dict()], out / "last.pt")

@@ -22,7 +22,7 @@ _CELL = {
     separator: re.compile(f"{separator}( *{_QUOTED} *(?={separator}|$)|[^{separator}]*)")
     for separator in ",;"
 }
-_MOST_TITLE_LINES = 5
+_MOST_TITLE_LINES, _TELLING_ROWS = 5, 10
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -38,7 +38,7 @@ def split(line: str, separator: str) -> list[str]:
 def content(cell: str) -> str:
     """Without surrounding spaces, or the quotes that a spreadsheet adds."""
     text = cell.strip()
-    if text.startswith('"') and _WHOLLY_QUOTED.fullmatch(text):
+    if '"' in text and _WHOLLY_QUOTED.fullmatch(text):
         return text[1:-1].replace('""', '"')
     return text
 
@@ -53,6 +53,7 @@ class Layout:
     header: str | None = None  # that line
     titles: int = 0  # lines above the header or the first row
     conllu: bool = False
+    double_spaced: bool = False  # by line ends that were converted twice
 
     @classmethod
     def of(cls, sample: list[str], named: Sequence[str] = ()) -> Self:
@@ -63,10 +64,12 @@ class Layout:
         candidates = [cls._split_by(separator, evidence) for separator in "\t;, "]
         tables = [layout for layout in candidates if layout.width > 1 and layout.agreement >= 0.5]
         layout = max(tables, key=lambda table: table.agreement, default=candidates[-1])
-        if layout.width == len(CONLLU) and 2 * sum(map(bool, map(_ID.fullmatch, layout.column(0)))) > len(
-            layout.rows
-        ):
+        ids = [cell for cell in layout.column(0) if _ID.fullmatch(cell)]
+        if layout.width == len(CONLLU) and 2 * len(ids) > len(layout.rows):
             layout = replace(layout, names=CONLLU, conllu=True)
+        if len(layout.rows) >= _TELLING_ROWS and not any(sample[1::2]):
+            has_breaks = not all(any(layout._cells(line)) for line in sample[:-2:2])
+            layout = replace(layout, double_spaced=has_breaks)
         return layout._with_heading(sample, named) if layout.agreement >= 0.5 else layout
 
     @classmethod
@@ -102,45 +105,47 @@ class Layout:
         unseparated = self.separator == " " or self.separator not in line.rstrip(self.separator)
         return line.startswith("# ") and unseparated and len(line.split()) > self.width
 
+    def _cells(self, line: str) -> list[str]:
+        return [*map(content, split(line, self.separator))]
+
     def _with_heading(self, sample: list[str], named: Sequence[str]) -> Self:
-        numbered = [
-            (n, line) for n, line in enumerate(sample) if any(map(content, split(line, self.separator)))
-        ]
-        top = [(n, line) for n, line in numbered if not _is_remark(line) and not self.is_comment(line)]
-        top = top[: _MOST_TITLE_LINES + 1]
-        contents = [[*map(content, split(line, self.separator))] for _, line in top]
+        candidates = (
+            (number, line)
+            for number, line in enumerate(sample)
+            if any(self._cells(line)) and not _is_remark(line) and not self.is_comment(line)
+        )
+        top = list(itertools.islice(candidates, _MOST_TITLE_LINES + 1))
+        contents = [self._cells(line) for _, line in top]
         body = replace(self, rows=self.rows[len(top) :] or self.rows[-1:])
         last = body.filled()[-1]
-        tags = set(body.column(last))
-
         for place, cells in enumerate(contents):
             if len(cells) == self.width and _are_names([cell.lower() for cell in cells], named):
-                return self._headed(top[place], contents[: place + 1])
+                is_tag = any(row[last] == cells[last] and row != cells for row in body.rows)
+                if not is_tag:
+                    return self._headed(top[place], contents[: place + 1])
+
         # With other names, a header stands out only beside tags that are all codes, such as NOUN or B-person.
-        coded = (
-            len(body.rows) >= 10
-            and last > 0
-            and all(map(_is_code, tags))
-            and any(map(str.isupper, (t[:1] for t in tags)))
-        )
-        titles = 0
+        tags, titles = set(body.column(last)), 0
+        coded = all(map(_is_code, tags)) and any(tag[:1].isupper() for tag in tags)
         for place, ((number, line), cells) in enumerate(zip(top[:-1], contents, strict=False)):
-            fits = len(cells) == self.width and (bool(cells[last]) or self.width == 1)
-            if fits and coded and not _is_code(cells[last]) and cells[last].isalpha():
-                return self._headed((number, line), contents[: place + 1])
-            is_prose = len(line.split()) > 1 and sum(map(bool, cells)) == (
-                len(cells) if self.separator == " " else 1
-            )
-            stands_apart = top[place + 1][0] > number + 1
-            if fits or last == 0 or not tags.isdisjoint(cells) or not (is_prose or stands_apart):
+            if last == 0 or not tags.isdisjoint(cells):
+                break
+            if len(cells) == self.width and cells[last]:
+                is_name = cells[last].replace("_", "").isalpha() and not _is_code(cells[last])
+                if coded and is_name and len(body.rows) >= _TELLING_ROWS:
+                    return self._headed((number, line), contents[: place + 1])
+                break
+            is_prose = len(line.split()) > 1 and (self.separator == " " or not any(cells[1:]))
+            if not is_prose and top[place + 1][0] == number + 1:  # more likely a row that lacks its tag
                 break
             titles = number + 1
         return replace(self, titles=titles)
 
     def _headed(self, header: tuple[int, str], above: list[list[str]]) -> Self:
         rows = list(itertools.dropwhile(above.__contains__, self.rows))
+        agreement = min(1.0, self.agreement * (1 + len(above) / len(self.rows)))  # without the titles
         names = CONLLU if self.conllu else [cell.lower() for cell in above[-1]]
-        return replace(self, rows=rows, agreement=1.0, names=names, header=header[1], titles=header[0])
+        return replace(self, rows=rows, agreement=agreement, names=names, header=header[1], titles=header[0])
 
 
 def _is_remark(line: str) -> bool:
@@ -148,9 +153,9 @@ def _is_remark(line: str) -> bool:
 
 
 def _are_names(cells: list[str], named: Sequence[str]) -> bool:
-    if named and all(name.lower() in cells for name in named) and len(named) > 1:
+    given = {name.lower() for name in named}
+    if (len(given) > 1 and given <= set(cells)) or (len(cells) > 1 and cells[-1] in TAG_NAMES):
         return True
-    given = [name.lower() for name in named]
     others = [c for c in cells if c in given or _OTHER_NAMES.fullmatch(c) or SENTENCE_NAME.fullmatch(c)]
     return any(cell in WORD_NAMES for cell in cells) and any(cell not in WORD_NAMES for cell in others)
 

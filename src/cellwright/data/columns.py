@@ -1,5 +1,6 @@
 """Files with a token a line: CoNLL-U, CoNLL's columns, and tables from a spreadsheet."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -101,13 +102,14 @@ class ColumnFile:
             word = content(cells[word_index]) if len(cells) == layout.width else ""
             ends = False
             if not word or line == layout.header or line[0] in '#-"':
-                ends = self._is_break(line, cells)
-                if ends or ((layout.conllu or not sentence.words) and layout.is_comment(line)):
+                is_break = self._is_break(line, cells)
+                ends = is_break and ids is None and not (layout.double_spaced and number % 2 == 0)
+                if is_break or ((layout.conllu or not sentence.words) and layout.is_comment(line)):
                     word = ""
                 elif not word:
                     cells = self._mended(line, cells, number)
                     word = self._word(cells[word_index], number)
-            if word and layout.conllu and _NOT_A_WORD.fullmatch(content(cells[0])):
+            if layout.conllu and word and not cells[0].isdecimal() and _NOT_A_WORD.search(cells[0]):
                 word = ""
             if word and ids is not None and content(cells[ids]) not in ("", last_id):
                 ends, last_id = True, content(cells[ids])
@@ -130,15 +132,19 @@ class ColumnFile:
     def with_tag(self, line: str, index: int | None, tag: str) -> str:
         """A row with `tag` in a column, or else in a new last one. All else stays as it is."""
         separator, width = self.layout.separator, self.layout.width
+        if separator == " " and index == width - 1 and "\t" not in line and line[-1] != " ":
+            return line[: line.rfind(" ") + 1] + tag  # the usual case, and much quicker
         cells = split(line, separator)
         if separator == " " or (len(cells) != width and self._is_spaced(line)):
             if index is None or index > self._last:
                 return line.rstrip(" \t") + (" " if width > 1 and "\t" not in line else "\t") + tag
             start, end = next(itertools.islice(_RUN.finditer(line), index, None)).span()
             return line[:start] + tag + line[end:]
-        cells, index = (cells + [""] * width)[:width], width if index is None else index
-        cell = tag if separator == "\t" else csv_line([tag], separator)
-        return separator.join([*cells[:index], cell, *cells[index + 1 :]])
+        if len(cells) != width:
+            cells = (cells + [""] * width)[:width]
+        index = width if index is None else index
+        cells[index : index + 1] = [tag if separator == "\t" else _as_cell(tag, separator)]
+        return separator.join(cells)
 
     def describe_titles(self) -> str:
         """What was taken for a heading, so that no row is lost unnoticed."""
@@ -194,3 +200,8 @@ class ColumnFile:
 
     def _fault(self, number: int, message: str) -> InputError:
         return InputError(f"{self.path}, line {number}: {message}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_cell(tag: str, separator: str) -> str:
+    return csv_line([tag], separator)

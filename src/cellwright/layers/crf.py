@@ -16,7 +16,7 @@ from cellwright.scanning.checks import checked_lengths
 # Added to every probability, so that none underflows. If the higher changes little, the lower is harmless.
 _FLOOR, _HIGHER_FLOOR = 1e-35, 1e-28
 _BEAM, _MOST_TAGS_WITHOUT_BEAM = 8, 64
-_PAIRS_AT_ONCE = 1 << 18
+_PAIRS_AT_ONCE = 1 << 22
 
 
 class CRF(nn.Module):
@@ -143,9 +143,10 @@ def _viterbi(scores: Tensor, transitions: Tensor, lengths: Tensor, narrow: bool)
             extended = (between[leaders[:, :-1]] + top[:, :-1, None]).amax(1)
             entering.append(extended.maximum(top[:, -1:] + highest))
         else:
-            parts = leaving[-1].unsqueeze(2).split(rows_at_once)
-            entering.append(torch.cat([(part + between).amax(1) for part in parts]))
-        leaving.append(entering[-1] + score)
+            # With the batch innermost, PyTorch vectorises this whatever the number of tags.
+            parts = leaving[-1].T.contiguous().unsqueeze(1).split(rows_at_once, 2)
+            entering.append(torch.cat([(part + between.unsqueeze(2)).amax(0) for part in parts], 1).T)
+        leaving.append(score + entering[-1])
 
     # Finding each predecessor again on the way back is far cheaper than keeping one for every tag.
     real = torch.arange(len(scores), device=scores.device).unsqueeze(1) < lengths

@@ -37,9 +37,9 @@ class Lexicon:
     def as_json(self) -> dict[str, Any]:
         return {"words": self.words, "fixed": self.fixed, "characters": self.alphabet.characters}
 
-    def __contains__(self, word: str) -> bool:
+    def __contains__(self, word: object) -> bool:
         """Whether training showed it."""
-        return 0 < self._numbers.get(word.lower(), 0) < len(self.words)
+        return 0 < self._numbers.get(str(word).lower(), 0) < len(self.words)
 
     def read(self, types: Sequence[str]) -> Types:
         number = self._numbers.get

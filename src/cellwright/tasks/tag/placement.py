@@ -4,7 +4,7 @@ from collections.abc import Collection
 from statistics import mean
 from typing import NamedTuple
 
-from cellwright.data.column_layout import CONLLU
+from cellwright.data.column_layout import CONLLU, WORD_NAMES
 from cellwright.data.columns import ColumnFile
 from cellwright.data.sentences import tokenize
 
@@ -21,7 +21,7 @@ class TrainingFile(NamedTuple):
 
 def is_running_text(source: ColumnFile, tags: Collection[str], trained_on: TrainingFile) -> bool:
     layout = source.layout
-    if layout.names or not layout.rows:
+    if layout.conllu or not layout.rows or not set(WORD_NAMES).isdisjoint(layout.names):
         return False
     if layout.width == 1:  # a token a line, unless the script has no spaces
         pieces = mean(len(tokenize(word[:100])) for word in layout.column(0))

@@ -75,9 +75,11 @@ class Tagset:
             return [self.states[state] for state in states.tolist()]
         # Also mends the seams of a sentence that was decoded in pieces.
         marks, names = self._marks.in_sentences(states, lengths), list(self._types)
-        pairs = list(zip(marks.letters(self.scheme, lengths).tolist(), marks.types.tolist(), strict=True))
-        spelled = {pair: self._spell(pair[0], names[pair[1]]) for pair in set(pairs)}
-        return [spelled[pair] for pair in pairs]
+        letters = marks.letters(self.scheme, lengths)
+        keys = letters.view(np.uint32) * np.int64(len(names)) + marks.types
+        _, examples, rows = np.unique(keys, return_index=True, return_inverse=True)
+        spelled = [self._spell(str(letters[token]), names[marks.types[token]]) for token in examples]
+        return np.array(spelled, object)[rows].tolist()
 
     def _spell(self, letter: str, kind: str) -> str:
         return self._spelling.get((letter, kind)) or (f"{letter}-{kind}" if kind else letter)
