@@ -170,7 +170,8 @@ def test_a_stack_that_torch_onnx_wrote_keeps_its_learned_initial_state(tmp_path)
             return self.gru(self.embedding(words), self.start.repeat(1, words.shape[1], 1))[0]
 
     model, path, words = Model().eval(), tmp_path / "model.onnx", torch.randint(9, (6, 3))
-    torch.onnx.export(model, (words,), path, dynamic_shapes=({1: "batch"},), verbose=False)
+    # The newer exporter writes the same nodes, and takes seconds over it.
+    torch.onnx.export(model, (words,), path, input_names=["x"], dynamic_axes={"x": {1: "n"}}, dynamo=False)
     with pytest.raises(InputError, match=r"several recurrent nodes; give node= .*: 0 \(GRU '.*'\), 1 \(GRU"):
         cw.import_onnx(path)
     name = [node.name for node in onnx.load(path).graph.node if node.op_type == "GRU"][1]

@@ -39,6 +39,16 @@ def split_sentences(line: str, known: Container[str] = ()) -> Iterator[list[str]
         yield sentence
 
 
+def rules() -> dict[str, str | int]:
+    """What another program needs to cut a line as `_tokens` does."""
+    return {
+        "pattern": f"(?x){_token_pattern().pattern}",
+        "clitic": f"(?i){_CLITIC.pattern}",
+        "unspaced": _UNSPACED_RUN.pattern,
+        "longest_mean_word": _LONGEST_MEAN_WORD,
+    }
+
+
 def _tokens(line: str, known: Container[str]) -> Iterator[tuple[str, bool]]:
     """Each with whether a space comes before it."""
     spaces = line.strip().count(" ")

@@ -33,7 +33,7 @@ def session_of(model: bytes) -> onnxruntime.InferenceSession:
 
 
 def check(model: bytes, interface: Interface) -> None:
-    """Each shape runs without the optional inputs, and then with ragged lengths and the states it ended in."""
+    """Each shape runs without the optional inputs, then with ragged lengths and the states it ended in."""
     onnx.checker.check_model(model)
     steadied, random = _steadied(model), np.random.default_rng(1)
     session = session_of(steadied or model)

@@ -31,6 +31,7 @@ _CHOICES: dict[str, tuple] = {  # the first is the default
     "linear_before_reset": (0, 1),
 }
 _OTHER_ATTRIBUTES = "activations", "hidden_size", "output_sequence"
+_OWN_CELL = "write the cell for cw.Recurrent"
 _STORED = "initial_h", "initial_c", "sequence_lens"
 
 
@@ -67,7 +68,7 @@ def _attributes(node: ir.Node, place: str) -> dict[str, Any]:
     given = {name: attribute.value for name, attribute in node.attributes.items()}
     attributes = {name: choices[0] for name, choices in _CHOICES.items()} | given
     for name in given.keys() - _CHOICES.keys() - set(_OTHER_ATTRIBUTES):
-        raise InputError(f"{place}: the attribute {name} is not supported; write the cell for cw.Recurrent")
+        raise InputError(f"{place}: the attribute {name} is not supported; {_OWN_CELL}")
     for name, choices in _CHOICES.items():
         if attributes[name] not in choices:
             raise InputError(f"{place}: the attribute {name} is {given[name]!r}; give one of {choices}")
@@ -77,7 +78,7 @@ def _attributes(node: ir.Node, place: str) -> dict[str, Any]:
     if not any(named in (choice, choice * 2) for choice in supported):
         raise InputError(
             f"{place}: the attribute activations is {list(given['activations'])}, and only "
-            f"{' or '.join(map(str, supported))} in every direction is supported; write the cell for cw.Recurrent"
+            f"{' or '.join(map(str, supported))} in every direction is supported; {_OWN_CELL}"
         )
     return attributes
 

@@ -109,7 +109,7 @@ def write_scan(step: Step, reverse: bool, write: Writer, values: Sequence[ir.Val
     new = [_like(body, known[node], previous[0]) if node in fixed else in_body(node) for node in updates]
     shown = new[: step.shown]
     if lengths is not None:
-        # Run backwards, a sequence keeps its initial state through the padding, and so starts at its true end.
+        # Run backwards, a sequence keeps its state through the padding, and so starts at its true end.
         real = one_step(_real_steps(write, inputs[0], lengths), 1, BOOL)
         shown = [body("Where", real, state, 0.0) for state in shown]
         new = [body("Where", real, *pair) for pair in zip(new, previous, strict=True)]

@@ -1,4 +1,4 @@
-"""The interfaces of trained models. Each prepares its inputs with tensors, and calls the task's own network."""
+"""The interfaces of trained models. Each prepares its inputs with tensors, and calls the task's network."""
 
 import importlib
 from typing import Any

@@ -17,7 +17,7 @@ from cellwright.tasks.settings.classify import Settings
 _USUAL_STEPS = 32  # that the default stride leaves of a sequence
 _WIDEST_STEP = 512  # values that the default stride may join
 _EMBEDDING_SIZE = 64
-_MOST_DEVIATIONS = 100.0
+MOST_DEVIATIONS = 100.0
 
 
 class Recordings:
@@ -124,7 +124,7 @@ class SequenceCoding:
         change = np.zeros_like(values)
         change[1:] = values[1:] - values[:-1]
         parts = [values / deviations, change / changes, *[missing] * self.has_gaps]
-        return np.concatenate(parts, 1).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return np.concatenate(parts, 1).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
 
 
 class SequenceEncoder(nn.Module):

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from cellwright.tasks.forecast.features import Features
 
 _STEPS_AT_ONCE = 1 << 15
-_MOST_DEVIATIONS = 10.0  # a wild value in another column must not carry the forecast off
+MOST_DEVIATIONS = 10.0  # a wild value in another column must not carry the forecast off
 
 
 class Windows:
@@ -51,7 +51,7 @@ class Windows:
             x[..., 0] = torch.from_numpy(self._bridged[closed])
         if self._any_drifts:
             x -= x.mean(0) * self._drifts
-        x[..., 1 : 1 + self._numeric].clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        x[..., 1 : 1 + self._numeric].clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS)
         return x
 
     def truth(self, origins: np.ndarray) -> np.ndarray:

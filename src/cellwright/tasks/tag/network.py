@@ -57,9 +57,12 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The loss of each sentence."""
-        spelled = functional.embedding(batch.spelled.rows, self.spelling(batch.spelled.characters))
-        features = torch.cat([self.embedding(batch.words), spelled], -1)
+        features = self.features(batch.words, batch.spelled)
         return self.crf(self.scores(features, batch.lengths), batch.states, batch.lengths)
+
+    def features(self, words: Tensor, spelled: Spelled) -> Tensor:
+        spellings = functional.embedding(spelled.rows, self.spelling(spelled.characters))
+        return torch.cat([self.embedding(words), spellings], -1)
 
     def scores(self, features: Tensor, lengths: Tensor) -> Tensor:
         hidden, _ = self.recurrent(self.dropout(features), lengths=lengths)

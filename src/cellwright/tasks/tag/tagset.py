@@ -78,10 +78,10 @@ class Tagset:
         letters = marks.letters(self.scheme, lengths)
         keys = letters.view(np.uint32) * np.int64(len(names)) + marks.types
         _, examples, rows = np.unique(keys, return_index=True, return_inverse=True)
-        spelled = [self._spell(str(letters[token]), names[marks.types[token]]) for token in examples]
+        spelled = [self.spell(str(letters[token]), names[marks.types[token]]) for token in examples]
         return np.array(spelled, object)[rows].tolist()
 
-    def _spell(self, letter: str, kind: str) -> str:
+    def spell(self, letter: str, kind: str) -> str:
         return self._spelling.get((letter, kind)) or (f"{letter}-{kind}" if kind else letter)
 
 
