@@ -277,6 +277,15 @@ def test_a_users_task_and_cell(animals, tmp_path, undrawn):
     assert results["best"]["score"] < 10  # of 11 tokens
 
 
+def test_a_task_takes_its_own_options_and_needs_no_test_file(cellwright, tmp_path, undrawn):
+    rows = (f"{step},{math.sin(step / 3):.3f}\n" for step in range(200))
+    (tmp_path / "wave.csv").write_text("step,level\n" + "".join(rows))
+    command = "experiment variants forecast wave.csv --target level --window 8 --horizon 2 --json"
+    results = json.loads(cellwright(f"{command} --trials 2 --epochs 1 --max-width 20 --cell rnn")[1])
+    assert report.score_name(results) == "validation mae" and results["settings"]["target"] == "level"
+    assert results["best"]["score"] == results["best"]["valid"] < 0.3
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
