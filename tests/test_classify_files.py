@@ -43,6 +43,11 @@ def test_every_layout_of_texts_gives_the_same_examples(tmp_path, name, content):
     assert [(label, text.strip()) for _, label, text in read(tmp_path, name, content)] == ROWS
 
 
+def test_a_text_before_two_numbers_is_no_sequence(tmp_path):
+    examples = read(tmp_path, "a.tsv", "sentence\tlabel\tidx\n" + each("{text}\t1\t{n}\n"))
+    assert [example[1:] for example in examples] == [("1", text) for _, text in ROWS]
+
+
 def test_named_columns_win_over_usual_names(tmp_path):
     content = "text,Note,label,Stars\n" + each('x,"{text}",y,{label}\n')
     assert [example[1:] for example in read(tmp_path, "a.csv", content, text="note", label="stars")] == ROWS
@@ -53,7 +58,7 @@ def test_named_columns_win_over_usual_names(tmp_path):
     [
         ("a.tsv", "1\t0.5\tNaN\t2\n2\t-1\t3\tNaN\n"),
         ("a.txt", "  1   5e-1  nan  2\n\n  2  -1  3\n"),
-        ("a.csv", "1;0,5;;2\r\n;;;\r\n2;-1;3;\r\n"),
+        ("a.csv", "Sensor export;;;\r\n1;0,5;;2\r\n;;;\r\n2;-1;3;\r\n"),
         ("a.csv.gz", "Label,t1,t2,t3\n1,0.5,?,2\n2,-1,3,\n"),
         ("a.ts", "# about\n@problemName x\n@CLASSLABEL TRUE 1 2\n@DATA\n0.5,?,2:1\n\n-1,3:2\n"),
     ],

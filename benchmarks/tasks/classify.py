@@ -50,6 +50,7 @@ class Plain(nn.Module):
         self.encoder = PlainTextEncoder(like.encoder, settings.dropout) if is_text else like.encoder
         self.lstm = nn.LSTM(like.encoder.output_size, settings.hidden_size, bidirectional=True)
         self.dropout, self.output = nn.Dropout(settings.dropout), like.output
+        self.mean_weight = like.encoder.mean_weight
 
     def forward(self, batch):
         x, scores = self.encoder(batch)
@@ -58,7 +59,10 @@ class Plain(nn.Module):
     def read(self, x, lengths):
         # Not packed: the reverse direction then reads padding, but on a CPU this is much the quicker way.
         hidden = self.lstm(x)[0] * (torch.arange(len(x))[:, None] < lengths)[..., None]
-        return self.output(self.dropout(hidden.max(0).values.relu()))
+        pooled = hidden.max(0).values.relu()
+        if self.mean_weight:
+            pooled = pooled + self.mean_weight * hidden.sum(0) / lengths[:, None]
+        return self.output(self.dropout(pooled))
 
     def loss(self, batch, targets, adversarial):
         x, scores = self.encoder(batch)

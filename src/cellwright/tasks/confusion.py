@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,11 +52,13 @@ class Confusion:
 
     def draw(self) -> "Figure":
         """A row for each true label, shaded by its shares. Of many labels, the rarest are drawn as one."""
-        names, counts = self._matrix()
+        labels, counts = self._matrix()
+        names, families = _legible(labels)
         shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
         grid = max(3.0, 0.4 * len(names))
         margin = 1 + 0.07 * max(map(len, names))
         figure = plots.figure(grid + margin + 1, grid + margin)
+        figure.set_layout_engine("compressed")
         axes = figure.subplots()
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for row, column in np.argwhere(counts):
@@ -63,10 +66,12 @@ class Confusion:
             size = min(10, 100 * grid / len(names) / len(text))
             axes.text(column, row, text, ha="center", va="center", color=colour, size=size)
         slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        axes.set_xticks(range(len(names)), names, **slanted if max(map(len, names)) > 3 else {})
-        axes.set_yticks(range(len(names)), names)
+        axes.set_xticks(
+            range(len(names)), names, family=families, **slanted if max(map(len, names)) > 3 else {}
+        )
+        axes.set_yticks(range(len(names)), names, family=families)
         axes.set(xlabel="predicted", ylabel="true", title=f"accuracy {self.accuracy():.1%}")
-        figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.03, 1)), label="share of the true label")
+        figure.colorbar(image, ax=axes, aspect=30, label="share of the true label")
         return figure
 
     def _matrix(self) -> tuple[list[str], np.ndarray]:
@@ -81,6 +86,23 @@ class Confusion:
         for (true, said), count in self.pairs.items():
             counts[places.get(true, -1), places.get(said, -1)] += count
         return names, counts
+
+
+def _legible(names: list[str]) -> tuple[list[str], list[str]]:
+    """The names, and font families that have their characters. If none has, the names are numbered."""
+    from matplotlib import font_manager, rcParams
+
+    families, missing = list(rcParams["font.family"]), set(map(ord, "".join(names)))
+    missing -= (
+        font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap().keys()
+    )
+    for font in font_manager.fontManager.ttflist:
+        # Matplotlib's Last Resort font has a box for every character.
+        if missing and font.style == "normal" and not font.name.startswith("Last Resort"):
+            with suppress(OSError, RuntimeError):  # a font that has gone since the list was cached
+                if found := missing & font_manager.get_font(font.fname).get_charmap().keys():
+                    families, missing = [*families, font.name], missing - found
+    return [f"{number}: {name}" for number, name in enumerate(names, 1)] if missing else names, families
 
 
 def _share(part: int, whole: int) -> float:

@@ -30,11 +30,13 @@ def _open(request: Request) -> Source:
         return sequences.from_ts(request)
     if ending in ("jsonl", "ndjson", "json") or re.match(r'\{\s*"', lines[0]):
         return texts.from_json_lines(request)
-    if request.kind == "sequences" or (request.kind is None and sequences.are_rows(lines)):
+    has_header = _has_header(lines, request)
+    may_be_sequences = request.kind is None and not (request.text or has_header)
+    if request.kind == "sequences" or (may_be_sequences and sequences.are_rows(lines)):
         return sequences.from_rows(request)
     if texts.MARKED_LABEL.search(lines[0]) and not re.match(r"__label__\w+[,;]", lines[0]):
         return texts.from_lines(request)
-    if ending in ("csv", "tsv") or all("\t" in line for line in lines) or _has_header(lines, request):
+    if ending in ("csv", "tsv") or all("\t" in line for line in lines) or has_header:
         return texts.from_table(request)
     return texts.from_lines(request)
 

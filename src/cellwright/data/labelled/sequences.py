@@ -5,6 +5,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -30,15 +31,19 @@ def checked(values: np.ndarray, place: str) -> np.ndarray:
 
 
 def are_rows(lines: list[str]) -> bool:
-    """Whether most lines are a label and two or more numbers."""
-    rows = (_cells(line[:1000])[1:20] for line in lines)
-    return 2 * sum(len(row) > 1 and all(map(_is_value, row)) for row in rows) >= len(lines)
+    """Whether most lines are a label, which is a number or recurs, and then two or more numbers."""
+    rows = [_cells(line[:1000])[:20] for line in lines]
+    firsts = [row[0] for row in rows]
+    labelled = (row[1:] for row in rows if is_number(row[0]) or firsts.count(row[0]) > 1)
+    return 2 * sum(len(row) > 1 and all(map(_is_value, row)) for row in labelled) >= len(lines)
 
 
 def from_rows(request: Request) -> Source:
     """UCR's .tsv and its older forms: a row for each sequence, of one channel."""
     sample = [_cells(line) for line in request.first_lines(_FIRST_LINES)]
-    has_header = sample[0][0].casefold() in (*LABEL_NAMES[:4], (request.label or "label").casefold())
+    above = _count_titles(sample)
+    has_header = sample[above][0].casefold() in (*LABEL_NAMES[:4], (request.label or "label").casefold())
+    sample = sample[above:]
     labelled = has_header or request.begins_with_labels([cells[0] for cells in sample])
     if request.label_first is None and request.length and not has_header:
         widths = {len(cells) - request.length for cells in sample}
@@ -46,14 +51,22 @@ def from_rows(request: Request) -> Source:
 
     def examples() -> Iterator[Example]:
         lines = (pair for pair in request.lines() if not is_blank(pair[1]))
-        if has_header:
-            next(lines)
-        for number, line in lines:
+        for number, line in islice(lines, above + has_header, None):
             cells, place = _cells(line), f"{request.path}, line {number}"
             label = cells.pop(0).strip() if labelled else ""
             yield Example(number, label, checked(_numbers(cells, place)[:, None], place))
 
     return Source("sequences", examples(), "a label, then values" if labelled else "values, without labels")
+
+
+def _count_titles(sample: list[list[str]]) -> int:
+    """Rows at the top that are short, and begin with a word that no other row begins with."""
+    widths, firsts = [sum(map(bool, cells)) for cells in sample], [cells[0] for cells in sample]
+    return next(
+        place
+        for place, (width, first) in enumerate(zip(widths, firsts, strict=True))
+        if 2 * width > np.median(widths) or _is_value(first) or firsts.count(first) > 1
+    )
 
 
 def from_ts(request: Request) -> Source:

@@ -68,6 +68,8 @@ def from_table(request: Request) -> Source:
         request = request._replace(text=_if_number(request.text), label=_if_number(request.label))
         if len(table.names) == 1:
             request = request._replace(text=None)
+    elif len(table.names) == 1 and request.kind and (request.text or "1").isdecimal():
+        request = request._replace(text=TEXT_NAMES[0])  # a header of any other name may be the first text
     sample = [row.cells for row in islice(table, SAMPLE)]
     text, label = _choose_columns(table.names, sample, request)
     examples = (Example(line, "" if label is None else cells[label], cells[text]) for line, cells in table)

@@ -38,7 +38,10 @@ class Coding(Protocol):
     def inputs(self, store: Any) -> Inputs: ...
 
     def encoder(self, settings: Settings, classes: int) -> nn.Module:
-        """Its `forward(batch)` gives `output_size` numbers a step, and scores to add to the network's."""
+        """Its `forward(batch)` gives `output_size` numbers a step, and scores to add to the network's.
+
+        Pooling adds its `mean_weight` times the mean over time to the maximum.
+        """
 
 
 def check_steps(count: int, most: int, unit: str, place: str) -> None:

@@ -56,6 +56,7 @@ class Classes:
     def _key(self, label: str) -> str | Decimal:
         if self._exact:
             return label
+        label = unicodedata.normalize("NFKC", label)
         return Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else label.casefold()
 
 

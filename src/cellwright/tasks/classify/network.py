@@ -31,7 +31,10 @@ class Network(nn.Module):
     def read(self, x: Tensor, lengths: Tensor) -> Tensor:
         hidden, _ = self.recurrent(x, lengths=lengths)
         # Padding is zero, so a maximum that is held at zero or above does not depend on it.
-        return self.output(self.dropout(_maximum_over_time(hidden).relu())).float()
+        pooled = _maximum_over_time(hidden).relu()
+        if self.encoder.mean_weight:
+            pooled = pooled + hidden.sum(0) * (self.encoder.mean_weight / lengths[:, None])
+        return self.output(self.dropout(pooled)).float()
 
     @torch.no_grad()
     def log_probabilities(self, inputs: Inputs, indices: np.ndarray) -> Tensor:

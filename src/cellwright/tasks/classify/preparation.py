@@ -63,6 +63,9 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
     if not files.valid and not len(held):
         raise InputError(f"{files.train}: no class has two examples, so none can be held out; give more")
 
+    if source.kind == "texts" and not len(store.steps):
+        raise InputError(f"{files.train}: every text is empty; check the texts ({source.layout})")
+
     settings = _fitted(settings, given, source, len(train))
     coding, vectors = (
         TextCoding.fit(store, held, settings)

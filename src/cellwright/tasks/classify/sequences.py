@@ -128,12 +128,14 @@ class SequenceCoding:
 
 
 class SequenceEncoder(nn.Module):
+    mean_weight = 2.0  # a unit's mean over time is smaller than its maximum
+
     def __init__(self, width: int, size: int) -> None:
         super().__init__()
         self.output_size, self.linear = size, nn.Linear(width, size)
 
     def forward(self, batch: SequenceBatch) -> tuple[Tensor, float]:
-        return self.linear(batch.features).relu(), 0.0
+        return self.linear(batch.features), 0.0
 
 
 def _mean(arrays: Iterator[np.ndarray]) -> np.ndarray:

@@ -112,6 +112,7 @@ class TextEncoder(nn.Module):
     pairs are hashed into tables, so that their number is bounded.
     """
 
+    mean_weight = 0.0
     hidden_chance: Tensor
 
     def __init__(self, settings: Settings, coding: TextCoding, classes: int) -> None:
@@ -161,4 +162,6 @@ class TextEncoder(nn.Module):
 def _bag(hashed: Tensor, present: Tensor, table: Tensor) -> Tensor:
     """For each row of hashes, the sum of the table's entries for those that are present."""
     entries = (hashed % (table.shape[0] - 1) + 1) * present
+    if torch.compiler.is_exporting():  # a bag would become a loop over the rows
+        return (table[entries] * present.unsqueeze(2)).sum(1)
     return functional.embedding_bag(entries, table, mode="sum", sparse=True, padding_idx=0)

@@ -7,7 +7,7 @@ from cellwright.tasks.settings.base import TextSettings
 from cellwright.training.options import NOT_NEGATIVE, SHARE, About, between
 
 # What differs for numeric sequences, unless it is asked for.
-SEQUENCES: dict[str, Any] = {"dropout": 0.2, "word_dropout": 0.0, "schedule": "linear", "patience": 6}
+SEQUENCES: dict[str, Any] = {"dropout": 0.2, "adversarial": 0.5, "schedule": "linear", "patience": 6}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Settings(TextSettings):
     ] = 0.05
     adversarial: Annotated[
         float,
-        About("Train on inputs moved this far towards a wrong class; 0 is twice as quick.", NOT_NEGATIVE),
+        About("Train on inputs moved this far towards a wrong class; 0 is quicker.", NOT_NEGATIVE),
     ] = 0.3
     hidden_size: int = 64
     dropout: float = 0.4
