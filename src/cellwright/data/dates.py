@@ -84,6 +84,13 @@ def from_epoch(numbers: np.ndarray) -> Times | None:
     return None
 
 
+def from_serial(numbers: np.ndarray) -> Times | None:
+    """A spreadsheet's day numbers, from 1950 to 2100."""
+    if numbers.min() < 18_264 or numbers.max() > 73_051:
+        return None
+    return Times(np.datetime64("1899-12-30", "us") + _durations(np.round(numbers * 86_400)))
+
+
 def in_zone(times: Times, zone: object) -> Times:
     """Of an hour that the clocks repeat, the first mention is the earlier. One that they skip is NaT."""
     if times.offsets is None:

@@ -180,7 +180,7 @@ def _rows(
             if quoted is None:
                 waiting.extendleft(reversed(taken))
             cells = quoted or cells
-        cells = [cell.strip() for cell in cells]
+        cells = list(map(str.strip, cells))
         # In a table of one column, "" is how programs tell an empty cell from an empty line.
         if number > above and (any(cells) or (separator == _NO_SEPARATOR and line == '""')):
             yield Row(number, cells)
@@ -201,9 +201,9 @@ def _choose_separator(lines: list[tuple[int, str]]) -> str:
         width, count = Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (0, 0)
         return count / len(rows) if width > 1 else 0.0
 
-    used = [separator for separator in _SEPARATORS if any(separator in line for _, line in lines)]
-    best = max(used, key=agreement, default=_NO_SEPARATOR)
-    return best if agreement(best) else _NO_SEPARATOR
+    text = "".join(line for _, line in lines)
+    shares = {separator: agreement(separator) for separator in _SEPARATORS if separator in text}
+    return max(shares, key=shares.__getitem__) if any(shares.values()) else _NO_SEPARATOR
 
 
 def _is_one_column_of_numbers(lines: list[str]) -> bool:
@@ -246,7 +246,7 @@ def _names_any(row: Row, wanted: set[str]) -> bool:
 
 def _filled(row: Row) -> int:
     """The width without empty cells at the end."""
-    return max(place for place, cell in enumerate(row.cells, 1) if cell)
+    return next(width for width in range(len(row.cells), 0, -1) if row.cells[width - 1])
 
 
 def _folded(name: str) -> str:

@@ -1,9 +1,9 @@
 """A series as the network reads it. All that is fitted here sees the training part only."""
 
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from cellwright.data.steps import DAY, WEEK, YEAR
 from cellwright.tasks.forecast.series import Series
@@ -38,7 +38,7 @@ class Features(NamedTuple):
     target: Scale
     numeric: dict[str, Scale]
     categories: dict[str, list[str]]
-    periods: list[float]  # in seconds
+    cycles: list[list[float]]  # of the calendar, each as the periods of its harmonics in seconds
 
     @classmethod
     def fit(cls, series: Series, end: int, window: int) -> "Features":
@@ -55,19 +55,18 @@ class Features(NamedTuple):
             if 2 * recurring.sum() > counts.sum() and counts.max() < np.sum(series.timeline.places < end):
                 categories[name] = list(recurring.index[:_MOST_CATEGORIES])
         step = series.timeline.step.seconds or np.inf
-        periods = [
-            cycle / harmonic
+        cycles = [
+            [cycle / harmonic for harmonic in range(1, _HARMONICS + 1) if cycle / harmonic >= 2 * step]
             for cycle, least in _LEAST_CYCLES.items()
-            for harmonic in range(1, _HARMONICS + 1)
-            if end * step >= least * cycle and cycle / harmonic >= 2 * step
+            if 2 * step <= cycle <= end * step / least
         ]
-        return cls(Scale.fit(series.target[:end], window), numeric, categories, periods)
+        return cls(Scale.fit(series.target[:end], window), numeric, categories, cycles)
 
     @classmethod
     def from_json(cls, stored: list) -> "Features":
-        target, numeric, categories, periods = stored
+        target, numeric, categories, cycles = stored
         return cls(
-            Scale(*target), {name: Scale(*scale) for name, scale in numeric.items()}, categories, periods
+            Scale(*target), {name: Scale(*scale) for name, scale in numeric.items()}, categories, cycles
         )
 
     @property
@@ -76,7 +75,7 @@ class Features(NamedTuple):
 
     @property
     def calendar(self) -> int:
-        return 2 * len(self.periods)
+        return 2 * sum(map(len, self.cycles))
 
     @property
     def width(self) -> int:
@@ -89,7 +88,7 @@ class Features(NamedTuple):
         encoded = np.empty((self.width, len(series.target) - first), np.float32)
         channels = iter(encoded)
         for values, scale in scaled:
-            next(channels)[:] = np.nan_to_num(scale.standard(pd.Series(values).ffill().to_numpy()[first:]))
+            next(channels)[:] = scale.standard(_carried_on(values, scale.mean)[first:])
         for name, known in self.categories.items():
             codes = series.categorical[name][first:].set_categories(known).codes
             for code in range(len(known)):
@@ -97,11 +96,16 @@ class Features(NamedTuple):
         for values, scale in scaled:
             if scale.has_gaps:
                 next(channels)[:] = np.isnan(values[first:])
-        for period in self.periods:
+        for period in chain(*self.cycles):
             turns = series.timeline.times.local[first:].astype(np.int64) / (1e6 * period)
             angles = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)
             next(channels)[:], next(channels)[:] = np.sin(angles), np.cos(angles)
         return encoded.T.copy()
+
+
+def _carried_on(values: np.ndarray, start: float) -> np.ndarray:
+    gaps = np.isnan(values)
+    return np.concatenate([[start], values[~gaps]])[np.cumsum(~gaps)] if gaps.any() else values
 
 
 def _varies(values: np.ndarray) -> bool:

@@ -14,6 +14,7 @@ _MOST_NUMBERS, _MOST_WINDOWS, _WINDOWS_FOR_CHOICE = 1 << 23, 16_384, 2048
 _PENALTIES = 1e2, 1.0, 0.1, 1e-2, 1e-3, 1e-5
 _FOLD_EDGES = 0.5, 0.67, 0.83, 1.0
 _WORTH = 0.98  # a form with more terms must bring the error down to this share
+_WORTH_A_CYCLE = 0.995  # whose terms are few, and cannot leave the range that training saw
 _CALENDAR_SCALE = 3.0  # its few terms need less of the penalty than the many lags
 _HUBER = 1.5  # mean errors, beyond which an error counts no more
 _ROUNDS = 6
@@ -26,12 +27,18 @@ class Terms(NamedTuple):
     lags: int
     covariates: int
     covariate_lags: int
-    calendar: int
+    cycles: list[int]  # the terms of each of the calendar's
 
     @classmethod
     def of(cls, features: Features, window: int, horizon: int) -> "Terms":
         depth = min(window, max(horizon, 8), _MOST_COVARIATE_TERMS // max(features.covariates, 1))
-        return cls(min(window, _MOST_LAGS), features.covariates, depth, features.calendar)
+        return cls(
+            min(window, _MOST_LAGS), features.covariates, depth, [2 * len(each) for each in features.cycles]
+        )
+
+    @property
+    def calendar(self) -> int:
+        return sum(self.cycles)
 
     @property
     def count(self) -> int:
@@ -50,7 +57,7 @@ class Form(NamedTuple):
     anchor: str  # the window's "last" or "mean" value, to which a heavy penalty shrinks the forecast
     drift: bool = False
     level: bool = False  # the anchor is a term too, so that forecasts can return to the series' mean
-    calendar: bool = False
+    cycles: tuple[int, ...] = ()
     covariate_lags: int = 0
 
 
@@ -100,8 +107,8 @@ def _choose(
     consider(best._replace(drift=True))
     for anchor in "last", "mean":
         consider(Form(anchor, drift=True, level=True), 1 if best.level else _WORTH)
-    if terms.calendar:
-        consider(best._replace(calendar=True))
+    for cycle in range(len(terms.cycles)):
+        consider(best._replace(cycles=(*best.cycles, cycle)), _WORTH_A_CYCLE)
     if terms.covariates and terms.covariate_lags:
         for depth in sorted({1, terms.covariate_lags}):
             consider(best._replace(covariate_lags=depth, drift=True))
@@ -115,10 +122,11 @@ class _Problem:
         each, lags = np.eye(terms.count), terms.lags
         self.anchor = each[lags - 1] if form.anchor == "last" else each[:lags].mean(0)
         calendar = terms.count - 1 - terms.calendar
+        cycles = np.split(each[calendar:-1], np.cumsum(terms.cycles, dtype=int))
         penalised = [
             (each[:lags] - self.anchor) / spread,
             each[calendar - form.covariate_lags * terms.covariates : calendar],
-            each[calendar : calendar + form.calendar * terms.calendar] * _CALENDAR_SCALE,
+            *(cycles[cycle] * _CALENDAR_SCALE for cycle in form.cycles),
         ]
         free = [each[-1:]] * form.drift + [self.anchor[None]] * form.level
         self.basis = np.concatenate(penalised + free).T

@@ -126,7 +126,8 @@ def _read_times(
             raise columns.fault(
                 row, f"has no time in column {columns.names[place]!r}; give it one, or remove it"
             )
-        return None, dates.from_epoch(numbers) or Times(numbers)
+        serial = re.search("date|datum|stamp", columns.names[place].lower()) and dates.from_serial(numbers)
+        return None, serial or dates.from_epoch(numbers) or Times(numbers)
 
     readings = dates.readings(texts)
     readings = {order: readings[order]} if order in readings else readings
