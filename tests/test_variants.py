@@ -246,7 +246,8 @@ def test_a_password_is_neither_printed_nor_stored(cellwright, scales, tmp_path, 
     assert status == 1 and "--storage" in error and "hunter2" not in printed + error + stored
 
 
-def test_diverged_trials_are_recorded_and_the_study_goes_on(cellwright, scales, tmp_path):
+def test_diverged_trials_are_recorded_and_the_study_goes_on(cellwright, scales, tmp_path, monkeypatch):
+    monkeypatch.setattr("cellwright.experiments.variants.space._FEWEST_FOR_IMPORTANCE", 3)
     command = f"experiment variants jsb {scales} {SMALL} --max-rate 1e9 --min-rate 1e-9 --trials 12"
     assert cellwright(command)[0] == 0
     results = json.loads((tmp_path / "runs/variants/results.json").read_text())

@@ -1,6 +1,6 @@
 """`cellwright experiment variants`."""
 
-import importlib.util
+import importlib
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -91,6 +91,5 @@ def _show(results: dict[str, Any]) -> None:
 
 _add_command(CHORALES, ChoraleSettings, "On next-frame prediction of JSB Chorales.", "The chorales as JSON.")
 for _task in MODELS:
-    if importlib.util.find_spec(f"cellwright.tasks.settings.{_task}"):  # TEMPORARY until all tasks exist
-        _settings = importlib.import_module(f"cellwright.tasks.settings.{_task}").Settings
-        _add_command(_task, _settings, f"On your own files, as for `train {_task}`.", "The training data.")
+    _settings = importlib.import_module(f"cellwright.tasks.settings.{_task}").Settings
+    _add_command(_task, _settings, f"On your own files, as for `train {_task}`.", "The training data.")

@@ -14,7 +14,7 @@ from cellwright.errors import Diverged, InputError, flag, require
 from cellwright.experiments.dropout_cell import NaiveDropout
 from cellwright.experiments.dropout_settings import DEFAULTS, FIXED, PAPER_PRESET, RATE
 from cellwright.experiments.folder import Folder
-from cellwright.experiments.trials import _identity, name_of, resolved
+from cellwright.experiments.trials import identity, name_of, resolved
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.lm.network import perplexity
 from cellwright.tasks.model import Files, PathLike
@@ -85,7 +85,7 @@ def run(
         for scheme in SCHEMES:
             note(f"{name}, {SCHEMES[scheme]}", quiet)
             # With the digest of a user's code, so that an edited cell is trained anew.
-            own = Run(folder.path / re.sub(r"[^\w.]+", "-", f"{_identity(cell)['cell']} {scheme}"))
+            own = Run(folder.path / re.sub(r"[^\w.]+", "-", f"{identity(cell)['cell']} {scheme}"))
             try:
                 model = train(own.folder, **options | scheme_options(scheme, cell, settings.dropout))
             except Diverged:
@@ -167,7 +167,7 @@ def draw(runs: list[dict[str, Any]]) -> "Figure":
         if best := each["best"]:
             axes.plot(best["epoch"], best[key], "o", color=colour, fillstyle="none", markersize=9)
     for axes in grid.flat:
-        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("{x:g}")
         axes.grid(alpha=0.3, which="both")

@@ -46,13 +46,13 @@ class Trial:
     def check(self, cell: str, settings: Mapping[str, Any]) -> None:
         """Raise if the trial has begun with other settings."""
         if self.run.has(RECORD):
-            self.folder.begin(_identity(cell) | dict(settings))
+            self.folder.begin(identity(cell) | dict(settings))
 
     def train(
         self, cell: str, settings: Mapping[str, Any], task: TrialTask, recipe: Recipe, team: Team, quiet: bool
     ) -> Result:
         """Begin, resume, or just return the stored result."""
-        self.folder.begin(_identity(cell) | dict(settings))
+        self.folder.begin(identity(cell) | dict(settings))
         try:
             held = self.folder.lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -124,7 +124,7 @@ def resolved(given: cells.Cell | Iterable[cells.Cell]) -> list[str]:
     """One cell or several, each once."""
     found: dict[str, str] = {}
     for cell in map(cells.resolve, [given] if isinstance(given, str) or callable(given) else given):
-        if _identity(found.setdefault(name_of(cell).lower(), cell)) != _identity(cell):
+        if identity(found.setdefault(name_of(cell).lower(), cell)) != identity(cell):
             raise InputError(f"--cell {cell}: two different cells have the name {name_of(cell)}; rename one")
     return list(found.values())
 
@@ -137,7 +137,7 @@ def name_of(cell: str) -> str:
     return re.sub(r"[^\w.]", "", f"{Path(place).name.removesuffix('.py').strip('_')}.{name}")
 
 
-def _identity(cell: str) -> dict[str, Any]:
+def identity(cell: str) -> dict[str, Any]:
     """With a digest of a user's code, so that an edited cell is never given the old one's results."""
     if not isinstance(cell, cells.UserCell):
         return {"cell": cell}

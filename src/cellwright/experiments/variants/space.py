@@ -12,7 +12,7 @@ from cellwright.experiments.variants_settings import Search
 
 Point = dict[str, Any]
 
-_FEWEST_FOR_IMPORTANCE = 5
+_FEWEST_FOR_IMPORTANCE = 10
 
 
 class Space:

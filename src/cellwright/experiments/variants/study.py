@@ -13,7 +13,7 @@ import optuna
 
 from cellwright.errors import InputError, require
 from cellwright.experiments.folder import Folder
-from cellwright.experiments.trials import _identity, name_of, resolved
+from cellwright.experiments.trials import identity, name_of, resolved
 from cellwright.experiments.variants import comparison, report
 from cellwright.experiments.variants.ledger import Ledger, Result, Slot, connect, open_journal
 from cellwright.experiments.variants.problem import Problem
@@ -54,7 +54,7 @@ def run(
     search = search_type(task)(**{name: options.pop(name) for name in declared(Search) if name in options})
     files = Files(Path(file), None if valid is None else Path(valid), encoding)
     problem = Problem(task, files, None if test is None else Path(test), options, device)
-    named = {_identity(cell)["cell"]: cell for cell in resolved(cells)}  # an edited cell gets new trials
+    named = {identity(cell)["cell"]: cell for cell in resolved(cells)}  # an edited cell gets new trials
     require(bool(named), "cell", [], "at least one cell")
     space = Space(search, problem.settings.seed)
     with _quiet_optuna():
