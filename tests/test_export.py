@@ -10,6 +10,7 @@ import pytest
 import torch
 from cell_catalogue import CELLS, cell_problem
 from layer_tools import Branching, Minimal, assert_matches, leaves
+from onnx_tools import quick_exporter  # noqa: F401
 from random_cells import random_problem
 from torch import nn
 

@@ -2,23 +2,30 @@
 
 import json
 import random
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from onnx_tools import quick_exporter  # noqa: F401
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import cellwright as cw
 from cellwright.cli import main
+from cellwright.data.spans import SCHEMES
+from cellwright.export.interface import Wishes
+from cellwright.export.tasks.tag import TagInterface
 
 pytest.importorskip("onnxscript")
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples/without_pytorch.py"
 TEXTS = [
     "Dr. Smith doesn't live in Cape Town, near Oslo or e-mail a@b.org.",
     "the owl sees the RED fox",
@@ -60,7 +67,7 @@ def deploy(cellwright):
 
 
 def served(expression, given):
-    command = [sys.executable, "-c", SERVE, ROOT / "examples/without_pytorch.py", expression]
+    command = [sys.executable, "-c", SERVE, EXAMPLE, expression]
     done = subprocess.run(command, input=json.dumps(given), capture_output=True, text=True)
     assert not (done.returncode or done.stderr), done.stderr
     return json.loads(done.stdout)
@@ -90,9 +97,18 @@ def test_from_words_to_tags_in_the_training_files_scheme(deploy):
     assert model.tagset.scheme == "IOB1" and "Smith" in model.lexicon.fixed
     words = " ".join(TEXTS).split()
     texts = TEXTS + [" ".join(random.Random(n).choices(words, k=n)) for n in range(1, 30)]
-    expected = [list(map(list, model.predict(text))) for text in texts]
+    expected = [list(map(list, pairs)) for pairs in model.predict(list(map(model.tokenize, texts)))]
     assert served("tag(model, given)", texts) == expected
     assert {tag[0] for pairs in expected for _, tag in pairs} >= {"B", "I"}
+
+    example = runpy.run_path(str(EXAMPLE))
+    inputs = example["text_inputs"](sentences := [model.tokenize(text) for text in texts])
+    caller = SimpleNamespace(gives=lambda name, _: torch.from_numpy(inputs[name]), checked=lambda x, *_: x)
+    for model.tagset.scheme in SCHEMES:  # in PyTorch, which the export's own check holds the file to
+        interface = TagInterface(model, Wishes())
+        tags = np.array(interface.labels["tags"])[interface(caller, **interface.tensors(inputs))["tags"].T]
+        actual = [list(zip(*pair, strict=False)) for pair in zip(sentences, tags, strict=True)]
+        assert actual == model.predict(sentences)
 
 
 def assert_same_classes(results, model, examples):
@@ -129,7 +145,7 @@ def test_from_rows_with_gaps_to_the_forecast(deploy):
         table[column] = table[column].mask(draw.random(len(table)) < 0.2)
     table.to_csv("train.csv", index=False)
     model = deploy("forecast", "train.csv", "--target sales --window 7 --horizon 3 --categorical open")
-    assert model.features.periods and len(model.features.categories) == 2
+    assert model.features.calendar and len(model.features.categories) == 2
     table.loc[100, ["temperature", "weather"]] = 1e4, "HAIL"
     parts = [table[start:end] for start, end in [(0, 7), (0, 179), *((90, end) for end in range(98, 110))]]
     rows = [part.astype(object).fillna("").astype(str).to_dict("records") for part in parts]

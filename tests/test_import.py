@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from layer_tools import assert_matches, leaves
+from onnx_tools import quick_exporter  # noqa: F401
 from torch import nn
 
 import cellwright as cw

@@ -150,7 +150,8 @@ def _use_strings(interface: Interface, writer: Writer) -> None:
     encode = functools.partial(writer, "LabelEncoder", domain=ML_DOMAIN)
     for value, each in zip(graph.inputs, interface.inputs.values(), strict=False):
         if each.numbers is not None:
-            uses, keys, numbers = value.uses(), list(each.numbers), list(each.numbers.values())
+            table = each.numbers or {"": each.unknown}  # the operator refuses an empty one
+            uses, keys, numbers = value.uses(), list(table), list(table.values())
             numbered = encode(value, keys_strings=keys, values_int64s=numbers, default_int64=each.unknown)
             numbered.type, numbered.shape, value.type = value.type, value.shape, strings
             for node, position in uses:
@@ -175,7 +176,7 @@ def _worth_folding(node: ir.Node) -> bool | None:
 def _quietly() -> Iterator[None]:
     """The exporter reports on packages that we do not use, and on its own deprecated calls."""
     with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore"):
-        for logger in map(logging.getLogger, ["torch.onnx", "onnxscript"]):
+        for logger in map(logging.getLogger, ["torch.onnx", "onnxscript", "onnx_ir"]):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield

@@ -34,9 +34,9 @@ class ForecastInterface(Interface):
             self.columns = torch.tensor(
                 [c for c, known in enumerate(features.categories.values()) for _ in known]
             )
-        if features.periods:
+        if periods := [period for cycle in features.cycles for period in cycle]:
             self.inputs["times"] = Input(("time", "batch"), random.integers(2 * 10**15, size=100))
-            self.periods = 1e6 * torch.tensor(features.periods, dtype=torch.float64)
+            self.periods = 1e6 * torch.tensor(periods, dtype=torch.float64)
         self.metadata = {
             "window": model.window,
             "horizon": model.horizon,

@@ -19,7 +19,7 @@ class TagInterface(Interface):
         speller, words = Speller(lexicon.alphabet), Input.of_strings([*lexicon.words, *lexicon.fixed], 0, 0)
         # Only a pretrained vector's word can have capitals.
         cased = {word: number for word, number in (words.numbers or {}).items() if word != word.lower()}
-        as_written = words._replace(numbers=cased or {"": 0})
+        as_written = words._replace(numbers=cased)
         super().__init__(wishes, words=as_written, lower_words=words, code_points=speller.input)
         self.network, self.speller, self.seam = model.network, speller, _AT_SEAMS.get(tagset.scheme or "")
 
