@@ -164,6 +164,7 @@ def test_numbers(read, rows, options, values):
         (["1.100;1", "1.200;2"], "line 2: '1.100' .* may be 1.1 or 1100"),
         (["1;1", "2;broken", "3;3"], "line 3: 'broken' in column 'x'"),
         (["1;1", "inf;2", "3;3"], "line 3: 'inf' in column 'y'"),
+        (["1;1", "2;9.97e36"], "line 3: '9.97e36' in column 'x'"),
         (["1.5;1", "2,5;2", "3.5;3"], "line 3: '2,5' in column 'y'"),
         (["a;1", "b;2"], "line 2: 'a' in column 'y'"),
         ([";1", "NA;2"], "column 'y' is empty"),

@@ -62,7 +62,9 @@ class Step(NamedTuple):
         elif self.unit == "weekdays":
             days = times.local.astype("datetime64[D]")
             is_open = np.is_busday(days, self.weekdays)
-            steps = np.busday_count(days[:-1], days[1:], self.weekdays) * (is_open[:-1] & is_open[1:])
+            steps = np.where(
+                is_open[:-1] & is_open[1:], np.busday_count(days[:-1], days[1:], self.weekdays), 0.0
+            )
         else:
             steps = np.diff(times.local.astype("datetime64[M]")).astype(int) / self.size
         # After a long gap, a logger may well start again out of step.

@@ -14,6 +14,7 @@ from cellwright.data.numbers import MISSING, is_missing, is_number, number
 from cellwright.data.table import Table, find_column, require_column
 from cellwright.errors import InputError
 
+_HUGE = 1e30  # such values stand for gaps in some formats, and would overflow
 _JOIN = "\0"  # which no text holds
 _GAPS = {spell(word): "nan" for word in MISSING for spell in (str.lower, str.upper, str.title)}
 _GROUPED_BY_POINTS = re.compile(rf"(?:[-+]?[1-9]\d{{0,2}}\.\d{{3}}{_JOIN}|[^.{_JOIN}]*{_JOIN})*+")
@@ -91,14 +92,14 @@ class Columns(NamedTuple):
                 values.extend(reading.values())
             else:
                 values.append(reading[mark or usual or self._evident_mark(place, reading)])
+            for row in np.flatnonzero(np.abs(values[-1]) >= _HUGE)[:1]:
+                raise self._no_number(place, row)
         return values, mark
 
     def _readings(self, place: int, decimal: str | None) -> dict[str, np.ndarray]:
         """The column under each decimal mark that reads all of it; under "" if the mark plays no part."""
         cells = self.cells[place]
         if not isinstance(cells, str):
-            for row in np.flatnonzero(np.isinf(cells))[:1]:
-                raise self._no_number(place, row)
             return {"": cells}
         if decimal != "," and (plain := _plain_numbers(cells)) is not None:
             if "." not in cells:
@@ -143,5 +144,5 @@ def _plain_numbers(cells: str) -> np.ndarray | None:
     for spelled in texts, map(_GAPS.get, texts, texts):
         with suppress(ValueError):
             values = np.fromiter(map(float, spelled), float, len(texts))
-            return values if "_" not in cells and not np.isinf(values).any() else None
+            return values if "_" not in cells else None
     return None

@@ -41,11 +41,11 @@ class Terms(NamedTuple):
         return sum(self.cycles)
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return self.lags + self.covariates * self.covariate_lags + self.calendar + 1
 
     def design(self, x: torch.Tensor) -> torch.Tensor:
-        """(window, batch, channels) to (batch, count)."""
+        """(window, batch, channels) to (batch, size)."""
         steps, batch, width = x.shape
         recent = x[steps - self.covariate_lags :, :, 1 : 1 + self.covariates].transpose(0, 1).flatten(1)
         return torch.cat(
@@ -71,11 +71,11 @@ class Fit(NamedTuple):
 
 def fit(windows: Windows, terms: Terms) -> tuple[np.ndarray, Fit]:
     """Weights (terms, horizon) for `terms.design`."""
-    origins = thinned(windows.origins(), min(_MOST_WINDOWS, _MOST_NUMBERS // (terms.count + windows.horizon)))
+    origins = thinned(windows.origins(), min(_MOST_WINDOWS, _MOST_NUMBERS // (terms.size + windows.horizon)))
     design = torch.cat([terms.design(windows.inputs(block)) for block in windows.in_blocks(origins)])
     x, y = design.double().numpy(), windows.scale.standard(windows.truth(origins))
     spread = max(float(np.sqrt(x[:, : terms.lags].var(1).mean())), _TINY) if terms.lags > 1 else 1.0
-    few = thinned(np.arange(len(x)), max(_WINDOWS_FOR_CHOICE, 4 * terms.count))
+    few = thinned(np.arange(len(x)), max(_WINDOWS_FOR_CHOICE, 4 * terms.size))
     form, penalty = _choose(x[few], y[few], origins[few], terms, spread)
 
     problem = _Problem(form, terms, spread)
@@ -119,9 +119,9 @@ class _Problem:
     """One form's regression: the change from the anchor, on combinations of the terms."""
 
     def __init__(self, form: Form, terms: Terms, spread: float) -> None:
-        each, lags = np.eye(terms.count), terms.lags
+        each, lags = np.eye(terms.size), terms.lags
         self.anchor = each[lags - 1] if form.anchor == "last" else each[:lags].mean(0)
-        calendar = terms.count - 1 - terms.calendar
+        calendar = terms.size - 1 - terms.calendar
         cycles = np.split(each[calendar:-1], np.cumsum(terms.cycles, dtype=int))
         penalised = [
             (each[:lags] - self.anchor) / spread,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from cellwright.tasks.model import Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.forecast import Settings
 
 # A file, a DataFrame, or the target's values alone.
-Data = PathLike | pd.DataFrame | pd.Series | np.ndarray | Sequence[float]
+Data: TypeAlias = PathLike | pd.DataFrame | pd.Series | np.ndarray | Sequence[float]
 
 
 class Forecaster(Model):

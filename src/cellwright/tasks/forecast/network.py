@@ -22,7 +22,7 @@ class Network(nn.Module):
         super().__init__()
         assert settings.window and settings.horizon
         self.fit, self.terms = fit, Terms.of(features, settings.window, settings.horizon)
-        self.register_buffer("linear", torch.zeros(self.terms.count, settings.horizon))
+        self.register_buffer("linear", torch.zeros(self.terms.size, settings.horizon))
         self.register_buffer("trust", torch.ones(()))
         self.recurrent = recurrent_layers(settings, features.width)
         self.dropout = layers.Dropout(settings.dropout)

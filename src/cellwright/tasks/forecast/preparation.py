@@ -18,8 +18,16 @@ from cellwright.tasks.model import Files, Prepared
 from cellwright.tasks.settings.forecast import Settings
 
 # Up to a step of so many seconds: the horizon and the window.
-_USUAL = [(HOUR - 1, 24, 96), (HOUR, 24, 168), (DAY - 1, 12, 56), (DAY, 14, 56), (WEEK, 13, 104)]
-_USUAL += [(YEAR / 12, 12, 36), (YEAR / 2, 4, 12), (math.inf, 4, 8)]
+_USUAL: list[tuple[float, int, int]] = [
+    (HOUR - 1, 24, 96),
+    (HOUR, 24, 168),
+    (DAY - 1, 12, 56),
+    (DAY, 14, 56),
+    (WEEK, 13, 104),
+    (YEAR / 12, 12, 36),
+    (YEAR / 2, 4, 12),
+    (math.inf, 4, 8),
+]
 _WITHOUT_DATES = 12, 96
 _LONGEST_USUAL_WINDOW = 720
 _LISTED = 8

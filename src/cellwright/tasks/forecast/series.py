@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cellwright.data.numbers import is_missing, number
+from cellwright.data.numbers import is_missing, is_number, number
 from cellwright.data.steps import Step
 from cellwright.data.table_columns import Columns
 from cellwright.errors import InputError
@@ -35,7 +35,10 @@ class Layout(NamedTuple):
     @classmethod
     def find(cls, columns: Columns, settings: Settings) -> "Layout":
         def places(names: Iterable[str] | None, option: str) -> list[int]:
-            return [columns.place(name, f"name one of them with --{option}") for name in names or ()]
+            cure = f"name one of them with --{option}"
+            if any(map(is_number, columns.names[1:])):
+                cure += ", or add a header if these are values"
+            return [columns.place(name, cure) for name in names or ()]
 
         (target,) = places([str(settings.target)], "target")
         ignored, categorical = places(settings.ignore, "ignore"), places(settings.categorical, "categorical")
@@ -46,8 +49,12 @@ class Layout(NamedTuple):
             )
         others = [place for place in range(len(columns.names)) if place not in (target, *time, *ignored)]
         numeric = [place for place in others if place not in categorical and columns.is_numeric(place)]
-        groups = time, numeric, [place for place in others if place not in numeric]
-        return cls(columns.names[target], *([columns.names[place] for place in group] for group in groups))
+        categorical = [place for place in others if place not in numeric]
+
+        def names(places: list[int]) -> list[str]:
+            return [columns.names[place] for place in places]
+
+        return cls(columns.names[target], names(time), names(numeric), names(categorical))
 
 
 class Series(NamedTuple):
