@@ -22,11 +22,17 @@ Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="[default: a GPU i
 def adding(
     cells: Cells = None,
     lengths: Annotated[
-        list[int] | None, Option("--length", "-T", help="Steps a sequence; repeatable.  [default: 20, 100]")
+        list[int] | None,
+        Option("--length", "-T", metavar="N", help="Steps a sequence; repeatable.  [default: 20, 100]"),
     ] = None,
     learning_rates: Annotated[
         list[float] | None,
-        Option("--learning-rate", "--lr", help="Adam's rate; repeatable.  [default: 5e-3, 5e-4, 5e-5]"),
+        Option(
+            "--learning-rate",
+            "--lr",
+            metavar="RATE",
+            help="Adam's rate; repeatable.  [default: 5e-3, 5e-4, 5e-5]",
+        ),
     ] = None,
     out: Annotated[Path, Option(metavar="FOLDER", help="For results, plot and trials.")] = Path(
         "runs/adding"

@@ -31,7 +31,6 @@ _VALID_SEQUENCES, _TEST_SEQUENCES, _DRAWN_TOGETHER = 500, 2000, 250
 _TRAINING, _VALIDATION, _TEST = range(3)  # separate streams of random numbers
 _LONGEST = 100_000
 _STEPS_BETWEEN_VALIDATIONS = 100
-_FORGET_BIAS = 1.0
 _SOME_LEARNING = 0.9  # of a constant answer's error
 _PAPER_STEPS_PER_DECADE = 20_000
 
@@ -71,8 +70,8 @@ def run(
     for tasks in plan.values():
         order = rates
         for task in tasks:
-            if rate := _search(folder, task, order, team, quiet):
-                order = sorted(rates, key=lambda other: other != rate)  # likely to suit the next length too
+            if solving := _search(folder, task, order, team, quiet):
+                order = sorted(rates, key=lambda rate: rate != solving)  # it may suit the next length too
             elif settings.give_up:
                 break
     with folder.lock:
@@ -180,7 +179,7 @@ class Adding:
 
 
 def _network(cell: str, length: int, width: int, layers: int) -> LastStep:
-    recurrent = published_layers(cell, (2, width, layers), length, _FORGET_BIAS)
+    recurrent = published_layers(cell, (2, width, layers), length)
     return LastStep(recurrent, nn.Linear(recurrent.output_size, 1), length)
 
 

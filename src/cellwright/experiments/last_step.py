@@ -33,13 +33,11 @@ class LastStep(nn.Module):
         return dict.fromkeys(last, min(1.0, _STEPS_AT_FULL_RATE / self.length))
 
 
-def published_layers(
-    cell: str, sizes: tuple[int, int, int], length: int, forget_bias: float, **options: Any
-) -> Stack:
+def published_layers(cell: str, sizes: tuple[int, int, int], length: int, **options: Any) -> Stack:
     """As the papers set up a cell to remember for `length` steps. `sizes` are inputs, units and layers."""
     kind, own = BUILT_IN.get(cell, (None, {}))
     if kind == "LSTM" and own.get("variant") != "nfg":
-        options["forget_bias"] = forget_bias
+        options["forget_bias"] = 1.0
     elif kind == "IndRNN":
         options["max_steps"] = length
     layers = named_layers(cell, *sizes, **options)

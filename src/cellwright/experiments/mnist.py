@@ -30,9 +30,8 @@ from cellwright.training.team import Team
 
 CELLS = "irnn", "lstm", "indrnn"
 
-_RATES = {"irnn": 1e-4, "relu": 3e-4, "rnn": 3e-4, "indrnn": 1.5e-3}
-_OTHER_RATE, _PAPER_RATES = 3e-3, {"irnn": 1e-5, "indrnn": 2e-4}
-_FORGET_BIAS = 5.0
+_RATES = {"irnn": 5e-5, "indrnn": 2e-3}
+_OTHER_RATE, _PAPER_RATES = 1e-3, {"irnn": 1e-5, "indrnn": 2e-4}
 _LEAST_VALIDATIONS = 10
 _RENEWING_IMAGES = 512
 _PAPER_PATIENCE = 100  # epochs
@@ -71,7 +70,7 @@ def run(
     for trial, cell, record, task in planned:
         trial.train(cell, record, task, task.recipe(), team, quiet)
     with folder.lock:
-        results = {
+        results: dict[str, Any] = {
             "experiment": "mnist",
             "permuted": settings.permuted,
             "trials": trials.finished_trials(folder),
@@ -203,7 +202,7 @@ def _network(cell: str, shape: Shape, width: int, layers: int, dropout: float) -
         )
     else:
         between = dropout if layers > 1 else 0
-        recurrent = published_layers(cell, (1, width, layers), shape.length, _FORGET_BIAS, dropout=between)
+        recurrent = published_layers(cell, (1, width, layers), shape.length, dropout=between)
     return LastStep(recurrent, nn.Linear(recurrent.output_size, shape.classes), shape.length)
 
 

@@ -5,7 +5,7 @@ Alone, each of these is a pass over a tensor that outgrows the caches, and the n
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Pending(NamedTuple):
             shares = 1 / torch.arange(1, steps + 1).to(self.x)
             inputs.append(shares[:, None, None].expand(-1, rows, -1))
             states += [zeros, zeros]
-        step = _Step(self.affine, self.mask is not None, self.connections, cell)
+        step: Any = _Step(self.affine, self.mask is not None, self.connections, cell)
         y, (final, *sums) = scan(step, tuple(inputs), tuple(states), lengths=lengths, resets=resets)
         if not measure:
             return y, final, None
