@@ -1,34 +1,37 @@
 """`cellwright experiment dropout`."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from cellwright.cli.options import AsJson, Config, Encoding, given, with_settings
-from cellwright.cli.terminal import show, show_table
-from cellwright.experiments.dropout_settings import FIXED, PAPER_PRESET, Settings
-from cellwright.tasks.settings.cells import CELL_HELP
+from cellwright.cli.options import (
+    AsJson,
+    Config,
+    Device,
+    Encoding,
+    Paper,
+    Results,
+    Valid,
+    cells_option,
+    given,
+    with_settings,
+)
+from cellwright.cli.terminal import show_results
+from cellwright.experiments.dropout_settings import FIXED, Settings
 
 
 @with_settings(Settings, without=FIXED)
 def dropout(
     file: Annotated[Path, Argument(metavar="TRAIN", help="The training text, plain or .gz.")],
-    valid: Annotated[
-        Path | None, Option(metavar="FILE", help="Validation text. Without it, part of TRAIN is held out.")
-    ] = None,
+    valid: Valid = None,
     test: Annotated[Path | None, Option(metavar="FILE", help="Test text.")] = None,
-    out: Annotated[Path, Option(metavar="FOLDER", help="For runs, results.json and the plot.")] = Path(
-        "runs/dropout"
-    ),
-    cell: Annotated[
-        list[str] | None, Option(metavar="NAME", help=f"{CELL_HELP} Repeatable.  [default: lstm]")
-    ] = None,
-    paper: Annotated[bool, Option("--paper", help=f"Start from the preset {PAPER_PRESET}.")] = False,
+    out: Results = Path("runs/dropout"),
+    cell: Annotated[list[str] | None, cells_option("lstm")] = None,
+    paper: Paper = False,
     config: Config = None,
     encoding: Encoding = "utf-8",
-    device: Annotated[Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")] = None,
+    device: Device = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -50,7 +53,4 @@ def dropout(
         device=device,
         **given(options),
     )
-    if as_json:
-        show(json.dumps(results, indent=1))
-    else:
-        show_table(table(results))
+    show_results(results, table(results), as_json, out)

@@ -9,8 +9,8 @@ import typer
 from typer import Argument, Option
 
 from cellwright import plots
-from cellwright.cli.options import AsJson, Encoding, OwnCell, RunFolder
-from cellwright.cli.terminal import show, show_table, warn
+from cellwright.cli.options import AsJson, Encoding, OwnCell, RunFolder, cells_option
+from cellwright.cli.terminal import show, show_results
 from cellwright.errors import InputError, require
 from cellwright.tasks.settings.cells import BUILT_IN, CELL_HELP, resolve, short_name
 
@@ -47,10 +47,7 @@ Out = Annotated[
 @app.command()
 def gradients(
     run: Trained = None,
-    cell: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help=f"{CELL_HELP} Repeatable.  [default: {', '.join(_CELLS)}]"),
-    ] = None,
+    cell: Annotated[list[str] | None, cells_option(", ".join(_CELLS))] = None,
     gain: Annotated[
         list[float] | None,
         Option(help="Fresh layers: multiplies the recurrent weights. Repeatable.  [default: 1, 5]"),
@@ -144,12 +141,7 @@ def _refuse_input(text: str | None, file: Path | None) -> None:
 
 
 def _report(stem: Path, rows: list[dict[str, Any]], results: Any, figure: "Figure", as_json: bool) -> None:
-    text = json.dumps(results)
     stem.parent.mkdir(parents=True, exist_ok=True)
-    stem.with_suffix(".json").write_text(text + "\n")
+    stem.with_suffix(".json").write_text(json.dumps(results) + "\n")
     plots.save(figure, stem.with_suffix(".png"))
-    warn(f"wrote {stem}.json and {stem}.png")
-    if as_json:
-        show(text)
-    else:
-        show_table(rows)
+    show_results(results, rows, as_json, stem.parent)

@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from cellwright.cli.adding import Cells, Device, Paper, show_results
-from cellwright.cli.options import AsJson, Config, given, with_settings
+from cellwright.cli.options import AsJson, Config, Device, Paper, cells_option, given, with_settings
+from cellwright.cli.terminal import show_results
 from cellwright.experiments.trial_settings import MnistSettings
 
 
 @with_settings(MnistSettings)
 def mnist(
     data: Annotated[Path, Argument(metavar="DATA", help="The folder of the four IDX files, plain or .gz.")],
-    cells: Cells = None,
+    cells: Annotated[list[str] | None, cells_option("irnn, lstm, a deep indrnn")] = None,
     out: Annotated[
         Path | None,
         Option(metavar="FOLDER", help="For results, plot and trials.  [default: runs/[permuted-]mnist]"),
@@ -26,11 +26,10 @@ def mnist(
 ) -> None:
     """Classify MNIST's digits from one pixel at a time, in order or permuted.
 
-    Without --cell, compares irnn, lstm and a deep indrnn. The same command resumes; other cells, with
-    options of their own, add to the results.
+    The same command resumes; other cells, with options of their own, add to the results.
     """
     from cellwright.experiments.mnist import CELLS, default_folder, run
 
     out = out or default_folder(bool(options["permuted"]))
     results = run(data, out, cells=cells or CELLS, paper=paper, device=device, **given(options))
-    show_results(results, as_json, out)
+    show_results(results, results["summary"], as_json, out)

@@ -4,11 +4,12 @@ import inspect
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
 from cellwright.errors import InputError, flag
+from cellwright.tasks.settings.cells import CELL_HELP
 from cellwright.training.options import declared
 
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder made by `cellwright train`.")]
@@ -18,9 +19,21 @@ OwnCell = Annotated[
     Option("--cell", metavar="FILE.py:CLASS", help="Your own cell, if the run was trained with one."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw the result: .png, .svg or .pdf.")]
+Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")]
+Valid = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Validation data. Without it, part of the training data is held out."),
+]
+Results = Annotated[
+    Path, Option("--out", metavar="FOLDER", help="For results.json, the plots, and resuming.")
+]
+Paper = Annotated[bool, Option("--paper", help="The paper's full setting, which takes many hours.")]
 
 _SHORT_FORMS = {"learning_rate": ["--lr"]}
+
+
+def cells_option(default: str) -> Any:
+    return Option("--cell", metavar="NAME", help=f"{CELL_HELP} Repeatable.  [default: {default}]")
 
 
 def _read_config(context: Context, file: Path | None) -> None:

@@ -1,9 +1,11 @@
 """Printing that keeps users' text from steering the terminal."""
 
 import itertools
+import json
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 # Control characters other than the tab and the line end, and the bidirectional overrides.
@@ -19,6 +21,15 @@ def show_lines(lines: Iterable[str]) -> None:
     remaining = iter(lines)
     while block := list(itertools.islice(remaining, 1024)):
         show("\n".join(block))
+
+
+def show_results(results: Any, rows: Sequence[Mapping[str, Any]], as_json: bool, folder: Path) -> None:
+    """The end of every study: its table or its JSON, and where its files are."""
+    if as_json:
+        show(json.dumps(results))
+    else:
+        show_table([{key.replace("_", " "): value for key, value in row.items()} for row in rows])
+    warn(f"the JSON and the plots are in {folder}")
 
 
 def show_table(rows: Sequence[Mapping[str, Any]]) -> None:
@@ -37,7 +48,7 @@ def show_table(rows: Sequence[Mapping[str, Any]]) -> None:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 and abs(value) < 1e9 else f"{value:#.4g}"
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:#.4g}"
     return "-" if value is None else str(value)
 
 

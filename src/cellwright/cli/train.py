@@ -1,22 +1,21 @@
 """`cellwright train`."""
 
-import importlib.util
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from cellwright.cli.options import Config, Encoding, given, with_settings
+from cellwright.cli.options import Config, Device, Encoding, Valid, given, with_settings
 from cellwright.cli.terminal import show
-from cellwright.tasks import MODELS, model_class
+from cellwright.tasks import MODELS, model_class, settings_class
 
 app = typer.Typer(help="Train a model on your files.", no_args_is_help=True)
 
 
 def _add_command(task: str) -> None:
-    settings = importlib.import_module(f"cellwright.tasks.settings.{task}").Settings
+    settings = settings_class(task)
     preset_option = Option(
         metavar="NAME", help=f"{', '.join(settings.presets)}.", hidden=not settings.presets
     )
@@ -26,19 +25,14 @@ def _add_command(task: str) -> None:
     def train(
         file: Annotated[Path, Argument(metavar="TRAIN", help="The training data, plain or .gz.")],
         out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run to.")],
-        valid: Annotated[
-            Path | None,
-            Option(metavar="FILE", help="Validation data. Without it, part of TRAIN is held out."),
-        ] = None,
+        valid: Valid = None,
         preset: Annotated[str | None, preset_option] = None,
         config: Config = None,
         encoding: Encoding = "utf-8",
         resume: Annotated[bool, Option("--resume", help="Continue RUN from its last checkpoint.")] = False,
         overwrite: Annotated[bool, Option("--overwrite", help="Discard the run that RUN holds.")] = False,
         max_steps: Annotated[int | None, Option(help="Stop when the run has made this many updates.")] = None,
-        device: Annotated[
-            Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")
-        ] = None,
+        device: Device = None,
         **options: Any,
     ) -> None:
         model_class(task).train(
@@ -67,5 +61,4 @@ def _show_best(out: Path) -> None:
 
 
 for _task in MODELS:
-    if importlib.util.find_spec(f"cellwright.tasks.settings.{_task}"):  # TEMPORARY until all tasks exist
-        _add_command(_task)
+    _add_command(_task)

@@ -1,18 +1,26 @@
 """`cellwright experiment variants`."""
 
-import importlib
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from cellwright.cli.options import AsJson, Config, Encoding, given, with_settings
+from cellwright.cli.options import (
+    AsJson,
+    Config,
+    Device,
+    Encoding,
+    Paper,
+    Results,
+    cells_option,
+    given,
+    with_settings,
+)
 from cellwright.cli.terminal import show, show_table
 from cellwright.experiments.variants_settings import CHORALES, DECIDED, VARIANTS, ChoraleSettings, search_type
-from cellwright.tasks import MODELS
-from cellwright.tasks.settings.cells import CELL_HELP
+from cellwright.tasks import MODELS, settings_class
 
 app = typer.Typer(
     help="Greff's study: a random search for each cell, then a test of each against the first.\n\n"
@@ -27,7 +35,7 @@ def _add_command(task: str, settings: type, summary: str, data: str) -> None:
 
     valid_option = part("Validation data. Without it, part of FILE is held out.")
     test_option = part("Test data. Without it, cells are compared on validation.")
-    cell_help = f"{CELL_HELP} Repeatable; the first is the baseline.  [default: the nine LSTM variants]"
+    cell_option = cells_option("the nine LSTM variants; the first is the baseline")
 
     @app.command(task, help=summary)
     @with_settings(settings, without=DECIDED)
@@ -36,19 +44,15 @@ def _add_command(task: str, settings: type, summary: str, data: str) -> None:
         file: Annotated[Path, Argument(metavar="FILE", help=data)],
         valid: Annotated[Path | None, valid_option] = None,
         test: Annotated[Path | None, test_option] = None,
-        out: Annotated[Path, Option(metavar="FOLDER", help="For trials, results.json and plots.")] = Path(
-            "runs/variants"
-        ),
-        cell: Annotated[list[str] | None, Option(metavar="NAME", help=cell_help)] = None,
-        paper: Annotated[bool, Option("--paper", help="The paper's ranges, trials and training.")] = False,
+        out: Results = Path("runs/variants"),
+        cell: Annotated[list[str] | None, cell_option] = None,
+        paper: Paper = False,
         storage: Annotated[
             str | None, Option(metavar="URL", help="A database for Optuna.  [default: a journal in FOLDER]")
         ] = None,
         config: Config = None,
         encoding: Encoding = "utf-8",
-        device: Annotated[
-            Literal["cpu", "cuda"] | None, Option(help="[default: a GPU if there is one]")
-        ] = None,
+        device: Device = None,
         as_json: AsJson = False,
         **options: Any,
     ) -> None:
@@ -91,5 +95,6 @@ def _show(results: dict[str, Any]) -> None:
 
 _add_command(CHORALES, ChoraleSettings, "On next-frame prediction of JSB Chorales.", "The chorales as JSON.")
 for _task in MODELS:
-    _settings = importlib.import_module(f"cellwright.tasks.settings.{_task}").Settings
-    _add_command(_task, _settings, f"On your own files, as for `train {_task}`.", "The training data.")
+    _add_command(
+        _task, settings_class(_task), f"On your own files, as for `train {_task}`.", "The training data."
+    )

@@ -16,7 +16,6 @@ class Vocabulary:
         self.tokens = list(tokens)
         self._numbers = {token: number for number, token in enumerate(self.tokens)}
         self.unknown = self._numbers[UNKNOWN]
-        self.line_end = self._numbers[LINE_END]
 
     @classmethod
     def build(cls, types: Sequence[str], counts: np.ndarray, min_count: int, max_size: int) -> Self:

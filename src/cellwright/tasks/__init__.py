@@ -9,14 +9,20 @@ from cellwright.tasks.settings.cells import Cell
 
 if TYPE_CHECKING:
     from cellwright.tasks.model import Model
+    from cellwright.tasks.settings.base import Settings
 
-__all__ = ["load", "model_class"]
+__all__ = ["load", "model_class", "settings_class"]
 
 MODELS = {"lm": "LanguageModel", "tag": "Tagger", "classify": "Classifier", "forecast": "Forecaster"}
 
 
 def model_class(task: str) -> "type[Model]":
     return getattr(importlib.import_module(f"cellwright.tasks.{task}"), MODELS[task])
+
+
+def settings_class(task: str) -> "type[Settings]":
+    """Unlike the model's class, this loads without torch."""
+    return importlib.import_module(f"cellwright.tasks.settings.{task}").Settings
 
 
 def load(run: str | os.PathLike[str], cell: Cell | None = None) -> Any:
