@@ -132,6 +132,8 @@ def test_from_numbers_with_gaps_to_their_class(deploy):
     examples = [np.concatenate(x[:3]), x[3] * [np.nan, 1], np.array([[1e6, 1e9]]), *x[4:9, :7]]
     results = served("classify(model, given)", [example.tolist() for example in examples])
     assert_same_classes(results, model, examples)
+    printed = subprocess.check_output([sys.executable, EXAMPLE, "model.onnx", "1,1e9 nan,1e9 -2,1e9"])
+    assert_same_classes([json.loads(printed)], model, [[[1, 1e9], [np.nan, 1e9], [-2, 1e9]]])
 
 
 def test_from_rows_with_gaps_to_the_forecast(deploy):
@@ -153,8 +155,9 @@ def test_from_rows_with_gaps_to_the_forecast(deploy):
         assert actual == pytest.approx(
             model.predict(part).tolist(), abs=1e-5 * model.features.target.deviation
         )
+    table[:6].to_csv("short.csv", index=False)
     with pytest.raises(AssertionError, match="give at least 7 steps"):
-        served("forecast(model, given)", rows[0][:6])
+        served("predict(model, given)", "short.csv")
 
 
 def test_the_command_keeps_an_existing_file_and_names_a_missing_extra(tmp_path, monkeypatch, capsys):

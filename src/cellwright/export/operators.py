@@ -65,7 +65,7 @@ def splice_operator(splices: Splices, operator: Operator, jobs: Sequence[Job]) -
     names = list(inputs)
     attributes = {n: v * count if n == "activations" else v for n, v in operator.attributes.items()}
     attributes["direction"] = "bidirectional" if count == 2 else "reverse" if first.reverse else "forward"
-    shapes = [(x.shape[0], count, x.shape[1], hidden_size)]
+    shapes: list[tuple[int, ...]] = [(x.shape[0], count, x.shape[1], hidden_size)]
     shapes += [(count, x.shape[1], hidden_size)] * len(first.states)
 
     def write(writer: Writer, values: list[ir.Value]) -> list[ir.Value]:

@@ -93,17 +93,14 @@ def write_scan(step: Step, reverse: bool, write: Writer, values: Sequence[ir.Val
         if node.op in leaves:
             known[node] = leaves[node.op][node.attr]
             continue
-        writer, args = (
-            (body, map(in_body, node.args)) if node.recurrent else (write, map(known.get, node.args))
-        )
+        writer, rows = (body, previous[0]) if node.recurrent else (write, inputs[0])
+        args = [in_body(arg) if node.recurrent else known[arg] for arg in node.args]
         if node.op == "concat" and node not in fixed:
-            rows = previous[0] if node.recurrent else inputs[0]
-            args = (
-                _like(writer, x, rows) if arg in fixed else x for arg, x in zip(node.args, args, strict=True)
-            )
+            pairs = zip(node.args, args, strict=True)
+            args = [_like(writer, value, rows) if arg in fixed else value for arg, value in pairs]
         elif node.op == "product":
             operand, transposed = node.attr
-            args = [*args, write("Transpose", operands[operand]) if transposed else operands[operand]]
+            args.append(write("Transpose", operands[operand]) if transposed else operands[operand])
         known[node] = RULES[node.op](writer, node, *args)
 
     new = [_like(body, known[node], previous[0]) if node in fixed else in_body(node) for node in updates]

@@ -82,10 +82,10 @@ class Splices:
     ) -> list[Tensor]:
         """Tensors of these shapes, which `write` computes from the values of `tensors`."""
         self._writes.append(write)
-        attributes, dtypes = {"number": len(self._writes) - 1}, [dtype] * len(shapes)
+        number, dtypes = len(self._writes) - 1, [dtype] * len(shapes)
         return list(
             torch.onnx.ops.symbolic_multi_out(
-                f"{_DOMAIN}::Splice", tensors, attributes, dtypes=dtypes, shapes=shapes, version=1
+                f"{_DOMAIN}::Splice", tensors, {"number": number}, dtypes=dtypes, shapes=shapes, version=1
             )
         )
 
