@@ -57,6 +57,8 @@ def deploy(cellwright):
         weights = load_file(path)
         for name, weight in weights.items():
             weight += torch.randn_like(weight) * (0.1 if "bias" in name or "crf" in name else 0.6)
+            if name.endswith(("grams", "tally")):
+                weight[0] = 0  # the entry of the padding, which training never moves
         save_file(weights, path, metadata)
         status, output, errors = cellwright("export run model.onnx")
         assert (status, output) == (0, ""), errors
