@@ -1,31 +1,44 @@
 """Two real processes under torchrun."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from stored_runs import KINDS
 
 from cellwright.tasks import load, model_class
 
 # 5 streams are shared unevenly. SGD shows the size of each gradient, which Adam would hide.
 OPTIONS = {"hidden_size": 16, "batch_size": 5, "optimizer": "sgd", "learning_rate": 0.1, "max_steps": 6}
 
+EVERY_KIND = {
+    kind: (
+        task,
+        str(file),
+        options | OPTIONS | {"dropout": 0.0} | ({"word_dropout": 0.0} if kind in ("tag", "texts") else {}),
+    )
+    for kind, (task, file, options) in KINDS.items()
+}
+
 PROGRAM = """
-import sys
+import json, sys
 import torch
-from cellwright.cli import main
+from cellwright.tasks import model_class
 from cellwright.errors import RunError
 from cellwright.tasks.lm import train
 
-text, out = sys.argv[1:]
+text, out = sys.argv[1:3]
 options = {"hidden_size": 16, "dropout": 0.3, "quiet": True}
 whole = train(text, f"{out}/whole", max_steps=6, **options)
 train(text, f"{out}/paused", max_steps=2, **options)
 resumed = train(text, f"{out}/paused", max_steps=6, resume=True, quiet=True)
 torch.testing.assert_close(resumed.network.state_dict(), whole.network.state_dict(), rtol=0, atol=0)
 train(text, f"{out}/lone-stream", batch_size=1, max_steps=3, **options | {"dropout": 0.0})
+for kind, (task, file, options) in json.loads(sys.argv[3]).items():
+    model_class(task).train(file, f"{out}/{kind}", **options)
 try:
     train(text, f"{out}/whole")
 except RunError:
@@ -65,7 +78,7 @@ def test_the_command_makes_the_updates_of_one_process_on_the_joined_batch(animal
 def shared_runs(animals, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     (folder / "program.py").write_text(PROGRAM)
-    torchrun(folder / "program.py", animals, folder)
+    torchrun(folder / "program.py", animals, folder, json.dumps(EVERY_KIND))
     return folder
 
 
@@ -76,3 +89,10 @@ def test_processes_resume_exactly_share_errors_and_may_sit_idle(shared_runs, ani
     assert_same_weights(shared_runs / "lone-stream", tmp_path / "one")
     alone = train(animals, shared_runs / "paused", resume=True, max_steps=60, quiet=True)
     assert alone.perplexity(animals) < load(shared_runs / "whole").perplexity(animals)
+
+
+@pytest.mark.parametrize("kind", EVERY_KIND)
+def test_every_task_makes_the_updates_of_one_process(shared_runs, kind, tmp_path):
+    task, file, options = EVERY_KIND[kind]
+    model_class(task).train(file, tmp_path, quiet=True, **options)
+    assert_same_weights(shared_runs / kind, tmp_path)

@@ -71,7 +71,7 @@ class Model(ABC):
     @classmethod
     def open(cls, run: Run, cell: cells.Cell | None = None) -> Self:
         settings = cls._stored_settings(run, run.read_record(), None if cell is None else cells.resolve(cell))
-        schema = run.read_json(cls.schema_file)
+        schema = run.read_task_file(cls.schema_file)
         with run.reading(cls.schema_file):
             model = cls._untrained(settings, schema)
         run.load_weights(model.network)
@@ -157,8 +157,9 @@ class Model(ABC):
             run.check_same_data(data)
         else:
             run.clear(cls.schema_file)
-        run.write_record(cls.task, asdict(prepared.settings), data, resuming)
-        run.write_json(cls.schema_file, prepared.schema)
+        run.write_record(
+            cls.task, asdict(prepared.settings), data, {cls.schema_file: prepared.schema}, resuming
+        )
 
     @classmethod
     def _stored_settings(cls, run: Run, record: dict[str, Any], cell: str | None) -> Settings:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,11 @@ FORMAT_VERSION = 1
 BEST, LAST, CURVE = "best.safetensors", "last.safetensors", "curve.png"
 _RECORD, _METRICS = "run.json", "metrics.jsonl"
 _LOCK, _PARTIAL = ".lock", ".partial"
+
+_SIGNS_OF_DAMAGE = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError),
+    *(RuntimeError, safetensors.SafetensorError),
+)
 
 Groups = dict[str, dict[str, torch.Tensor]]
 
@@ -65,7 +71,10 @@ class Run:
         for name in LAST, BEST, CURVE, _METRICS, *task_files:
             (self.folder / name).unlink(missing_ok=True)
 
-    def write_record(self, task: str, settings: dict[str, Any], data: dict[str, Any], resumed: bool) -> None:
+    def write_record(
+        self, task: str, settings: dict[str, Any], data: dict[str, Any], files: dict[str, Any], resumed: bool
+    ) -> None:
+        """`files` are the task's own, as JSON values by name."""
         earlier_commands = self.read_record()["commands"] if resumed else []
         record = {
             "format_version": FORMAT_VERSION,
@@ -74,8 +83,10 @@ class Run:
             "versions": {"cellwright": __version__, "torch": torch.__version__},
             "settings": settings,
             "data": data,
+            "crc32": {name: _json_checksum(value) for name, value in files.items()},
         }
-        self.write_json(_RECORD, record)
+        for name, value in ({_RECORD: record} | files).items():
+            self.write_json(name, value)
 
     def read_record(self) -> dict[str, Any]:
         if not self.exists():
@@ -108,6 +119,15 @@ class Run:
         with self.reading(name):
             return json.loads((self.folder / name).read_bytes())
 
+    def read_task_file(self, name: str) -> Any:
+        value, record = self.read_json(name), self.read_record()
+        with self.reading():
+            expected = record.get("crc32", {}).get(name)  # it is optional
+        with self.reading(name):
+            if expected not in (None, _json_checksum(value)):
+                raise ValueError(f"its checksum is not the one in {_RECORD}")
+        return value
+
     def write_metrics(self, rows: list[dict[str, float]]) -> None:
         self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
@@ -118,15 +138,20 @@ class Run:
             for group, members in groups.items()
             for key, tensor in members.items()
         }
-        self.write(name, safetensors.torch.save(tensors, {"notes": json.dumps(notes)}))
+        text = json.dumps(notes)
+        self.write(name, safetensors.torch.save(tensors, {"notes": text, "crc32": _checksum(tensors, text)}))
 
     def read_checkpoint(self, name: str) -> tuple[Groups, dict[str, Any]]:
         groups: Groups = {}
         with self.reading(name), safetensors.safe_open(self.folder / name, "pt") as file:
-            for full_key in file.keys():  # noqa: SIM118 (not a mapping)
+            names = file.keys()  # each tensor is cloned, to be off the mapped file
+            tensors, about = {key: file.get_tensor(key).clone() for key in names}, file.metadata()
+            if about.get("crc32") not in (None, _checksum(tensors, about["notes"])):  # it is optional
+                raise ValueError("its checksum is wrong")
+            for full_key, tensor in tensors.items():
                 group, key = full_key.split("/")
-                groups.setdefault(group, {})[key] = file.get_tensor(full_key).clone()  # off the mapped file
-            return groups, json.loads(file.metadata()["notes"])
+                groups.setdefault(group, {})[key] = tensor
+            return groups, json.loads(about["notes"])
 
     def best_row(self) -> dict[str, float] | None:
         """The line of the metrics log that belongs to the best checkpoint."""
@@ -148,7 +173,7 @@ class Run:
         """Blame the named file for whatever goes wrong while its content is put to use."""
         try:
             yield
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+        except _SIGNS_OF_DAMAGE as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             raise RunError(
                 f"{self.folder / name}: is missing or damaged ({cause}); restore a copy, or train again"
@@ -169,3 +194,15 @@ class Run:
             ) from error
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _json_checksum(value: Any) -> int:
+    return zlib.crc32(json.dumps(value).encode())
+
+
+def _checksum(tensors: dict[str, torch.Tensor], notes: str) -> str:
+    """safetensors checks only its header, and a flipped bit in a weight would go unnoticed."""
+    checksum = zlib.crc32(notes.encode())
+    for key in sorted(tensors):
+        checksum = zlib.crc32(tensors[key].detach().reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return str(checksum)

@@ -1,0 +1,49 @@
+"""A small run of each kind, as released. Later releases must open them, so they are never made anew.
+
+python tests/stored_runs.py    adds those that are missing
+"""
+
+import json
+from pathlib import Path
+
+from cellwright.tasks import model_class
+
+TESTS = Path(__file__).parent
+FOLDER = TESTS / "stored_run"
+
+_SMALL = {"hidden_size": 4, "layers": 1, "batch_size": 5, "learning_rate": 0.03}
+KINDS = {
+    "lm": (
+        "lm",
+        FOLDER / "text.txt",
+        _SMALL | {"spelling": True, "filters": 1, "softmax": "two-level", "min_count": 1, "unroll": 5},
+    ),
+    "tag": ("tag", TESTS / "samples/names.tsv", _SMALL | {"embedding_size": 4, "filters": 2}),
+    "texts": ("classify", TESTS / "samples/reviews.csv", _SMALL | {"embedding_size": 4}),
+    "sequences": ("classify", TESTS / "samples/slopes.ts", _SMALL),
+    "forecast": (
+        "forecast",
+        TESTS / "samples/sales.csv",
+        _SMALL | {"target": "sales", "window": 14, "horizon": 3},
+    ),
+}
+STEPS = 40
+
+
+def results(model, file):
+    scores = {name: score for name, score in model.evaluate(file).items() if not isinstance(score, dict)}
+    return {"scores": scores, "predictions": list(model.predict_file(file))[:30]}
+
+
+if __name__ == "__main__":
+    import contextlib
+
+    for kind, (task, file, options) in KINDS.items():
+        if not (FOLDER / kind).exists():
+            with contextlib.chdir(TESTS):
+                model = model_class(task).train(
+                    file.relative_to(TESTS), FOLDER / kind, max_steps=STEPS, **options
+                )
+            (FOLDER / kind / "curve.png").unlink()
+            (FOLDER / kind / ".lock").unlink(missing_ok=True)
+            (FOLDER / f"{kind}.json").write_text(json.dumps(results(model, file), indent=1) + "\n")

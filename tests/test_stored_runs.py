@@ -1,0 +1,64 @@
+import json
+import random
+import re
+import shutil
+
+import pytest
+from stored_runs import FOLDER, KINDS, STEPS, results
+
+import cellwright as cw
+from cellwright.errors import InputError, RunError
+from cellwright.tasks import model_class
+
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@each_kind
+def test_a_stored_run_gives_its_stored_results_and_resumes(kind, tmp_path):
+    task, file, _ = KINDS[kind]
+    now, then = results(cw.load(FOLDER / kind), file), json.loads((FOLDER / f"{kind}.json").read_text())
+    assert {name: now["scores"][name] for name in then["scores"]} == pytest.approx(then["scores"], rel=1e-3)
+    ours, stored = (re.split(r"(\d+\.\d+(?:e-\d+)?)", "\n".join(each["predictions"])) for each in (now, then))
+    assert ours[::2] == stored[::2]
+    assert [*map(float, ours[1::2])] == pytest.approx([*map(float, stored[1::2])], rel=1e-3)
+    run = shutil.copytree(FOLDER / kind, tmp_path / "run")
+    model_class(task).train(file, run, resume=True, max_steps=STEPS + 2, patience=99, quiet=True)
+    assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["step"] == STEPS + 2
+
+
+@each_kind
+def test_a_missing_cut_or_corrupted_file_is_named(kind, tmp_path):
+    run = shutil.copytree(FOLDER / kind, tmp_path / "run")
+    for path in [*run.glob("*.json"), run / "best.safetensors"]:
+        whole = path.read_bytes()
+        for damaged in (
+            b"",
+            whole[: len(whole) // 2],
+            whole[:-3] + bytes([whole[-3] ^ 128]) + whole[-2:],
+            b"[1]",
+        ):
+            path.write_bytes(damaged)
+            with pytest.raises(RunError, match=re.escape(path.name)):
+                cw.load(run)
+        path.write_bytes(whole)
+
+
+@each_kind
+def test_an_edited_run_works_or_gets_a_message(kind, tmp_path):
+    run, draw, refused = shutil.copytree(FOLDER / kind, tmp_path / "run"), random.Random(0), 0
+    for path in sorted(run.glob("*.json")) * 15:
+        whole = path.read_text()
+        place = stored = json.loads(whole)
+        while True:
+            key = draw.choice([*place] if isinstance(place, dict) else range(len(place)))
+            if not isinstance(place[key], dict | list) or not place[key] or draw.random() < 0.2:
+                break
+            place = place[key]
+        place[key] = draw.choice([None, -1, "x", [], {}])
+        path.write_text(json.dumps(stored))
+        try:
+            results(cw.load(run), KINDS[kind][1])
+        except (RunError, InputError):
+            refused += 1
+        path.write_text(whole)
+    assert refused >= 5
