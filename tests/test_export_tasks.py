@@ -13,14 +13,13 @@ import pandas as pd
 import pytest
 import torch
 from onnx_tools import quick_exporter  # noqa: F401
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 import cellwright as cw
 from cellwright.cli import main
 from cellwright.data.spans import SCHEMES
 from cellwright.export.interface import Wishes
 from cellwright.export.tasks.tag import TagInterface
+from cellwright.training.run import BEST, Run
 
 pytest.importorskip("onnxscript")
 
@@ -52,14 +51,12 @@ def deploy(cellwright):
         status, _, errors = cellwright(command, file)
         assert status == 0, errors
         torch.manual_seed(0)
-        with safe_open(path := "run/best.safetensors", "pt") as stored:
-            metadata = stored.metadata()
-        weights = load_file(path)
-        for name, weight in weights.items():
+        groups, notes = Run("run").read_checkpoint(BEST)
+        for name, weight in sorted(groups["weights"].items()):
             weight += torch.randn_like(weight) * (0.1 if "bias" in name or "crf" in name else 0.6)
             if name.endswith(("grams", "tally")):
                 weight[0] = 0  # the entry of the padding, which training never moves
-        save_file(weights, path, metadata)
+        Run("run").write_checkpoint(BEST, groups, notes)
         status, output, errors = cellwright("export run model.onnx")
         assert (status, output) == (0, ""), errors
         return cw.load("run")
