@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Confusion:
             text, colour = str(counts[row, column]), "white" if shares[row, column] > 0.55 else "black"
             size = min(10, 100 * grid / len(names) / len(text))
             axes.text(column, row, text, ha="center", va="center", color=colour, size=size)
-        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         axes.set_xticks(
             range(len(names)), names, family=families, **slanted if max(map(len, names)) > 3 else {}
         )

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -133,7 +134,7 @@ def from_npz(request: Request) -> Source:
 
 
 def _arrays(request: Request) -> dict[str, np.ndarray]:
-    open_file = gzip.open if request.path.suffix.lower() == ".gz" else open
+    open_file: Any = gzip.open if request.path.suffix.lower() == ".gz" else open
     try:
         with open_file(request.path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return {name.lower(): np.asarray(array) for name, array in archive.items()}

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch import nn
 
 from cellwright.errors import InputError
 from cellwright.tasks.settings.classify import Settings
@@ -37,8 +36,8 @@ class Coding(Protocol):
 
     def inputs(self, store: Any) -> Inputs: ...
 
-    def encoder(self, settings: Settings, classes: int) -> nn.Module:
-        """Its `forward(batch)` gives `output_size` numbers a step, and scores to add to the network's.
+    def encoder(self, settings: Settings, classes: int) -> Any:
+        """A module whose call on a batch gives `output_size` numbers a step, and scores to add.
 
         Pooling adds its `mean_weight` times the mean over time to the maximum.
         """

@@ -18,7 +18,7 @@ from cellwright.training.task import to_device
 class Network(nn.Module):
     def __init__(self, settings: Settings, coding: Coding, classes: int) -> None:
         super().__init__()
-        self.encoder: Any = coding.encoder(settings, classes)
+        self.encoder = coding.encoder(settings, classes)
         self.recurrent = recurrent_layers(settings, self.encoder.output_size, bidirectional=True)
         self.dropout = layers.Dropout(settings.dropout)
         self.output = nn.Linear(self.recurrent.output_size, classes)

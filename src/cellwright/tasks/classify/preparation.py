@@ -12,7 +12,7 @@ from cellwright.data.batching import hold_out
 from cellwright.data.labelled import Example, Request, Source, open_source
 from cellwright.data.spool import Numbering
 from cellwright.errors import InputError, require
-from cellwright.tasks.classify.coding import Store
+from cellwright.tasks.classify.coding import Coding, Store
 from cellwright.tasks.classify.labels import Classes, coarsest_levels
 from cellwright.tasks.classify.network import Network
 from cellwright.tasks.classify.schema import Schema
@@ -132,13 +132,14 @@ def _fitted(settings: Settings, given: set[str], source: Source, examples: int) 
 
 def _validation(files: Files, schema: Schema, settings: Settings) -> Part:
     assert files.valid
-    request, store = schema.request(files.valid, files.encoding, settings), schema.coding.store()
+    coding: Coding = schema.coding
+    request, store = schema.request(files.valid, files.encoding, settings), coding.store()
     targets = _read(open_source(request), request, store).targets(schema.classes)
     if (targets == UNSEEN).all():
         raise InputError(
             f"{files.valid}: has none of the training file's labels; give examples of its classes"
         )
-    return Part(schema.coding.inputs(store), targets, np.arange(len(store)))
+    return Part(coding.inputs(store), targets, np.arange(len(store)))
 
 
 def _describe_classes(classes: Classes, labels: _Labels, valid: Part) -> Iterator[str]:

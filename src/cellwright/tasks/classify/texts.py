@@ -34,7 +34,7 @@ _GRAM = 4  # characters, the marks at a word's ends among them
 _MOST_GRAMS = 1 << 14
 _MOST_TALLY_WEIGHTS, _WIDEST_TALLY = 1 << 21, 32
 _USUAL_LENGTH = 16
-_MULTIPLIER = 1_000_003  # of the hashes; stored runs depend on it
+_MULTIPLIER, _MODULUS = 1_000_003, 2**31 - 1  # of the hashes; stored runs depend on them
 
 
 def tokenize(text: str) -> list[str]:
@@ -122,6 +122,7 @@ class TextEncoder(nn.Module):
         self.words = WordEmbedding(trained, len(coding.words) + 1 - trained, size)
         deviation = 0.0 if settings.vectors else 0.1  # pretrained vectors start undisturbed
         self.grams = nn.Parameter(torch.randn(min(4 * trained, _MOST_GRAMS), size) * deviation)
+        self.grams.detach()[0] = 0
         entries = min(max(sum(coding.counts), 2 * trained), _MOST_TALLY_WEIGHTS // width)
         self.tally = nn.Parameter(torch.zeros(entries + 1, width))
         self.widen = nn.Identity() if width == classes else nn.Linear(width, classes, bias=False)
@@ -144,10 +145,10 @@ class TextEncoder(nn.Module):
         hashed = torch.zeros_like(characters)
         for start in range(_GRAM):
             run = padded[:, start : start - _GRAM]
-            hashed = (hashed * _MULTIPLIER + run) % (2**31 - 1)
+            hashed = hashed + run * pow(_MULTIPLIER, _GRAM - 1 - start, _MODULUS)
         present = run != PADDING
         present[:, 0] = True  # the only run of a word of one character
-        return _bag(hashed, present, self.grams) * present.sum(1, keepdim=True).rsqrt()
+        return _bag(hashed % _MODULUS, present, self.grams) * present.sum(1, keepdim=True).rsqrt()
 
     def _tallied(self, words: Tensor, lengths: Tensor) -> Tensor:
         trained = self.words.weight.shape[0]
@@ -160,8 +161,9 @@ class TextEncoder(nn.Module):
 
 
 def _bag(hashed: Tensor, present: Tensor, table: Tensor) -> Tensor:
-    """For each row of hashes, the sum of the table's entries for those that are present."""
+    """For each row of hashes, the sum of the table's entries for those that are present. Entry 0 is zeros."""
     entries = (hashed % (table.shape[0] - 1) + 1) * present
     if torch.compiler.is_exporting():  # a bag would become a loop over the rows
         return (table[entries] * present.unsqueeze(2)).sum(1)
-    return functional.embedding_bag(entries, table, mode="sum", sparse=True, padding_idx=0)
+    unlearnt = 0 if torch.is_grad_enabled() else None  # adding it is several times quicker than skipping it
+    return functional.embedding_bag(entries, table, mode="sum", sparse=True, padding_idx=unlearnt)
