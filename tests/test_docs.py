@@ -22,8 +22,6 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in "book.txt", "other-book.txt":  # the files that the examples take a reader to have
-        Path(name).write_text("It was a dark and stormy night.\n" * 60)
     shutil.copytree(ROOT / "tests/samples", tmp_path, dirs_exist_ok=True)
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     torch.manual_seed(0)
@@ -33,3 +31,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for example in examples:
         padding = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback shows the page's line
         exec(compile(padding + example[1], str(page), "exec"), vars(module))
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        for target, anchor in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
