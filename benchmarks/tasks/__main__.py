@@ -12,20 +12,31 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.tasks import bilstm
+
 TURNS = 3
 
+
+def seconds(contender, packed):
+    bilstm.packed, started = packed, time.perf_counter()
+    contender()
+    return time.perf_counter() - started
+
+
 data, *tasks = sys.argv[1:]
-print(f"{'':44}{'cellwright':>11}{'plain':>10}")
+print(f"{'':44}{'cellwright':>11}{'plain':>18}{'plain, unpacked':>18}")
 for task in tasks or ["lm", "tag", "classify", "forecast"]:
+    module = importlib.import_module(f"benchmarks.tasks.{task}")
     with tempfile.TemporaryDirectory() as scratch:
-        for name, *contenders in importlib.import_module(f"benchmarks.tasks.{task}").cases(
-            Path(data), Path(scratch)
-        ):
-            seconds = [], []
-            for _ in range(TURNS):  # in turns, so that a busy machine slows both
-                for contender, times in zip(contenders, seconds, strict=True):
-                    started = time.perf_counter()
-                    contender()
-                    times.append(time.perf_counter() - started)
-            ours, plain = map(statistics.median, seconds)
-            print(f"{name:44}{ours:9.2f} s{plain:8.2f} s{plain / ours:7.2f}x", flush=True)
+        for name, ours, plain in module.cases(Path(data), Path(scratch)):
+            contenders = [(ours, True), (plain, True), (plain, False)][
+                : 3 if hasattr(module, "bilstm") else 2
+            ]
+            # In turns, so that a busy machine slows all alike.
+            turns = [[seconds(*contender) for contender in contenders] for _ in range(TURNS)]
+            own, *others = map(statistics.median, zip(*turns, strict=True))
+            print(
+                f"{name:44}{own:9.2f} s",
+                *(f"{other:7.2f} s{other / own:7.2f}x" for other in others),
+                flush=True,
+            )

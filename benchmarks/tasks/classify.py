@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.optim import swa_utils
 
 import cellwright as cw
+from benchmarks.tasks import bilstm
 from cellwright.data.batching import scoring_batches
 from cellwright.data.labelled import open_source
 from cellwright.tasks.classify import Classifier, Settings, train
@@ -57,8 +58,7 @@ class Plain(nn.Module):
         return self.read(x, batch.lengths) + scores
 
     def read(self, x, lengths):
-        # Not packed: the reverse direction then reads padding, but on a CPU this is much the quicker way.
-        hidden = self.lstm(x)[0] * (torch.arange(len(x))[:, None] < lengths)[..., None]
+        hidden = bilstm.outputs(self.lstm, x, lengths) * (torch.arange(len(x))[:, None] < lengths)[..., None]
         pooled = hidden.max(0).values.relu()
         if self.mean_weight:
             pooled = pooled + self.mean_weight * hidden.sum(0) / lengths[:, None]

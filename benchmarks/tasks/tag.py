@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.optim import swa_utils
 
 import cellwright as cw
+from benchmarks.tasks import bilstm
 from cellwright.data.batching import hold_out, scoring_batches, shuffled_batches
 from cellwright.data.columns import ColumnFile
 from cellwright.data.spelling import Spelled
@@ -42,7 +43,7 @@ class Plain(nn.Module):
         self.transitions = nn.Parameter(torch.zeros(states + 1, states + 1))
         self.penalty = torch.tensor(~tagset.allowed()) * -1e4
 
-    def forward(self, types, words):
+    def forward(self, types, words, lengths):
         characters, rows = Spelled.of(words, types.spellings)
         x = self.characters(functional.pad(characters, (0, 2))).transpose(1, 2)
         y = torch.cat([convolution(x).max(-1).values for convolution in self.convolutions], 1).tanh()
@@ -51,8 +52,9 @@ class Plain(nn.Module):
         numbers = torch.from_numpy(types.numbers[words])
         if self.training:
             numbers *= torch.rand(numbers.shape) > S.word_dropout
-        # Not packed: the reverse direction then reads padding, but on a CPU this is much the quicker way.
-        hidden, _ = self.lstm(self.dropout(torch.cat([self.words(numbers), spelled], -1)))
+        hidden = bilstm.outputs(
+            self.lstm, self.dropout(torch.cat([self.words(numbers), spelled], -1)), lengths
+        )
         return self.output(self.dropout(hidden))
 
     def loss(self, scores, tags, real):
@@ -103,7 +105,7 @@ def plain_train(file, out, batch_size):
     )
     for step, places in enumerate(shuffled_batches(lengths[training], batch_size, 0, 0)):
         padded, states, real = batch(training[places])
-        loss = model.loss(model(types, padded), states, real)
+        loss = model.loss(model(types, padded, real.sum(0)), states, real)
         (loss / len(places)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), S.clip, foreach=True)
         optimizer.step()
@@ -134,7 +136,9 @@ def plain_predict(model, file):
     types, lengths, paths = model.lexicon.read(text.numbering.types()), text.lengths(), {}
     for chosen in scoring_batches(lengths):
         padded, sizes = text.padded(chosen)
-        best = model.decode(model(types, padded), torch.from_numpy(np.arange(len(padded))[:, None] < sizes))
+        best = model.decode(
+            model(types, padded, sizes), torch.from_numpy(np.arange(len(padded))[:, None] < sizes)
+        )
         paths |= {index: path[:size] for index, path, size in zip(chosen, best.numpy(), sizes, strict=True)}
     tags = iter(model.tagset.write(np.concatenate([paths[index] for index in sorted(paths)]), lengths))
     for sentence in sentences:
