@@ -33,6 +33,9 @@ def read(folder, name, content=None, **request):
         ("a.tsv", each("{text}\t{label}\n")),
         ("a.txt", each("{label}\t{text}\n")),
         ("a.txt", "sentence;label\n" + each("{text};{label}\n")),
+        ("a.txt", each("{text};{label}\n")),
+        ("a.txt", "remark|verdict\n" + each("{text}|{label}\n")),
+        ("a.csv", "label,text\n\ufefflabel,text\n" + each('{label},"{text}"\nlabel,text\n')),
         ("a.train", each("{label} {text}\n\n")),
         ("a.txt", each("__label__{label} {text}\n")),
         ("a.txt", each("{text}\t__label__{label}\n")),
@@ -48,6 +51,25 @@ def test_a_text_before_two_numbers_is_no_sequence(tmp_path):
     assert [example[1:] for example in examples] == [("1", text) for _, text in ROWS]
 
 
+@pytest.mark.parametrize(
+    ("first", "asked"), [("question", {}), ("1", {"label": "1", "text": "2"}), ("2", {"text": "2"})]
+)
+def test_a_label_that_could_name_a_column_is_no_header(tmp_path, first, asked):
+    rows = [(label, f"the text number {n}") for n, label in enumerate([first, "7"] * 3)]
+    content = "".join(f"{label},{text}\n" for label, text in rows)
+    assert [example[1:] for example in read(tmp_path, "a.csv", content, **asked)] == rows
+
+
+def test_a_model_trained_without_a_header_reads_a_first_row_of_prose(tmp_path):
+    content = "doc_a\tThe soup was cold\ndoc_b\tWhat a lovely view\n"
+    assert len(read(tmp_path, "a.tsv", content, kind="texts", needs_labels=False)) == 2
+
+
+def test_commas_in_label_first_lines_make_no_table(tmp_path):
+    examples = read(tmp_path, "a.txt", "good well, fine\nbad well, foul\n" * 5)
+    assert [example.label for example in examples] == ["good", "bad"] * 5
+
+
 def test_named_columns_win_over_usual_names(tmp_path):
     content = "text,Note,label,Stars\n" + each('x,"{text}",y,{label}\n')
     assert [example[1:] for example in read(tmp_path, "a.csv", content, text="note", label="stars")] == ROWS
@@ -60,6 +82,8 @@ def test_named_columns_win_over_usual_names(tmp_path):
         ("a.txt", "  1   5e-1  nan  2\n\n  2  -1  3\n"),
         ("a.csv", "Sensor export;;;\r\n1;0,5;;2\r\n;;;\r\n2;-1;3;\r\n"),
         ("a.csv.gz", "Label,t1,t2,t3\n1,0.5,?,2\n2,-1,3,\n"),
+        ("a.csv", "species,t1,t2,t3\n1,0.5,?,2\n2,-1,3,\n"),
+        ("a.csv", "0,1,2,3\n1,0.5,,2.0\n2,-1.0,3.0,\n"),
         ("a.ts", "# about\n@problemName x\n@CLASSLABEL TRUE 1 2\n@DATA\n0.5,?,2:1\n\n-1,3:2\n"),
     ],
 )
@@ -97,6 +121,7 @@ def test_channels_and_lengths_in_ts_and_npz(tmp_path):
         ("a.txt", "__label__a x\n__label__a __label__b y\n", "line 2: has 2 labels"),
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tfive\n", "line 3: 'five' is no number"),
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tinf\n", "line 3: has an infinite value"),
+        ("a.csv", "t1,t2,label\n1,2,0\n3,4,1\n", "labels after other columns"),
         ("a.ts", "1,2:a\n", "no line @data"),
         ("a.ts", "@data\n1,2:3,4\n", "line 2: does not end with a colon and a label"),
         ("a.ts", "@data\n?,?:a\n", "line 2: has no values"),

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import tempfile
 import tracemalloc
 import unicodedata
 
@@ -16,7 +17,7 @@ from cellwright.data.spelling import END, PADDING, START, UNKNOWN, Alphabet
 from cellwright.data.streams import Streams
 from cellwright.data.vectors import read_vectors
 from cellwright.data.vocabulary import Vocabulary
-from cellwright.errors import InputError
+from cellwright.errors import InputError, RunError
 
 TEXT = "café au lait\n\n  two\tspaces \nlast line\n"
 
@@ -139,6 +140,13 @@ def test_lines_do_not_depend_on_where_blocks_end(tmp_path_factory, text, block):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_module, "BLOCK_CHARACTERS", block)
         assert list(text_module.read_lines(file)) == text.splitlines()
+
+
+def test_a_temporary_folder_that_takes_no_more_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_MOST_BYTES_IN_MEMORY", 8)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with pytest.raises(RunError, match=r"gone: cannot hold the data.*TMPDIR"):
+        spool.Spool(np.int32).append(range(9))
 
 
 def test_sequences_come_back_whole_from_disk(monkeypatch):

@@ -9,8 +9,10 @@ import torch
 from seqeval.metrics import f1_score
 
 import cellwright as cw
+from cellwright.data.columns import ColumnFile
 from cellwright.errors import InputError
-from cellwright.tasks.tag import network, train
+from cellwright.tasks.model import Files
+from cellwright.tasks.tag import Settings, Tagger, network, placement, train
 from cellwright.training.loop import Loop
 
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
@@ -104,6 +106,19 @@ def test_running_text_is_recognised(gap, count, tagger, file):
     assert list(lines) == (rows("{}\t{}", WORDS, TAGS) * count).splitlines()
 
 
+@pytest.mark.parametrize(
+    ("line", "trained_on", "is_text"),
+    [
+        ("Ada lives in Oslo.", (False, 4), True),
+        ("Ada Stone lives in Cape Town", (True, 10), True),
+        ("Ada NNP", (True, 10), False),
+    ],
+)
+def test_sentences_of_equal_length_are_no_columns(line, trained_on, is_text, file):
+    source = ColumnFile(file(f"{line}\n" * 12))
+    assert placement.is_running_text(source, ["X", "Y"], placement.TrainingFile(*trained_on)) == is_text
+
+
 def test_unspaced_chinese_is_running_text(tagger, file):
     lines = tagger.predict_file(file("我住在北京\n"))
     assert [line.partition("\t")[0] for line in lines] == [*"我住在北京", ""]
@@ -145,6 +160,15 @@ def test_iob1_is_learned_scored_and_written_as_iob1(file, tmp_path):
     tagger = train(data, tmp_path / "run", epochs=6, learning_rate=0.05, **SMALL)
     assert tagger.evaluate(data)["type"]["PER"] == {"precision": 1, "recall": 1, "f1": 1, "support": 40}
     assert list(tagger.predict_file(data)) == (sentence * 20).splitlines()
+
+
+def test_a_header_that_passes_for_a_token_is_pointed_out(file):
+    def summary(text, **columns):
+        return Tagger.prepare(Files(file(text), None, "utf-8"), Settings(**columns), set()).summary
+
+    headed = "Wort\tArt\n" + TEXT.lower()
+    assert "only the first row is tagged 'Art'" in summary(headed)
+    assert "first row" not in summary(headed, word_column="wort", tag_column="art") + summary(TEXT)
 
 
 def test_the_chosen_column_of_conllu_is_stored(file, tmp_path):

@@ -13,6 +13,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from cellwright.errors import RunError
+
 _MOST_BYTES_IN_MEMORY = 1 << 25
 _ROWS_AT_ONCE = 1 << 18
 
@@ -30,9 +32,15 @@ class Spool:
 
     def append(self, rows: ArrayLike) -> None:
         rows = np.asarray(rows, self.dtype).reshape(-1, *self.shape)
-        if self._file.tell() != (end := len(self) * self._row_bytes):
-            self._file.seek(end)
-        self._file.write(rows.tobytes())
+        try:
+            if self._file.tell() != (end := len(self) * self._row_bytes):
+                self._file.seek(end)
+            self._file.write(rows.tobytes())
+        except OSError as error:
+            cure = "make room there, or set TMPDIR to another folder"
+            raise RunError(
+                f"{tempfile.gettempdir()}: cannot hold the data ({error.strerror}); {cure}"
+            ) from None
         self._rows = range(len(self) + len(rows))
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cellwright.data.numbers import is_missing, is_number
-from cellwright.data.text import read_lines
+from cellwright.data.text import read_lines, refuse_pipe
 from cellwright.errors import InputError
 
 _SEPARATORS = "\t;|,"  # the rarer one in text wins a tie
@@ -38,6 +38,7 @@ class Table:
     def __init__(
         self, path: Path, encoding: str = "utf-8", *, header: bool | None = True, expect: Iterable[str] = ()
     ) -> None:
+        refuse_pipe(path)
         self.path, self._encoding = path, encoding
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         filled = (pair for pair in self._lines() if pair[1].strip(f'{_SEPARATORS} "'))
@@ -59,6 +60,7 @@ class Table:
         first = sample[place].cells
         width = max(_filled(row) for row in sample[place:] if len(row.cells) == len(first))
         self.names = [name if header and name else str(n) for n, name in enumerate(first[:width], 1)]
+        self.header = first[:width] if header else None  # as written
         if header:
             self._above = sample[place].line
 

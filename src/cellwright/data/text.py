@@ -16,12 +16,16 @@ _HELD_BACK = 8  # characters that may yet combine with accents at the start of t
 
 # Undecodable bytes arrive as lone surrogates, which tells us their line. No text file holds a NUL.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_CURE = "name the file's encoding with --encoding, such as cp1252 or utf-16, or save a workbook as CSV"
 
 
-def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """Yield a file's text in blocks of bounded size: composed, with LF line ends and no byte-order mark."""
+def read_blocks(path: Path, encoding: str = "utf-8", cure: str = _CURE) -> Iterator[str]:
+    """Yield a file's text in blocks of bounded size: composed, with LF line ends and no byte-order mark.
+
+    `cure` ends the message about a file that is not in the encoding.
+    """
     held = ""
-    for block in _decoded_blocks(path, encoding):
+    for block in _decoded_blocks(path, encoding, cure):
         block = unicodedata.normalize("NFC", held + block)
         ready, held = block[:-_HELD_BACK], block[-_HELD_BACK:]
         if ready:
@@ -30,10 +34,10 @@ def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
         yield held
 
 
-def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+def read_lines(path: Path, encoding: str = "utf-8", cure: str = _CURE) -> Iterator[str]:
     """The same text line by line, without the line ends."""
     unfinished: list[str] = []
-    for block in read_blocks(path, encoding):
+    for block in read_blocks(path, encoding, cure):
         *lines, rest = block.split("\n")
         if lines:
             lines[0], unfinished = "".join([*unfinished, lines[0]]), []
@@ -45,13 +49,20 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
         yield last
 
 
+def refuse_pipe(path: Path) -> None:
+    """For a file that is read more than once: a pipe would have lost its first rows by the second time."""
+    if path.is_fifo() or path.is_char_device():
+        raise InputError(f"{path}: is a pipe or a device, which cannot be read twice; save it as a file")
+
+
 def digest(path: Path) -> str:
     """The SHA-256 of a file's bytes."""
+    refuse_pipe(path)
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _decoded_blocks(path: Path, encoding: str) -> Iterator[str]:
+def _decoded_blocks(path: Path, encoding: str, cure: str) -> Iterator[str]:
     open_file = gzip.open if path.suffix.lower() == ".gz" else open
     line = 1
     try:
@@ -65,10 +76,7 @@ def _decoded_blocks(path: Path, encoding: str) -> Iterator[str]:
                 line += block.count("\n")
                 block = file.read(BLOCK_CHARACTERS)
     except UnicodeError:
-        raise InputError(
-            f"{path}, line {line}: not {encoding} text; name the file's encoding with --encoding, "
-            "such as cp1252 or utf-16"
-        ) from None
+        raise InputError(f"{path}, line {line}: not {encoding} text; {cure}") from None
     except LookupError:
         raise InputError(f"--encoding {encoding}: no such text encoding; try cp1252 or utf-16") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:

@@ -11,7 +11,7 @@ from cellwright.data.text import read_lines
 from cellwright.errors import InputError
 
 _HEADER = re.compile(r"\d+ \d+")
-_FORMAT = "give a text file whose lines are a word and its numbers, as GloVe and fastText (.vec) publish"
+_FORMAT = "give UTF-8 text whose lines are a word and its numbers, as GloVe and fastText (.vec) publish"
 
 
 class Vectors(NamedTuple):
@@ -28,14 +28,14 @@ class Vectors(NamedTuple):
         return f"vectors for {found:,} of {len(self.known):,} words"
 
 
-def read_vectors(path: Path, words: Sequence[str], most_others: int = 0, encoding: str = "utf-8") -> Vectors:
+def read_vectors(path: Path, words: Sequence[str], most_others: int = 0) -> Vectors:
     """Vectors for `words`, each as spelled or else in lower case, and for the file's first other words."""
     asked = set(words)
     wanted = asked | {word.lower() for word in words}
     found: dict[str, np.ndarray] = {}
     others: list[str] = []
     size = 0
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path, cure=_FORMAT), 1):
         line = line.replace("\t", " ").rstrip(" ")
         if not line or (not size and _HEADER.fullmatch(line)):
             continue

@@ -4,6 +4,7 @@ import re
 
 from cellwright.data.labelled import sequences, texts
 from cellwright.data.labelled.source import LABEL_NAMES, TEXT_NAMES, Example, Kind, Request, Source
+from cellwright.data.text import refuse_pipe
 from cellwright.errors import InputError
 
 __all__ = ["Example", "Kind", "Request", "Source", "open_source"]
@@ -12,6 +13,7 @@ _FIRST_LINES = 20
 
 
 def open_source(request: Request) -> Source:
+    refuse_pipe(request.path)
     source = _open(request)
     if request.kind not in (None, source.kind):
         raise InputError(f"{request.path}: holds {source.kind}; give {request.kind}, as in the training file")
@@ -38,7 +40,7 @@ def _open(request: Request) -> Source:
         return texts.from_lines(request)
     if ending in ("csv", "tsv") or all("\t" in line for line in lines) or has_header:
         return texts.from_table(request)
-    return texts.from_lines(request)
+    return texts.from_table(request) if texts.are_rows(request) else texts.from_lines(request)
 
 
 def _has_header(lines: list[str], request: Request) -> bool:

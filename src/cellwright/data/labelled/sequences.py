@@ -43,10 +43,15 @@ def from_rows(request: Request) -> Source:
     """UCR's .tsv and its older forms: a row for each sequence, of one channel."""
     sample = [_cells(line) for line in request.first_lines(_FIRST_LINES)]
     above = _count_titles(sample)
-    has_header = sample[above][0].casefold() in (*LABEL_NAMES[:4], (request.label or "label").casefold())
-    sample = sample[above:]
-    labelled = has_header or request.begins_with_labels([cells[0] for cells in sample])
-    if request.label_first is None and request.length and not has_header:
+    names = [cell.strip().casefold() for cell in sample[above]]
+    label_names = {*LABEL_NAMES[:4], (request.label or "label").casefold()}
+    names_labels = names[0] in label_names
+    if not names_labels and not label_names.isdisjoint(names):
+        raise InputError(f"{request.path}: has its labels after other columns; put them in the first")
+    has_header = names_labels or _is_header(names, sample[above + 1 :])
+    sample = sample[above + has_header :]
+    labelled = names_labels or request.begins_with_labels([cells[0] for cells in sample])
+    if request.label_first is None and request.length and not names_labels:
         widths = {len(cells) - request.length for cells in sample}
         labelled = widths == {1} or (labelled and widths != {0})
 
@@ -57,7 +62,16 @@ def from_rows(request: Request) -> Source:
             label = cells.pop(0).strip() if labelled else ""
             yield Example(number, label, checked(_numbers(cells, place)[:, None], place))
 
-    return Source("sequences", examples(), "a label, then values" if labelled else "values, without labels")
+    layout = "a label, then values" if labelled else "values, without labels"
+    column = request.label if names[0] == (request.label or "").casefold() else None
+    return Source("sequences", examples(), layout + ", below a header" * has_header, (None, column))
+
+
+def _is_header(first: list[str], below: list[list[str]]) -> bool:
+    """Words, or pandas' 0, 1, 2, ... above rows that have fractions."""
+    if first == list(map(str, range(len(first)))) and len(first) > 3 and below:
+        return all(any("." in cell for cell in cells[1:]) for cells in below)
+    return len(first) > 2 and not is_number(first[0]) and not any(map(_is_value, first[1:]))
 
 
 def _count_titles(sample: list[list[str]]) -> int:

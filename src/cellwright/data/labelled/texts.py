@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from cellwright.data.labelled.source import (
@@ -16,13 +16,27 @@ from cellwright.data.labelled.source import (
     is_blank,
 )
 from cellwright.data.numbers import is_number
-from cellwright.data.table import Table, find_column, require_column
+from cellwright.data.table import Row, Table, find_column, require_column
 from cellwright.errors import InputError
 
 MARKED_LABEL = re.compile(r"(?<!\S)__label__(\S+)")  # fastText's
 
 _PROSE = re.compile(r"[^\W\d]\S* +\S+ +\S|[^\x00-\u0dff]{5}")  # three words, or as much without spaces
+_SHORT_LABEL = re.compile(r"[-+]?\w(?:[\w./:-]{0,38}\w)?")
+_COLUMN_NUMBER = re.compile(r"[1-9]\d?")  # no sign of a header, as a label may be such a number too
 _LISTED_COLUMNS = 20
+
+
+def are_rows(request: Request) -> bool:
+    """Whether a separator sets labels apart at one end of the lines, as in "Warm bread;good"."""
+    lines = request.first_lines(SAMPLE)
+    for separator, end in product((";", r"\|", ",(?! )"), (0, -1)):  # a comma before a space is prose
+        rows = (re.split(separator, line) for line in lines)
+        cells = [row[end].strip('" ') for row in rows if len(row) > 1]
+        labels = [cell for cell in cells if _SHORT_LABEL.fullmatch(cell)]
+        if len(labels) > max(1, len(lines) * 0.9 - 1) and _are_labels(labels, request):
+            return request.label_first is not False
+    return False
 
 
 def from_lines(request: Request) -> Source:
@@ -60,9 +74,10 @@ def _plain_lines(request: Request) -> Iterator[Example]:
 
 
 def from_table(request: Request) -> Source:
-    expected = [name for name in (request.text, request.label, *TEXT_NAMES, *LABEL_NAMES) if name]
+    named = [name for name in (request.text, request.label) if name and not _COLUMN_NUMBER.fullmatch(name)]
+    expected = [*named, *TEXT_NAMES, *LABEL_NAMES]
     table = Table(request.path, request.encoding, header=None, expect=expected)
-    if table.has_header and _is_first_example(table.names, expected, request):
+    if table.has_header and _is_first_example(table, expected, request):
         table = Table(request.path, request.encoding, header=False)
     if not table.has_header and request.kind:
         request = request._replace(text=_if_number(request.text), label=_if_number(request.label))
@@ -70,19 +85,32 @@ def from_table(request: Request) -> Source:
             request = request._replace(text=None)
     elif len(table.names) == 1 and request.kind and (request.text or "1").isdecimal():
         request = request._replace(text=TEXT_NAMES[0])  # a header of any other name may be the first text
-    sample = [row.cells for row in islice(table, SAMPLE)]
+    sample = [row.cells for row in islice(_rows(table), SAMPLE)]
     text, label = _choose_columns(table.names, sample, request)
-    examples = (Example(line, "" if label is None else cells[label], cells[text]) for line, cells in table)
+    examples = (Example(n, "" if label is None else cells[label], cells[text]) for n, cells in _rows(table))
     return _with_columns(examples, table.names, text, label)
 
 
-def _is_first_example(names: Sequence[str], expected: Sequence[str], request: Request) -> bool:
-    """Whether a would-be header is data, in a file too short or too narrow for any value to recur."""
-    if find_column(names, expected, request.path) is not None:
+def _rows(table: Table) -> Iterator[Row]:
+    """Without the header, which files that were joined repeat, perhaps after a byte-order mark."""
+    header = table.header if len(table.names) > 1 else None
+    return (row for row in table if [row.cells[0].removeprefix("\ufeff"), *row.cells[1:]] != header)
+
+
+def _is_first_example(table: Table, expected: Sequence[str], request: Request) -> bool:
+    """Whether a would-be header is data."""
+    names = table.names
+    usual = set(_usual(names, expected, request))
+    if len(usual) == 1 < len(names):  # it may be a label, such as "question"
+        (place,) = usual
+        return sum(row.cells[place] == names[place] for row in islice(_rows(table), SAMPLE)) > 1
+    if usual:
         return False
+    # The file may be too short or too narrow for any value to recur.
     if len(names) == 1:
         return not (names[0].isascii() and names[0].isidentifier())
-    return any(map(request.is_class, names))
+    trained_without_header = request.kind and (request.text or "1").isdecimal()
+    return any(request.is_class(name) or (trained_without_header and _is_prose(name)) for name in names)
 
 
 def _if_number(name: str | None) -> str | None:

@@ -63,6 +63,8 @@ def find_time(columns: Columns, named: str | None, taken: set[int]) -> list[int]
         counting = [place for place in others if _is_counter(columns, place, probes[place])]
         unread = [place for place in called if not all(map(is_number, probes[place]))]
         found = ([place for place in called if place in dated] or dated or unread or counting)[:1]
+    if not found:
+        _check_oldest_first(columns, free)
     if found and clocks and len(set(columns.texts(found[0]))) < len(columns.rows):
         return [found[0], clocks[0]]
     return found
@@ -175,6 +177,18 @@ def _are_dates(texts: list[str]) -> bool:
     elif 2 * sum(map(is_number, texts)) > len(texts) or not any(map(str.isdigit, "".join(texts))):
         return False
     return any(np.isnat(times.local).mean() < 0.5 for times in dates.readings(texts).values())
+
+
+def _check_oldest_first(columns: Columns, places: list[int]) -> None:
+    """Rows without a time column are taken as they come, so years beside months must not run backwards."""
+    for place in places:
+        if columns.names[place].lower() == "year" and all(map(str.isdecimal, years := columns.sample(place))):
+            changes = np.diff(np.array(years, float))
+            if (changes < 0).any() and not (changes > 0).any():
+                raise InputError(
+                    f"{columns.source}: has no column of dates, and its years run backwards; "
+                    f"put the oldest row first, {_WITHOUT_TIME}"
+                )
 
 
 def _is_counter(columns: Columns, place: int, probe: list[str]) -> bool:

@@ -1,5 +1,6 @@
 """What kind of file `predict` was given, and where in it the tags go."""
 
+import re
 from collections.abc import Collection
 from statistics import mean
 from typing import NamedTuple
@@ -12,6 +13,8 @@ _UNIVERSAL_TAGS = "ADJ ADP ADV AUX CCONJ DET INTJ NOUN NUM PART PRON PROPN PUNCT
 _PLACEHOLDERS = "", "_", "-", "?"
 _FEWEST_ROWS = 8  # so many lines of running text would hardly have the same number of words
 _MOST_PIECES_A_TOKEN = 2.5
+_USUAL_COLUMNS = 4  # at most; CoNLL-U's ten say nothing about a file of another format
+_SENTENCE_END = re.compile(r"\w[.!?]\W*$")
 
 
 class TrainingFile(NamedTuple):
@@ -29,7 +32,9 @@ def is_running_text(source: ColumnFile, tags: Collection[str], trained_on: Train
     if layout.separator == "\t" or (layout.agreement > 0.5 and _tag_column(source, tags) is not None):
         return False
     enough = len(layout.rows) >= _FEWEST_ROWS and layout.agreement > 0.95
-    return not (enough and layout.width <= trained_on.columns)
+    fits = layout.width <= (_USUAL_COLUMNS if trained_on.conllu else trained_on.columns)
+    are_sentences = mean(bool(_SENTENCE_END.search(row[-1][-20:])) for row in layout.rows) > 0.5
+    return are_sentences or not (enough and fits)
 
 
 def column_for_tags(source: ColumnFile, tags: Collection[str], trained_on: TrainingFile) -> int | None:

@@ -53,6 +53,7 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
     notes = [
         f"spans in {tagset.scheme}" if tagset.scheme else "",
         vectors.describe() if vectors else "",
+        _doubt_first_row(source, text),
         *(source.describe_titles() for source in sources),
     ]
     schema = {
@@ -62,6 +63,16 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
     }
     task = TaggingTask(settings, lexicon, tagset, text, (train, valid), counts, vectors)
     return Prepared(task, settings, schema, "; ".join(filter(None, [summary, *notes])))
+
+
+def _doubt_first_row(source: ColumnFile, text: TaggedText) -> str:
+    """A header with unusual names can look like any other row."""
+    if source.layout.names or text.tags.counts()[0] > 1:
+        return ""
+    return (
+        f"only the first row is tagged {text.tags.numbering.types()[0][:40]!r}: "
+        "if it is a header, give its names to --word-column and --tag-column"
+    )
 
 
 def _tags_in(text: TaggedText, sentences: np.ndarray) -> set[str]:
