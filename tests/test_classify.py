@@ -10,7 +10,7 @@ from sklearn import metrics
 from torch import nn
 from torch.nn.utils import rnn
 
-from cellwright.errors import InputError
+from cellwright.errors import InputError, RunError
 from cellwright.tasks import load
 from cellwright.tasks.classify import Classifier, Settings, task, texts, train
 from cellwright.tasks.confusion import Confusion
@@ -210,7 +210,10 @@ def test_labels_with_levels_and_labels_that_look_like_formulas(cellwright):
         ("text,label\nx,a\ny,b\n", "--label stars", "no column 'stars', only 'text', 'label'"),
         ("text,label\n" + "".join(f"x,{n}\n" for n in range(30)), "", "has 30 classes"),
         ("text,label\nx,a\n" + "y " * 51 + ",b\n", "", "line 3: has over 50 tokens"),
-        ("1,2,3\n2,3,4\n", "--vectors v.txt", "holds sequences"),
+        ("1,2,3\n2,3,4\n" * 2, "--vectors v.txt", "holds sequences"),
+        ("1,2,3\n2,3,4\n" * 2, "--label y", "--label: has no effect"),
+        ("1,2,3\n2,3,4\n" * 2, "--decay 3", "--schedule is linear"),
+        ("text,label\n" + "x,a\ny,b\n" * 2, "--channels-first", "holds texts"),
     ],
 )
 def test_training_refuses(cellwright, monkeypatch, content, options, message):
@@ -236,6 +239,35 @@ def test_pretrained_vectors_reach_words_that_training_never_showed(tmp_path):
         model.network.encoder.words(numbers).detach(), [[1, 2, 3], [4, 5, 6]], atol=0.01
     )
     assert model.predict("superb") in model.classes
+
+
+def test_vectors_may_move_and_may_cover_words_left_out_of_the_vocabulary(tmp_path):
+    (tmp_path / "v.txt").write_text("the 1 2\nlovely 3 4\ncold 5 6\nbed 7 8\n")
+    train(REVIEWS, tmp_path / "run", vectors=tmp_path / "v.txt", max_vocabulary=3, max_steps=3, **QUICK)
+    moved = (tmp_path / "v.txt").rename(tmp_path / "w.txt")
+    assert train(REVIEWS, tmp_path / "run", vectors=moved, resume=True, max_steps=4, **QUICK).classes
+    moved.write_text(moved.read_text().replace("7", "9"))
+    with pytest.raises(RunError, match="vectors data"):
+        train(REVIEWS, tmp_path / "run", resume=True, **QUICK)
+
+
+def test_resuming_keeps_the_encoding_and_another_cannot_spoil_the_run(tmp_path):
+    (file := tmp_path / "a.txt").write_text("good thé chaud\nbad café froid\n" * 3, "utf-8")
+    first = train(file, run := tmp_path / "run", encoding="latin-1", max_steps=1, **QUICK)
+    with pytest.raises(RunError, match="original --encoding"):
+        train(file, run, encoding="utf-8", resume=True, **QUICK)
+    assert load(run).probabilities("chaud") == first.probabilities("chaud")
+    assert train(file, run, resume=True, max_steps=2, **QUICK).schema.coding == first.schema.coding
+
+
+def test_the_named_column_of_labels_beside_numbers_is_remembered(tmp_path):
+    (file := tmp_path / "a.csv").write_text("kind,1,2\n" + "0,1,2\n1,2,1\n" * 2)
+    assert train(file, tmp_path / "run", label="Kind", max_steps=1, **QUICK).evaluate(file)["examples"] == 4
+
+
+def test_a_title_that_passes_for_an_example_is_pointed_out(tmp_path):
+    (tmp_path / "a.txt").write_text("Reviews of May\n" + "good fine\nbad foul\n" * 3)
+    assert "only the first example is labelled 'Reviews'" in prepared(tmp_path / "a.txt").summary
 
 
 @pytest.mark.parametrize("kind", ["many classes", "sequences"])

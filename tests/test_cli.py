@@ -1,12 +1,15 @@
+import gzip
 import json
 import math
+import os
 import re
 import subprocess
 import sys
 
 import pytest
+from stored_runs import FOLDER
 
-from cellwright.tasks.lm import train
+from cellwright.tasks.lm import LanguageModel, train
 
 
 def test_help_does_not_import_torch():
@@ -62,10 +65,16 @@ def run(animals, tmp_path_factory):
         ("train lm TEXT --out new --cell mine.py:Mine", "mine.py: no such file"),
         ("train lm TEXT --out new --highway-layers 2", "--spelling as well"),
         ("train lm TEXT --out new --tied --embedding-size 8", "as wide as the state"),
+        ("train lm TEXT --out new --momentum 0.9", "--momentum: has no effect, as --optimizer is adamw"),
+        ("train lm TEXT --out new --preset kim-small --weight-decay 0.1", "--optimizer is sgd"),
+        ("train lm TEXT --out new --schedule linear --decay-after 2", "--schedule is linear"),
+        ("train lm TEXT --out new --decay 0.5", "the rate is divided by it"),
+        ("train lm TEXT --out new --vectors latin.txt", "line 2: not utf-8 text; give UTF-8 text whose"),
         ("train lm TEXT --out new --config latin.txt", "latin.txt: "),
         ("predict RUN latin.txt", "latin.txt, line 2"),
         ("predict RUN latin.txt --out new", "latin.txt, line 2"),
         ("predict RUN TEXT --out latin.txt", "exists already"),
+        ("predict RUN TEXT --out new/scores.tsv", "--out new/scores.tsv: No such file"),
         ("evaluate RUN TEXT --plot new.png", "--plot: does not apply"),
         ("evaluate new TEXT", "new: has no run.json"),
         ("evaluate RUN latin.txt", "latin.txt, line 2"),
@@ -82,7 +91,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(
     )
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
-    assert not (tmp_path / "new").exists()
+    assert not list(tmp_path.glob("new*"))
 
 
 def test_users_text_is_printed_as_text(cellwright, run):
@@ -116,3 +125,24 @@ def test_predict_scores_every_line(cellwright, run, tmp_path):
     assert [line.split("\t")[3:] for line in out.splitlines()[1:]] == [["3", "0"], ["1", "0"], ["2", "1"]]
     cellwright("predict --out scores.tsv", run, "lines.txt")
     assert (tmp_path / "scores.tsv").read_text() == out
+    cellwright("predict --out scores.tsv.gz", run, "lines.txt")
+    assert gzip.decompress((tmp_path / "scores.tsv.gz").read_bytes()).decode() == out
+
+
+def test_predictions_get_their_name_only_when_whole(cellwright, run, tmp_path, monkeypatch):
+    def lines(*_, encoding):
+        yield f"seen early: {(tmp_path / 'out.txt').exists()}"
+
+    monkeypatch.setattr(LanguageModel, "predict_file", lines)
+    cellwright("predict --out out.txt", run, "lines.txt")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
+        ("out.txt", "seen early: False\n")
+    ]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("kind", ["texts", "sequences", "forecast"])
+def test_a_pipe_is_refused_where_it_would_lose_rows(cellwright, kind):
+    os.mkfifo("pipe")
+    status, out, err = cellwright("predict", FOLDER / kind, "pipe")
+    assert (status, out) == (1, "") and "pipe: is a pipe" in err

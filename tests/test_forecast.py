@@ -209,12 +209,20 @@ def test_commands(cellwright, run):
         ("--target sales --ignore sales", "another option"),
         ("--target sales --time weather", "is no date"),
         ("--target sales --time-zone Mars", "such as Europe/Berlin"),
+        ("--target sales --time none --time-zone UTC", "--time-zone: has no effect"),
         (f"--target sales --valid {SALES}", "no window to validate on"),
     ],
 )
 def test_faulty_commands(cellwright, options, message):
     status, _, error = cellwright(f"train forecast --out run {options}", SALES)
     assert status == 1 and message in error and not Path("run").exists()
+
+
+def test_years_and_months_from_the_newest_are_not_learnt_backwards(fitted):
+    frame = pd.DataFrame({"Year": 2020 + np.arange(60) // 12, "Month": np.arange(60) % 12, "y": range(60)})
+    with pytest.raises(InputError, match="years run backwards"):
+        fitted(frame[::-1])
+    assert fitted(frame).predict(frame).iloc[0] == pytest.approx(60, abs=0.1)
 
 
 def test_a_column_name_stays_text(fitted, tmp_path):

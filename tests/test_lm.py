@@ -230,6 +230,32 @@ def test_a_users_cell_is_executed_only_when_named(animals, tmp_path):
     assert resumed.perplexity(animals) < own.perplexity(animals)
 
 
+def test_a_cell_may_import_its_neighbours_and_have_several_states_and_tied_weights(animals, tmp_path):
+    (tmp_path / "cell_widths.py").write_text("MEMORY = 3")
+    (tmp_path / "mine.py").write_text(
+        """
+import torch
+from cell_widths import MEMORY
+
+class Mine(torch.nn.Module):
+    def __init__(self, input_size, hidden_size):
+        super().__init__()
+        self.remember = torch.nn.Linear(input_size, MEMORY)
+        self.recall = self.again = torch.nn.Linear(hidden_size + MEMORY, hidden_size)
+
+    def initial_state(self, batch):
+        return torch.zeros(batch, self.recall.out_features), torch.zeros(batch, MEMORY)
+
+    def forward(self, x, state):
+        return self.again(torch.cat(state, -1)).tanh(), self.remember(x)
+"""
+    )
+    cell, run = f"{tmp_path}/mine.py:Mine", tmp_path / "run"
+    train(animals, run, cell=cell, hidden_size=8, max_steps=1, quiet=True)
+    resumed = train(animals, run, cell=cell, resume=True, max_steps=2, quiet=True)
+    assert load(run, cell).predict("owl sees") == resumed.predict("owl sees")
+
+
 def test_a_faulty_cell_is_refused_before_anything_is_written(animals, tmp_path):
     with pytest.raises(InputError, match=r"TypeError.*forward\(x, state\)"):
         train(animals, tmp_path / "run", cell=nn.Linear, quiet=True)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -19,6 +20,7 @@ from cellwright.tasks import load
 from cellwright.tasks.lm import train
 from cellwright.tasks.lm.task import LanguageTask
 from cellwright.training import loop
+from cellwright.training.display import ProgressBar
 from cellwright.training.optimizer import Optimizer
 from cellwright.training.progress import Progress
 from cellwright.training.recipe import Recipe
@@ -90,6 +92,22 @@ def test_resuming_with_more_epochs_equals_asking_for_them_at_first(animals, run,
     train(animals, run, resume=True, epochs=3, quiet=True)
     assert_same_checkpoint(run, unbroken)
     assert_same_checkpoint(run, unbroken, "best.safetensors")
+
+
+def test_training_takes_numpy_numbers_and_leaves_the_callers_random_state_alone(animals, run):
+    before = torch.get_rng_state()
+    assert train(animals, run, seed=np.int64(3), cell=None, max_steps=1, **TINY).settings.seed == 3
+    assert torch.equal(torch.get_rng_state(), before)
+    with pytest.raises(InputError, match="training reads files"):
+        train(["a list of sentences"], run)
+
+
+def test_brief_epochs_print_the_first_line_and_the_last(capsys, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    with ProgressBar(0, 9, quiet=False) as bar:
+        for line in "abc":
+            bar.report(line)
+    assert capsys.readouterr().err == "a\nc\n"
 
 
 def test_another_seed_gives_another_run(animals, run, unbroken):

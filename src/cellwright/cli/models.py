@@ -1,8 +1,10 @@
 """Commands that use a trained model."""
 
+import gzip
 import inspect
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,28 +58,27 @@ def evaluate(
 def predict(
     run: RunFolder,
     file: DataFile,
-    out: Annotated[Path | None, Option(metavar="FILE", help="Write to this new file, in UTF-8.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write to this new file, plain or .gz.")] = None,
     plain: Annotated[
-        bool | None, Option("--plain/--columns", help="Taggers: FILE is running text, or a token a line.")
+        bool | None,
+        Option(
+            "--plain/--columns",
+            help="Taggers: FILE is running text, or has a token a line. "
+            "Classifiers: its lines have no label, or begin with one.",
+        ),
     ] = None,
     cell: OwnCell = None,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Tag, classify or continue a file, or score each of its lines."""
-    if out and out.exists():
-        raise InputError(f"--out {out}: exists already; remove it, or give another name")
+    if out:
+        _check_new(out)
     model = load(run, cell)
     lines = model.predict_file(file, encoding=encoding, **_accepted(model.predict_file, plain=plain))
     if out is None:
         show_lines(lines)
-        return
-    with out.open("x", encoding="utf-8", newline="\n") as written:
-        try:
-            written.writelines(f"{line}\n" for line in lines)
-            written.flush()
-        except BaseException:
-            out.unlink()  # half a file would pass for a whole one
-            raise
+    else:
+        _write_new(out, lines)
 
 
 def generate(
@@ -96,6 +97,26 @@ def generate(
     if unknown := model.unknown_tokens(prompt):
         warn(f"not in the vocabulary, so read as <unk>: {', '.join(map(repr, unknown))}")
     show(model.generate(prompt, length=length, temperature=temperature, top_k=top_k, seed=seed))
+
+
+def _check_new(out: Path) -> None:
+    if os.path.lexists(out):
+        raise InputError(f"--out {out}: exists already; remove it, or give another name")
+
+
+def _write_new(out: Path, lines: Iterable[str]) -> None:
+    """It gets its name last, since half a file would pass for a whole one, even after a kill."""
+    partial = out.with_name(f"{out.name}.{os.getpid()}.partial")
+    open_file: Any = gzip.open if out.suffix.lower() == ".gz" else open
+    try:
+        with open_file(partial, "wt", encoding="utf-8", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        _check_new(out)
+        partial.replace(out)
+    except OSError as error:
+        raise InputError(f"--out {out}: {error.strerror}; check the folder and the free space") from None
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _accepted(method: Callable, **options: Any) -> dict[str, Any]:

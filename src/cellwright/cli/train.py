@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from cellwright.cli.options import Config, Device, Encoding, Valid, given, with_settings
+from cellwright.cli.options import Config, Device, Valid, given, with_settings
 from cellwright.cli.terminal import show
 from cellwright.tasks import MODELS, model_class, settings_class
 
@@ -28,7 +28,9 @@ def _add_command(task: str) -> None:
         valid: Valid = None,
         preset: Annotated[str | None, preset_option] = None,
         config: Config = None,
-        encoding: Encoding = "utf-8",
+        encoding: Annotated[
+            str | None, Option(metavar="NAME", help="The encoding of TRAIN and --valid.  [default: utf-8]")
+        ] = None,
         resume: Annotated[bool, Option("--resume", help="Continue RUN from its last checkpoint.")] = False,
         overwrite: Annotated[bool, Option("--overwrite", help="Discard the run that RUN holds.")] = False,
         max_steps: Annotated[int | None, Option(help="Stop when the run has made this many updates.")] = None,

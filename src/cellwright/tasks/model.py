@@ -3,12 +3,13 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,7 +26,7 @@ from cellwright.training.team import Team
 
 PathLike = str | os.PathLike[str]
 
-_CHANGEABLE = "epochs", "patience"  # when a run is resumed
+_CHANGEABLE = "epochs", "patience", "vectors"  # when a run is resumed; a file may move, but not change
 
 
 class Files(NamedTuple):
@@ -40,6 +41,7 @@ class Prepared(NamedTuple):
     schema: Any  # as JSON, all else that the data decided: vocabulary, labels, scaling
     summary: str  # a line on what was read
     digests: dict[str, str] | None = None  # by role; by default, those of the files' bytes
+    unused: Mapping[str, str] = {}  # the options that these files leave without effect, and why
 
 
 class Model(ABC):
@@ -85,7 +87,7 @@ class Model(ABC):
         *,
         valid: PathLike | None = None,
         preset: str | None = None,
-        encoding: str = "utf-8",
+        encoding: str | None = None,
         max_steps: int | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -97,8 +99,12 @@ class Model(ABC):
 
         `options` are fields of the task's `Settings`, and override the preset; `cell` may also be a class.
         Without `valid`, part of `file` is held out. `resume` continues the run in `out`, or begins it if
-        there is none. `device` is "cpu" or "cuda"; by default a GPU is used if there is one.
+        there is none. `encoding` is UTF-8 by default, or that of the resumed run. `device` is "cpu" or
+        "cuda"; by default a GPU is used if there is one.
         """
+        for data in file, "" if valid is None else valid:
+            if not isinstance(data, str | os.PathLike):
+                raise InputError(f"training reads files, and got a {type(data).__name__}; save it as one")
         if max_steps is not None:
             check("max_steps", max_steps, POSITIVE)
         if resume and overwrite:
@@ -108,6 +114,8 @@ class Model(ABC):
         record = team.by_leader(lambda: run.read_record() if resume and run.exists() else None)
         if record:
             settings = cls._resumed_settings(run, record, preset, options)
+            with run.reading():
+                encoding = encoding or record["data"]["train"].get("encoding")
         else:
             settings = cls.settings_type.choose(preset, options)
         given = {
@@ -115,18 +123,20 @@ class Model(ABC):
             *settings.presets.get(preset or "", ()),
         }
 
-        files = Files(Path(file), None if valid is None else Path(valid), encoding)
+        files = Files(Path(file), None if valid is None else Path(valid), encoding or "utf-8")
         prepared = cls.prepare(files, settings, given)
+        if not record:
+            _refuse_unused(options, prepared)
         model = cls._untrained(prepared.settings, prepared.schema)  # a faulty cell fails before any writing
-        data = _describe_data(files, prepared)
-        if len({json.dumps([role["sha256"] for role in own.values()]) for own in team.gather(data)}) > 1:
+        sources = _describe_data(files, prepared)
+        if len({json.dumps([role["sha256"] for role in own.values()]) for own in team.gather(sources)}) > 1:
             raise InputError(f"{file}: the processes read different data; give each machine the same files")
         note(prepared.summary, quiet or not team.leads)
-        with ExitStack() as held:
+        with torch.random.fork_rng(devices=[]), ExitStack() as held:
 
             def begin() -> None:
                 held.enter_context(run.writing(bool(record) or overwrite))
-                cls._write_record(run, prepared, data, resuming=bool(record))
+                cls._write_record(run, prepared, sources, resuming=bool(record))
 
             team.by_leader(begin)
             loop = Loop(prepared.task, prepared.settings, run, quiet, team)
@@ -148,13 +158,15 @@ class Model(ABC):
     def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
         for name in options.keys() - declared(cls.settings_type).keys():
             raise InputError(f"{flag(name)}: is no option of `train {cls.task}`; see its --help")
-        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-        return options | ({"cell": cells.resolve(options["cell"])} if "cell" in options else {})
+        options = {name: _plain(value) for name, value in options.items()}
+        cell = options.pop("cell", None)
+        return options if cell is None else options | {"cell": cells.resolve(cell)}
 
     @classmethod
     def _write_record(cls, run: Run, prepared: Prepared, data: dict[str, Any], resuming: bool) -> None:
         if resuming:
             run.check_same_data(data)
+            run.check_same_task_file(cls.schema_file, prepared.schema)
         else:
             run.clear(cls.schema_file)
         run.write_record(
@@ -180,7 +192,7 @@ class Model(ABC):
     def _resumed_settings(
         cls, run: Run, record: dict[str, Any], preset: str | None, options: dict[str, Any]
     ) -> Settings:
-        """The run's own settings. Only how long it goes on may change."""
+        """The run's own settings. Only how long it goes on, and where its files are, may change."""
         stored = cls._stored_settings(run, record, options.get("cell"))
         cls.settings_type.choose(preset, {})
         for name, value in {**stored.presets.get(preset or "", {}), **options}.items():
@@ -192,14 +204,29 @@ class Model(ABC):
         return replace(stored, **{name: options[name] for name in _CHANGEABLE if name in options})
 
 
+def _plain(value: Any) -> Any:
+    """As JSON can store it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _refuse_unused(options: dict[str, Any], prepared: Prepared) -> None:
+    for name, reason in {**prepared.settings.unused(), **prepared.unused}.items():
+        if options.get(name):  # zero and false ask for nothing
+            raise InputError(f"{flag(name)}: has no effect, as {reason}; leave it out")
+
+
 def _describe_data(files: Files, prepared: Prepared) -> dict[str, Any]:
     paths = {
         "train": files.train,
         "valid": files.valid,
         "vectors": getattr(prepared.settings, "vectors", None),
     }
-    return {
+    data = {
         role: {"path": str(path), "sha256": (prepared.digests or {}).get(role) or digest(Path(path))}
         for role, path in paths.items()
         if path is not None
     }
+    data["train"]["encoding"] = files.encoding
+    return data

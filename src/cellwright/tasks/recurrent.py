@@ -25,7 +25,8 @@ def named_layers(
     except Exception as error:
         raise InputError(
             f"--cell {cell}: {type(error).__name__}: {error}; a cell is a module that is built from "
-            "(input_size, hidden_size), and whose forward(x, state) returns the new state"
+            "(input_size, hidden_size), and whose forward(x, state) returns the new state; "
+            "one with several states also needs initial_state(batch)"
         ) from error
     return layer.train()
 

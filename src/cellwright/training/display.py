@@ -1,5 +1,6 @@
 """Progress on standard error: a live bar on a terminal, an occasional line elsewhere."""
 
+import math
 import sys
 import time
 from datetime import timedelta
@@ -31,6 +32,7 @@ class ProgressBar:
         self._last_step = last_step
         self._shown_at = time.monotonic()
         self._origin: tuple[int, float] | None = None
+        self._unreported, self._reported_at = "", -math.inf
 
     def __enter__(self) -> Self:
         if self._live:
@@ -40,6 +42,14 @@ class ProgressBar:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._bar.stop()
+        note(self._unreported, self._quiet or not self._unreported)
+
+    def report(self, line: str) -> None:
+        """Print at most one lasting line a second, and the last of all on leaving."""
+        self._unreported = line
+        if time.monotonic() - self._reported_at >= 1:
+            note(line, self._quiet)
+            self._unreported, self._reported_at = "", time.monotonic()
 
     def update(self, step: int, status: str) -> None:
         now = time.monotonic()

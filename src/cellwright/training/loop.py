@@ -64,19 +64,21 @@ class Loop:
 
         if progress.step >= last_step:
             note("nothing is left to train; raise --epochs or --max-steps to go on", self.quiet)
+        stopped = False
         try:
             with _deferred_interrupt() as stop, ProgressBar(progress.step, last_step, self.quiet) as bar:
-                while not self.team.by_leader(finished):
+                while not (stopped or self.team.by_leader(finished)):
                     self._train_epoch(last_step, max_seconds, bar, stop)
-                    if self.team.total(stop.is_set())[0]:
-                        note(f"stopped and saved at step {progress.step}; --resume goes on", self.quiet)
-                        raise KeyboardInterrupt
+                    stopped = any(self.team.total(stop.is_set()))
         except FloatingPointError as error:
             kept = "the last good checkpoint is kept" if self.run.has(LAST) else "nothing was saved yet"
             raise Diverged(
                 f"{self.run.folder}: training diverged at step {progress.step} ({error}); {kept}; "
                 "start a run with a lower --learning-rate"
             ) from None
+        if stopped:
+            note(f"stopped and saved at step {progress.step}; --resume goes on", self.quiet)
+            raise KeyboardInterrupt
         if progress.has_stalled(self.recipe):
             note("stopped early: validation no longer improves (see --patience)", self.quiet)
 
@@ -106,7 +108,7 @@ class Loop:
                 time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS,
             )
             if progress.step == last_step or out_of_time:
-                self._validate(epoch)
+                self._validate(epoch, bar)
                 break
             if stopping:
                 break
@@ -122,7 +124,7 @@ class Loop:
             f"{progress.items / progress.seconds:,.0f} {self.task.item_name}/s"
         )
 
-    def _validate(self, epoch: int) -> None:
+    def _validate(self, epoch: int, bar: ProgressBar) -> None:
         progress = self.progress
         scores = self.team.by_leader(self.learner.validate)
         row = {
@@ -137,7 +139,7 @@ class Loop:
         progress.history.append(row)
         self.team.by_leader(self._record_validation)
         listed = ", ".join(f"{name.replace('_', ' ')} {score:.5g}" for name, score in scores.items())
-        note(f"{self._status(epoch)}  lr {progress.learning_rate:.3g}  valid: {listed}", self.quiet)
+        bar.report(f"{self._status(epoch)}  lr {progress.learning_rate:.3g}  valid: {listed}")
         if progress.step % self.task.steps_per_epoch == 0:
             progress.end_epoch(epoch + 1, scores[self.task.criterion], self.recipe)
 

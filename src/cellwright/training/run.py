@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -112,6 +113,18 @@ class Run:
                         f"({then}); resume with the original data, or start a new run"
                     )
 
+    def check_same_task_file(self, name: str, value: Any) -> None:
+        """The checkpoints fit no other vocabulary or labels. Fractions may differ between processors."""
+
+        def outline(value: Any) -> Any:
+            return json.loads(json.dumps(value), parse_float=lambda _: None)
+
+        if self.has(name) and outline(self.read_json(name)) != outline(value):
+            raise RunError(
+                f"{self.folder}: the data now gives another {name} than the run began with; "
+                "resume with the original --encoding and release, or start a new run"
+            )
+
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, (json.dumps(value, indent=1) + "\n").encode())
 
@@ -132,13 +145,8 @@ class Run:
         self.write(_METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def write_checkpoint(self, name: str, groups: Groups, notes: dict[str, Any]) -> None:
-        tensors = {
-            # safetensors refuses views that share storage, so those are copied.
-            f"{group}/{key}": tensor.to("cpu", copy=tensor._base is not None).contiguous()
-            for group, members in groups.items()
-            for key, tensor in members.items()
-        }
-        text = json.dumps(notes)
+        named = {f"{group}/{key}": tensor for group in groups for key, tensor in groups[group].items()}
+        tensors, text = _apart(named), json.dumps(notes)
         self.write(name, safetensors.torch.save(tensors, {"notes": text, "crc32": _checksum(tensors, text)}))
 
     def read_checkpoint(self, name: str) -> tuple[Groups, dict[str, Any]]:
@@ -194,6 +202,15 @@ class Run:
             ) from error
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors refuses tensors that share storage, such as tied weights, so those are copied."""
+    sharers = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {
+        key: tensor.to("cpu", copy=sharers[tensor.untyped_storage().data_ptr()] > 1).contiguous()
+        for key, tensor in tensors.items()
+    }
 
 
 def _json_checksum(value: Any) -> int:

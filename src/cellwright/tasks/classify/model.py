@@ -98,10 +98,7 @@ class Classifier(Model):
             for _, rows in self._blocks(source.examples, f"{file}, {source.unit}")
             for best, row in zip(rows.argmax(1), map(np.ndarray.tolist, rows), strict=True)
         )
-        first = list(itertools.islice(lines, 1))  # so that an unreadable file prints nothing
-        return itertools.chain(
-            [csv_line(["label", *(f"p({label})" for label in self.classes)])], first, lines
-        )
+        return itertools.chain([csv_line(["label", *(f"p({label})" for label in self.classes)])], lines)
 
     def _probabilities(self, given: Any) -> tuple[np.ndarray, bool]:
         coding = self.schema.coding

@@ -11,7 +11,7 @@ import numpy as np
 from cellwright.data.batching import hold_out
 from cellwright.data.labelled import Example, Request, Source, open_source
 from cellwright.data.spool import Numbering
-from cellwright.errors import InputError, require
+from cellwright.errors import InputError
 from cellwright.tasks.classify.coding import Coding, Store
 from cellwright.tasks.classify.labels import Classes, coarsest_levels
 from cellwright.tasks.classify.network import Network
@@ -25,7 +25,10 @@ from cellwright.tasks.settings.classify import SEQUENCES, Settings
 _MOST_CLASSES = 10_000
 _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH = 15, 16
 _FEWEST_PLANNED_STEPS = 1000
-_OTHER_KINDS_OPTIONS = {"texts": ["stride"], "sequences": ["text", "vectors"]}
+_OTHER_KINDS_OPTIONS = {
+    "texts": ["stride"],
+    "sequences": ["vectors", "min_count", "max_vocabulary", "word_dropout"],
+}
 
 
 class _Labels(NamedTuple):
@@ -52,9 +55,6 @@ def labelled(source: Source, request: Request) -> Iterator[Example]:
 def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
     request = Request(files.train, files.encoding, settings.text, settings.label, settings.channels_first)
     source = open_source(request)
-    for name in _OTHER_KINDS_OPTIONS[source.kind]:
-        value = getattr(settings, name)
-        require(value is None, name, value, f"none, as {files.train} holds {source.kind}")
     store: Any = Texts() if source.kind == "texts" else Recordings()
     labels = _read(source, request, store)
     classes = _classes(labels, source, request, settings)
@@ -90,7 +90,13 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
         _describe_coding(coding),
         *([vectors.describe()] if vectors else []),
     ]
-    return Prepared(task, settings, schema.as_json(), "; ".join(facts))
+    return Prepared(task, settings, schema.as_json(), "; ".join(facts), unused=_unused(source, request))
+
+
+def _unused(source: Source, request: Request) -> dict[str, str]:
+    names = [name for name, column in zip(("text", "label"), source.columns, strict=True) if column is None]
+    names += _OTHER_KINDS_OPTIONS[source.kind] + ["channels_first"] * (source.unit == "line")
+    return dict.fromkeys(names, f"{request.path} holds {source.kind} ({source.layout})")
 
 
 def _read(source: Source, request: Request, store: Store) -> _Labels:
@@ -149,6 +155,9 @@ def _describe_classes(classes: Classes, labels: _Labels, valid: Part) -> Iterato
         yield f"{cut[0]!r} is read as {name(cut[0])!r} (see --label-levels)"
     if merged := [label for label in labels.distinct if classes.spelling(label) != name(label)]:
         yield f"{merged[0]!r} is read as {name(merged[0])!r} (see --exact-labels)"
+    targets = labels.targets(classes)
+    if np.count_nonzero(targets == targets[0]) == 1:
+        yield f"only the first example is labelled {labels.distinct[0][:40]!r}: remove it if it is a heading"
     if unseen := np.count_nonzero(valid.targets == UNSEEN):
         yield f"{unseen:,} validation labels are not in training, and count as wrong"
 

@@ -134,7 +134,9 @@ class TextEncoder(nn.Module):
     def forward(self, batch: TextBatch) -> tuple[Tensor, Tensor]:
         words = batch.words
         if self.training:
-            words = words * (torch.rand(words.shape, device=words.device) >= self.hidden_chance[words])
+            # A word with only a pretrained vector is hidden as often as one that was seen once.
+            chance = self.hidden_chance[words.where(words < len(self.hidden_chance), UNKNOWN)]
+            words = words * (torch.rand(words.shape, device=words.device) >= chance)
         x = self.words(words) + functional.embedding(
             batch.spelled.rows, self._spelled(batch.spelled.characters)
         )

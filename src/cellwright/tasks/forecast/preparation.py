@@ -82,7 +82,10 @@ def prepare(files: Files, settings: Settings) -> Prepared:
     weights, fit = linear.fit(train, linear.Terms.of(features, window, horizon))
     task = ForecastTask(settings, features, fit, weights, train, valid)
     schema = {"layout": layout._asdict(), "features": features, "fit": fit._asdict()}
-    return Prepared(task, settings, schema, _summary(series, layout, train, valid))
+    unused = {"valid_share": "--valid is given"} if files.valid else {}
+    if series.timeline.step.seconds is None:
+        unused |= dict.fromkeys(["date_order", "time_zone"], f"no column of {files.train} is read as dates")
+    return Prepared(task, settings, schema, _summary(series, layout, train, valid), unused=unused)
 
 
 def _first_reading(columns: Columns, settings: Settings) -> tuple[Layout, Series]:

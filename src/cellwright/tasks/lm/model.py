@@ -80,8 +80,7 @@ class LanguageModel(Model):
             f"{number}\t{score.log_probability:.4f}\t{score.perplexity:.4f}\t{score.tokens}\t{score.unknown_tokens}"
             for number, score in enumerate(self._scored(read_lines(Path(file), encoding)), 1)
         )
-        first = list(itertools.islice(rows, 1))  # so that an unreadable file prints nothing
-        return itertools.chain(["line\tlog_probability\tperplexity\ttokens\tunknown_tokens"], first, rows)
+        return itertools.chain(["line\tlog_probability\tperplexity\ttokens\tunknown_tokens"], rows)
 
     def unknown_tokens(self, text: str) -> list[str]:
         """The distinct tokens of `text` that the model reads as <unk>."""

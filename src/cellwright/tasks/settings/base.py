@@ -29,7 +29,20 @@ class Settings(Recipe):
         """The preset, or else the defaults, with `options` laid over it."""
         wanted = " or ".join(cls.presets) or "none, as this task has no presets"
         require(preset is None or preset in cls.presets, "preset", preset, wanted)
-        return cls(**{**cls.presets.get(preset or "", {}), **options})
+        settings = cls(**{**cls.presets.get(preset or "", {}), **options})
+        require(settings.decay >= 1, "decay", settings.decay, "1 or more, as the rate is divided by it")
+        return settings
+
+    def unused(self) -> dict[str, str]:
+        """The options that the others leave without effect, and why."""
+        reasons = {
+            "weight_decay" if self.optimizer == "sgd" else "momentum": f"--optimizer is {self.optimizer}"
+        }
+        if self.schedule == "linear":
+            reasons |= dict.fromkeys(["decay", "decay_after"], "--schedule is linear")
+        if self.cell == "mingru":
+            reasons["recurrent_dropout"] = "mingru has no recurrent weights"
+        return reasons
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def _execute(file: Path) -> Any:
     spec = importlib.util.spec_from_file_location(f"cellwright_cell_{file.stem}", file)
     assert spec and spec.loader
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, folder := str(file.resolve().parent))  # as for a script: it may import its neighbours
     try:
         spec.loader.exec_module(module)
     except Exception as error:
@@ -80,4 +81,6 @@ def _execute(file: Path) -> Any:
         ]
         place = f"{file}, line {frames[-1].lineno}" if frames else file
         raise InputError(f"{place}: {type(error).__name__}: {error}; correct the cell's file") from error
+    finally:
+        sys.path.remove(folder)
     return module

@@ -83,6 +83,10 @@ class Settings(TextSettings):
         require(settings.shares_embedding or not options.get("tied"), "tied", True, wanted)
         return settings
 
+    def unused(self) -> dict[str, str]:
+        untied = {} if self.shares_embedding else {"tied": "--vectors are not as wide as --hidden-size"}
+        return super().unused() | untied
+
     @property
     def shares_embedding(self) -> bool:
         fits = self.embedding_size in (None, self.hidden_size)
