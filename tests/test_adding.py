@@ -7,7 +7,8 @@ from torch import nn
 
 from cellwright.errors import InputError, RunError
 from cellwright.experiments import adding
-from cellwright.experiments.trial_settings import AddingSettings
+from cellwright.experiments.entrants import identity, resolved
+from cellwright.experiments.settings.trials import AddingSettings
 
 TINY = {"hidden_size": 8, "lengths": [4], "quiet": True}
 OWN_CELL = """
@@ -95,6 +96,27 @@ def test_an_edited_cell_is_not_given_the_old_results(cellwright, tmp_path):
     (tmp_path / file).write_text(OWN_CELL.replace("RNNCell", "GRUCell") + "\n")
     status, _, message = cellwright(command)
     assert status == 1 and "began with --cell own.Own" in message
+
+
+def test_a_cell_is_known_by_its_whole_file_as_it_was_loaded(tmp_path):
+    old, new = (tmp_path / folder / "own.py" for folder in ("old", "new"))
+    for file, gain in (old, 1), (new, 2):
+        file.parent.mkdir()
+        file.write_text(f"GAIN = {gain}{OWN_CELL}")
+    with pytest.raises(InputError, match="two different cells"):
+        resolved([f"{old}:Own", f"{new}:Own"])
+    (cell,) = resolved([f"{old}:Own", f"{old}:Own"])
+    before = identity(cell)
+    old.write_text(new.read_text())
+    assert identity(cell) == before != identity(*resolved(f"{old}:Own"))
+
+
+def test_a_trial_is_not_opened_with_another_cell_of_the_same_shapes(tmp_path):
+    adding.run(tmp_path, cells="rnn", steps=1, learning_rates=[0.01], **TINY)
+    with pytest.raises(RunError, match="with the cell rnn, not relu"):
+        adding.load(tmp_path / "rnn-T4-lr0.01", "relu")
+    with pytest.raises(InputError, match="at least one cell"):
+        adding.run(tmp_path, cells=[])
 
 
 def test_two_cells_of_one_name_are_refused(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from cellwright.data.idx import Images, read_images
 from cellwright.errors import InputError
 from cellwright.experiments import mnist
-from cellwright.experiments.trial_settings import MnistSettings
+from cellwright.experiments.settings.trials import MnistSettings
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
@@ -116,9 +116,21 @@ def test_the_command_learns_scores_and_adds_cells(cellwright, data, tmp_path):
 
     (data / LABELS).write_bytes(idx(stripes(300).labels[::-1]))
     status, _, message = cellwright(command)
-    assert status == 1 and "began with" in message
+    assert status == 1 and "began with other data" in message
 
 
 def test_too_many_held_out_images_are_refused(cellwright, data):
     status, _, message = cellwright(f"experiment mnist {data}")
     assert status == 1 and "--held-out 500" in message
+
+
+def test_dropout_that_would_do_nothing_is_refused(cellwright, data):
+    status, _, message = cellwright(f"experiment mnist {data} --held-out 44 --cell lstm --dropout 0.2")
+    assert status == 1 and "--layers 2 or more" in message
+
+
+@pytest.mark.parametrize("epochs", [0.5, 4, 10.5, 21])
+def test_the_budget_is_the_epochs_asked_for(epochs):
+    settings = MnistSettings(epochs=epochs, held_out=100, batch_size=1, learning_rate=1)
+    task = mnist.Pixels("rnn", settings, stripes(300), stripes(70))
+    assert task.recipe().epochs * task.steps_per_epoch == pytest.approx(200 * epochs, abs=1)

@@ -20,10 +20,10 @@ from cellwright.data.chorales import read_chorales
 from cellwright.errors import InputError, RunError
 from cellwright.experiments import variants
 from cellwright.experiments.chorales import Chorales
+from cellwright.experiments.settings.variants import ChoraleSettings, Search
 from cellwright.experiments.variants import comparison, ledger, report
 from cellwright.experiments.variants.ledger import Ledger, Slot
 from cellwright.experiments.variants.space import Space
-from cellwright.experiments.variants_settings import ChoraleSettings, Search
 
 SMALL = "--min-width 8 --max-width 8 --epochs 2 --cell lstm-vanilla --cell lstm-nfg"
 DONE = {"diverged": False, "objective": 1.0}
@@ -147,6 +147,13 @@ def test_importance_is_the_share_of_variance_on_the_scale_of_the_search():
     assert space.importance(points, scores) == pytest.approx(expected, abs=0.07)
 
 
+def test_what_makes_trials_diverge_is_important():
+    space = Space(Search(min_rate=1e-6, max_rate=1e-2), 0)
+    points = [space.point(index) for index in range(40)]
+    scores = [None if p["learning_rate"] > 1e-4 else float(p["width"] > 150) for p in points]
+    assert space.importance(points, scores)["learning_rate"] > 0.5  # among the survivors, it explains nothing
+
+
 def test_two_workers_share_a_study_and_find_what_one_would(cellwright, scales, undrawn):
     command = f"experiment variants jsb {scales} {SMALL} --json --trials 3"
     alone = json.loads(cellwright(f"{command} --out alone")[1])
@@ -258,6 +265,9 @@ def test_diverged_trials_are_recorded_and_the_study_goes_on(cellwright, scales, 
     assert results["best"]["valid"] == min(t["valid"] for t in results["trials"] if not t["diverged"])
     for name in "variants", "importance":
         assert (tmp_path / f"runs/variants/{name}.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.setattr("cellwright.plots.render", lambda picture: b"")
+    assert cellwright(command, "--trials", 2)[0] == 0
+    assert not (tmp_path / "runs/variants/importance.png").exists()
 
 
 def test_the_papers_setting_yields_to_options(scales, tmp_path, undrawn):

@@ -7,7 +7,7 @@ from typer import Option
 
 from cellwright.cli.options import AsJson, Config, Device, Paper, Results, cells_option, given, with_settings
 from cellwright.cli.terminal import show_results
-from cellwright.experiments.trial_settings import AddingSettings
+from cellwright.experiments.settings.trials import AddingSettings
 
 
 @with_settings(AddingSettings)

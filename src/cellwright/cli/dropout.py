@@ -18,7 +18,7 @@ from cellwright.cli.options import (
     with_settings,
 )
 from cellwright.cli.terminal import show_results
-from cellwright.experiments.dropout_settings import FIXED, Settings
+from cellwright.experiments.settings.dropout import FIXED, Settings
 
 
 @with_settings(Settings, without=FIXED)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from cellwright.cli.options import AsJson, Config, Device, Paper, cells_option, given, with_settings
 from cellwright.cli.terminal import show_results
-from cellwright.experiments.trial_settings import MnistSettings
+from cellwright.experiments.settings.trials import MnistSettings
 
 
 @with_settings(MnistSettings)

@@ -1,6 +1,5 @@
 """`cellwright experiment variants`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,8 +17,8 @@ from cellwright.cli.options import (
     given,
     with_settings,
 )
-from cellwright.cli.terminal import show, show_table
-from cellwright.experiments.variants_settings import CHORALES, DECIDED, VARIANTS, ChoraleSettings, search_type
+from cellwright.cli.terminal import show, show_results, show_table
+from cellwright.experiments.settings.variants import CHORALES, DECIDED, VARIANTS, ChoraleSettings, search_type
 from cellwright.tasks import MODELS, settings_class
 
 app = typer.Typer(
@@ -71,10 +70,9 @@ def _add_command(task: str, settings: type, summary: str, data: str) -> None:
             device=device,
             **given(options),
         )
-        if as_json:
-            show(json.dumps(results, indent=1))
-        else:
+        if not as_json:
             _show(results)
+        show_results(results, [], as_json, out)
 
 
 def _show(results: dict[str, Any]) -> None:

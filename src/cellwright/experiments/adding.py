@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from cellwright.errors import require
 from cellwright.experiments import trials
 from cellwright.experiments.adding_plot import draw
+from cellwright.experiments.entrants import name_of, resolved
 from cellwright.experiments.folder import Folder
 from cellwright.experiments.last_step import LastStep, published_layers, scored_in_batches
-from cellwright.experiments.trial_settings import AddingSettings
+from cellwright.experiments.settings.trials import AddingSettings
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.options import POSITIVE, between, check
 from cellwright.training.progress import Row
@@ -60,7 +61,7 @@ def run(
     for rate in rates:
         check("learning_rate", rate, POSITIVE)
     folder = Folder(out, "adding")
-    plan = {cell: [Adding(cell, length, settings) for length in lengths] for cell in trials.resolved(cells)}
+    plan = {cell: [Adding(cell, length, settings) for length in lengths] for cell in resolved(cells)}
     for tasks in plan.values():  # a faulty cell or a clash of settings fails before any training
         tasks[0].build_model()
         for task in tasks:
@@ -184,7 +185,7 @@ def _network(cell: str, length: int, width: int, layers: int) -> LastStep:
 
 
 def _trial(folder: Folder, task: Adding, rate: float) -> trials.Trial:
-    return trials.Trial(folder.path / f"{trials.name_of(task.cell)}-T{task.length}-lr{rate:g}", "adding")
+    return trials.Trial(folder.path / f"{name_of(task.cell)}-T{task.length}-lr{rate:g}", "adding")
 
 
 def _search(folder: Folder, task: Adding, rates: list[float], team: Team, quiet: bool) -> float | None:

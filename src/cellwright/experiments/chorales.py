@@ -14,7 +14,7 @@ from cellwright.data.batching import scoring_batches
 from cellwright.data.chorales import KEYS, read_chorales
 from cellwright.data.spool import Sequences
 from cellwright.data.text import digest
-from cellwright.experiments.variants_settings import ChoraleSettings
+from cellwright.experiments.settings.variants import ChoraleSettings
 from cellwright.tasks.examples import ExampleTask
 from cellwright.tasks.model import Files, PathLike, Prepared
 from cellwright.tasks.recurrent import keep_one_bias, recurrent_layers

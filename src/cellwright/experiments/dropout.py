@@ -5,29 +5,25 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cellwright import plots
 from cellwright.data.corpus import Corpus
 from cellwright.data.text import digest
-from cellwright.errors import Diverged, InputError, flag, require
+from cellwright.errors import Diverged, InputError
 from cellwright.experiments.dropout_cell import NaiveDropout
-from cellwright.experiments.dropout_settings import DEFAULTS, FIXED, PAPER_PRESET, RATE
+from cellwright.experiments.dropout_plot import draw
+from cellwright.experiments.entrants import identity, name_of, resolved
 from cellwright.experiments.folder import Folder
-from cellwright.experiments.trials import identity, name_of, resolved
+from cellwright.experiments.settings import refuse_unknown
+from cellwright.experiments.settings.dropout import DEFAULTS, FIXED, PAPER_PRESET, RATE, SCHEMES
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.lm.network import perplexity
 from cellwright.tasks.model import Files, PathLike
 from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.display import note
-from cellwright.training.options import check, declared
+from cellwright.training.options import check
 from cellwright.training.run import LAST, Run
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-SCHEMES = {"none": "no dropout", "zaremba": "non-recurrent only", "naive": "on the state too"}
 
 _PUBLISHED = (
     "any plain text will do, and the Penn Treebank's ptb.{train,valid,test}.txt are in "
@@ -52,13 +48,11 @@ def run(
 
     `options` are those of `cellwright.tasks.lm.train`; `dropout` is the rate of both schemes that have one.
     """
-    for name in options.keys() - (declared(Settings).keys() - set(FIXED)):
-        raise InputError(f"{flag(name)}: is no option of `experiment dropout`; see its --help")
+    refuse_unknown(options, Settings, "dropout", FIXED)
     preset, options = (PAPER_PRESET, options) if paper else (None, DEFAULTS | options)
     settings = Settings.choose(preset, options)
     check("dropout", settings.dropout, RATE)
     named = {name_of(cell): cell for cell in resolved(cells)}
-    require(bool(named), "cell", [], "at least one cell")
     for cell in named.values():
         named_layers(cell, settings.hidden_size, settings.hidden_size)  # a faulty one fails before any work
     paths = {role: Path(path) for role, path in (("train", file), ("valid", valid), ("test", test)) if path}
@@ -85,7 +79,7 @@ def run(
         for scheme in SCHEMES:
             note(f"{name}, {SCHEMES[scheme]}", quiet)
             # With the digest of a user's code, so that an edited cell is trained anew.
-            own = Run(folder.path / re.sub(r"[^\w.]+", "-", f"{identity(cell)['cell']} {scheme}"))
+            own = Run(folder.path / re.sub(r"[^\w.]+", "-", f"{identity(cell)} {scheme}"))
             try:
                 model = train(own.folder, **options | scheme_options(scheme, cell, settings.dropout))
             except Diverged:
@@ -146,32 +140,3 @@ def table(results: dict[str, Any]) -> list[dict[str, Any]]:
             }
         )
     return rows
-
-
-def draw(runs: list[dict[str, Any]]) -> "Figure":
-    cells = list(dict.fromkeys(each["cell"] for each in runs))
-    figure = plots.figure(9, 3.8 * len(cells))
-    grid = figure.subplots(len(cells), 2, sharex=True, sharey=True, squeeze=False)
-    for each in runs:
-        colour = f"C{list(SCHEMES).index(each['scheme'])}"
-        label = SCHEMES[each["scheme"]] + " (diverged)" * each["diverged"]
-        for axes, key, title in zip(
-            grid[cells.index(each["cell"])],
-            ("train_perplexity", "valid_perplexity"),
-            ("training, with dropout on", "validation"),
-            strict=True,
-        ):
-            epochs = each["epochs"]
-            axes.plot([e["epoch"] for e in epochs], [e[key] for e in epochs], ".-", color=colour, label=label)
-            axes.set(title=f"{plots.label(each['cell'])}: {title}", xlabel="epoch", yscale="log")
-        if best := each["best"]:
-            axes.plot(best["epoch"], best[key], "o", color=colour, fillstyle="none", markersize=9)
-    for axes in grid.flat:
-        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("{x:g}")
-        axes.grid(alpha=0.3, which="both")
-    for axes in grid[:, 0]:
-        axes.set_ylabel("perplexity")
-    grid[0, 1].legend(frameon=False)
-    return figure

@@ -18,6 +18,14 @@ FORMAT_VERSION = 1
 
 RECORD, RESULTS = "experiment.json", "results.json"
 _LOCK, _PARTIAL = ".lock", ".partial"
+# The settings that hold a digest of a file.
+_FILES = {
+    "data": "data",
+    "train": "training data",
+    "valid": "validation data",
+    "test": "test data",
+    "vectors": "vectors",
+}
 
 
 class Folder:
@@ -42,10 +50,9 @@ class Folder:
         stored = self.settings()
         for name, value in settings.items():
             if stored.get(name) != (list(value) if isinstance(value, tuple) else value):
-                raise RunError(
-                    f"{self.path}: began with {flag(name)} {stored.get(name)}, not {value}; "
-                    "give the same settings to resume, or change --out"
-                )
+                change = f"{flag(name)} {stored.get(name)}, not {value}"
+                other = f"other {_FILES[name]}" if name in _FILES else change
+                raise RunError(f"{self.path}: began with {other}; give the same to resume, or change --out")
 
     def settings(self) -> dict[str, Any]:
         with self.run.reading(RECORD):

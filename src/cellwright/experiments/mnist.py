@@ -16,10 +16,11 @@ from torch.nn.functional import cross_entropy
 from cellwright.data.idx import Images, read_images
 from cellwright.errors import InputError, require
 from cellwright.experiments import trials
+from cellwright.experiments.entrants import name_of, resolved
 from cellwright.experiments.folder import Folder
 from cellwright.experiments.last_step import LastStep, published_layers, scored_in_batches
 from cellwright.experiments.mnist_plot import draw
-from cellwright.experiments.trial_settings import MnistSettings
+from cellwright.experiments.settings.trials import MnistSettings
 from cellwright.layers import DeepIndRNN
 from cellwright.layers.deep_indrnn.norm import SequenceNorm
 from cellwright.tasks.settings.cells import Cell
@@ -58,12 +59,14 @@ def run(
     require(settings.held_out <= most, "held_out", settings.held_out, wanted)
     folder = Folder(out or default_folder(settings.permuted), "mnist")
     planned = []
-    for cell in trials.resolved(cells):
+    for cell in resolved(cells):
         task = Pixels(cell, _completed(settings, cell), train, test)
         record = asdict(task.settings) | task.shape._asdict()
-        trial = trials.Trial(folder.path / trials.name_of(cell), "mnist")
+        trial = trials.Trial(folder.path / name_of(cell), "mnist")
         task.build_model()  # a faulty cell fails before any training
         planned.append((trial, cell, record, task))
+    if options.get("dropout") and all(task.settings.layers == 1 for *_, task in planned):
+        raise InputError(f"--dropout {settings.dropout}: acts between layers; give --layers 2 or more")
     folder.begin({"permuted": settings.permuted, "data": _digest(train, test)})
     for trial, cell, record, _ in planned:
         trial.check(cell, record)
@@ -119,7 +122,7 @@ class Pixels:
         # The loop's epoch is the stretch between two validations, which a short run needs within one pass.
         self._steps_per_pass = len(self._kept) // settings.batch_size
         steps = math.ceil(settings.epochs * self._steps_per_pass)
-        self.steps_per_epoch = min(math.ceil(steps / _LEAST_VALIDATIONS), self._steps_per_pass)
+        self.steps_per_epoch = math.ceil(steps / max(_LEAST_VALIDATIONS, math.ceil(settings.epochs)))
         self._validations = math.ceil(steps / self.steps_per_epoch)
 
     def recipe(self) -> Recipe:

@@ -27,7 +27,7 @@ def draw(results: dict[str, Any]) -> "Figure":
         (by_wall, "minutes of wall time"),
         (by_cpu, "minutes of CPU time"),
     ):
-        axes.set(xlabel=unit, xlim=(0, None), ylim=(0, 100))
+        axes.set(xlabel=unit, xlim=(0, None), ylim=(None, 100))
         axes.grid(alpha=0.3)
     by_epoch.set_ylabel("accuracy on held-out images (%)")
     picture.legend(loc="outside lower center", ncols=3, frameon=False)

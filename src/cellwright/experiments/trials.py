@@ -1,20 +1,16 @@
 """A trial trains one network, in a folder of its own within an experiment's."""
 
-import contextlib
-import hashlib
-import inspect
 import math
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import filelock
 import torch
 from torch import nn
 
-from cellwright.errors import Diverged, InputError, RunError
+from cellwright.errors import Diverged, RunError
+from cellwright.experiments.entrants import class_of, identity, name_of
 from cellwright.experiments.folder import RECORD, Folder
 from cellwright.tasks.settings import cells
 from cellwright.training.display import note
@@ -28,6 +24,7 @@ from cellwright.training.team import Team
 Result = dict[str, Any]
 
 _RESULT = "result.json"
+_LONG_WAIT = 30  # seconds; validations that are closer together are not all printed
 
 
 class TrialTask(Task, Protocol):
@@ -46,13 +43,16 @@ class Trial:
     def check(self, cell: str, settings: Mapping[str, Any]) -> None:
         """Raise if the trial has begun with other settings."""
         if self.run.has(RECORD):
-            self.folder.begin(identity(cell) | dict(settings))
+            self._begin(cell, settings)
+
+    def _begin(self, cell: str, settings: Mapping[str, Any]) -> None:
+        self.folder.begin({"cell": identity(cell), **settings})
 
     def train(
         self, cell: str, settings: Mapping[str, Any], task: TrialTask, recipe: Recipe, team: Team, quiet: bool
     ) -> Result:
         """Begin, resume, or just return the stored result."""
-        self.folder.begin(identity(cell) | dict(settings))
+        self._begin(cell, settings)
         try:
             held = self.folder.lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -68,12 +68,10 @@ class Trial:
         history, model = loop.progress.history, loop.learner.result
 
         def until(row: Row) -> bool:
-            score = f"{task.criterion} {row[f'valid_{task.criterion}']:.4g}"
-            note(f"{self.name}: step {row['step']}/{planned}, validation {score}", quiet or shown(row))
+            if len(history) % max(1, recipe.epochs // 10) == 0 or row["seconds"] >= _LONG_WAIT * len(history):
+                score = f"{task.criterion} {row[f'valid_{task.criterion}']:.4g}"
+                note(f"{self.name}: step {row['step']}/{planned}, validation {score}", quiet)
             return task.verdict(history) is not None
-
-        def shown(row: Row) -> bool:
-            return len(history) % max(1, recipe.epochs // 10) != 0 and row["seconds"] < 30 * len(history)
 
         planned = recipe.epochs * task.steps_per_epoch
         try:
@@ -103,13 +101,16 @@ class Trial:
                 f"{self.run.folder}: holds no trained network; give a trial's folder, within --out"
             )
         stored = self.folder.settings()
-        if cell is None and stored.get("cell") not in cells.BUILT_IN:
+        own, given = str(stored.get("cell")), None if cell is None else cells.resolve(cell)
+        if given is None and own not in cells.BUILT_IN:
             raise RunError(
-                f"{self.run.folder}: was trained with your own cell, {stored.get('cell')}, and a run "
+                f"{self.run.folder}: was trained with your own cell, {own}, and a run "
                 "executes no code; name the cell again with --cell FILE.py:CLASS, or cell= in Python"
             )
+        if given is not None and class_of(name_of(given)) != class_of(own):
+            raise RunError(f"{self.run.folder}: was trained with the cell {own}, not {given}; check --cell")
         with self.run.reading(RECORD), torch.random.fork_rng(devices=[]):
-            network = build(stored["cell"] if cell is None else cells.resolve(cell), stored)
+            network = build(given or own, stored)
         self.run.load_weights(network)
         return network.eval()
 
@@ -118,32 +119,3 @@ def finished_trials(folder: Folder) -> list[Result]:
     """Those of earlier commands too."""
     paths = sorted(folder.path.glob(f"*/{_RESULT}"))
     return [Trial(path.parent, folder.experiment).run.read_json(_RESULT) for path in paths]
-
-
-def resolved(given: cells.Cell | Iterable[cells.Cell]) -> list[str]:
-    """One cell or several, each once."""
-    found: dict[str, str] = {}
-    for cell in map(cells.resolve, [given] if isinstance(given, str) or callable(given) else given):
-        if identity(found.setdefault(name_of(cell).lower(), cell)) != identity(cell):
-            raise InputError(f"--cell {cell}: two different cells have the name {name_of(cell)}; rename one")
-    return list(found.values())
-
-
-def name_of(cell: str) -> str:
-    """Fit for a folder. A user's cell is FILE.CLASS, which no built-in name resembles."""
-    if not isinstance(cell, cells.UserCell):
-        return cell
-    place, _, name = cell.rpartition(":")
-    return re.sub(r"[^\w.]", "", f"{Path(place).name.removesuffix('.py').strip('_')}.{name}")
-
-
-def identity(cell: str) -> dict[str, Any]:
-    """With a digest of a user's code, so that an edited cell is never given the old one's results."""
-    if not isinstance(cell, cells.UserCell):
-        return {"cell": cell}
-    make = cell.make
-    code = repr([getattr(make, "args", None), getattr(make, "keywords", None)])  # of a functools.partial
-    code = re.sub(" at 0x[0-9a-f]+", "", code)
-    with contextlib.suppress(OSError, TypeError):  # a class typed at the prompt has no source
-        code += inspect.getsource(getattr(make, "func", make))
-    return {"cell": f"{name_of(cell)} (code {hashlib.sha256(code.encode()).hexdigest()[:8]})"}

@@ -8,7 +8,7 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 
-from cellwright.experiments.variants_settings import Search
+from cellwright.experiments.settings.variants import Search
 
 Point = dict[str, Any]
 
@@ -38,9 +38,13 @@ class Space:
         sampler = optuna.samplers.RandomSampler(self.seed_of(index))
         return optuna.create_study(sampler=sampler).ask(self.distributions).params
 
-    def importance(self, points: Sequence[Point], scores: Sequence[float]) -> dict[str, float] | None:
-        """The share of the scores' variance that each hyperparameter explains by itself, by fANOVA."""
-        if len(scores) < _FEWEST_FOR_IMPORTANCE or len(set(scores)) < 2:
+    def importance(self, points: Sequence[Point], scores: Sequence[float | None]) -> dict[str, float] | None:
+        """The share of the scores' variance that each hyperparameter explains by itself, by fANOVA.
+
+        A diverged trial has no score, and counts as the worst: leaving it out would acquit its cause.
+        """
+        finished = [score for score in scores if score is not None]
+        if len(finished) < _FEWEST_FOR_IMPORTANCE or len(set(finished)) < 2:
             return None
         # Optuna integrates over each range on a linear scale, so it is given the scale of the search.
         scales = {name: math.log if each.log else float for name, each in self.distributions.items()}
@@ -51,6 +55,7 @@ class Space:
         study = optuna.create_study()
         for point, score in zip(points, scores, strict=True):
             scaled = {name: scales[name](point[name]) for name in flat}
-            study.add_trial(optuna.create_trial(params=scaled, distributions=flat, value=score))
+            value = max(finished) if score is None else score
+            study.add_trial(optuna.create_trial(params=scaled, distributions=flat, value=value))
         shares = optuna.importance.FanovaImportanceEvaluator(seed=0).evaluate(study)
         return {name.removeprefix("one_minus_"): float(shares[name]) for name in flat}

@@ -11,14 +11,14 @@ from typing import Any
 
 import optuna
 
-from cellwright.errors import InputError, require
+from cellwright.errors import InputError
+from cellwright.experiments.entrants import identity, name_of, resolved
 from cellwright.experiments.folder import Folder
-from cellwright.experiments.trials import identity, name_of, resolved
+from cellwright.experiments.settings.variants import CHORALES, VARIANTS, Search, paper_options, search_type
 from cellwright.experiments.variants import comparison, report
 from cellwright.experiments.variants.ledger import Ledger, Result, Slot, connect, open_journal
 from cellwright.experiments.variants.problem import Problem
 from cellwright.experiments.variants.space import Space
-from cellwright.experiments.variants_settings import CHORALES, VARIANTS, Search, paper_options, search_type
 from cellwright.tasks.model import Files, PathLike
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.display import note
@@ -54,8 +54,7 @@ def run(
     search = search_type(task)(**{name: options.pop(name) for name in declared(Search) if name in options})
     files = Files(Path(file), None if valid is None else Path(valid), encoding)
     problem = Problem(task, files, None if test is None else Path(test), options, device)
-    named = {identity(cell)["cell"]: cell for cell in resolved(cells)}  # an edited cell gets new trials
-    require(bool(named), "cell", [], "at least one cell")
+    named = {identity(cell): cell for cell in resolved(cells)}  # an edited cell gets new trials
     space = Space(search, problem.settings.seed)
     with _quiet_optuna():
         prepared = problem.check(list(named.values()), space.point(0))
@@ -89,7 +88,10 @@ def run(
             "scored_on": "test" if problem.test else "validation",
             **_analyse(trials, search, space),
         }
-    folder.finish(results, report.pictures(results))
+    pictures = report.pictures(results)
+    folder.finish(results, pictures)
+    if "importance" not in pictures:  # an earlier one would be of other cells, or of more trials
+        (folder.path / "importance.png").unlink(missing_ok=True)
     return results
 
 
@@ -98,8 +100,8 @@ def _analyse(trials: list[Result], search: Search, space: Space) -> dict[str, An
     by_cell = {cell: [trial for trial in trials if trial["cell"] == cell] for cell in cells}
     summaries = comparison.compare(by_cell, search.top)
     for summary in summaries:
-        finished = comparison.ranked(by_cell[summary["cell"]])
-        summary["importance"] = space.importance(finished, [trial["objective"] for trial in finished])
+        own = by_cell[summary["cell"]]
+        summary["importance"] = space.importance(own, [trial.get("objective") for trial in own])
     return {"best": next(iter(comparison.ranked(trials)), None), "cells": summaries, "trials": trials}
 
 

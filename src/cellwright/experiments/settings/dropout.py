@@ -1,4 +1,4 @@
-"""The dropout experiment's defaults. Nothing here imports torch, which keeps --help quick."""
+"""The dropout experiment's defaults."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from cellwright.tasks.settings import lm
 from cellwright.training.options import About, Allowed
 
+SCHEMES = {"none": "no dropout", "zaremba": "non-recurrent only", "naive": "on the state too"}
 PAPER_PRESET = "zaremba-medium"
 RATE = Allowed(lambda value: 0 < value < 1, "a share between 0 and 1")
 

@@ -1,4 +1,4 @@
-"""The options of Greff's study. Nothing here imports torch, which keeps --help quick."""
+"""The options of Greff's study."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any

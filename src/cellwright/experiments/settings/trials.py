@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from cellwright.errors import InputError, flag
-from cellwright.training.options import POSITIVE, SEED, SHARE, About, between, check_fields, declared
+from cellwright.experiments.settings import refuse_unknown
+from cellwright.training.options import POSITIVE, SEED, SHARE, About, between, check_fields
 
 
 @dataclass(frozen=True)
 class TrialSettings:
+    command: ClassVar[str]
     paper: ClassVar[Mapping[str, Any]]
 
     layers: Annotated[int | None, About("Recurrent layers.", between(1, 100))] = None
@@ -27,13 +28,13 @@ class TrialSettings:
 
     @classmethod
     def choose(cls, paper: bool, options: Mapping[str, Any]) -> Self:
-        for name in options.keys() - declared(cls).keys():
-            raise InputError(f"{flag(name)}: is no option of this experiment; see its --help")
+        refuse_unknown(options, cls, cls.command)
         return cls(**{**(cls.paper if paper else {}), **options})
 
 
 @dataclass(frozen=True)
 class AddingSettings(TrialSettings):
+    command: ClassVar = "adding"
     paper: ClassVar = {"hidden_size": 128, "steps": 60_000, "schedule": "paper", "give_up": False}
 
     steps: Annotated[int, About("The most updates for one cell, length and rate.", POSITIVE)] = 3000
@@ -47,6 +48,7 @@ class AddingSettings(TrialSettings):
 
 @dataclass(frozen=True)
 class MnistSettings(TrialSettings):
+    command: ClassVar = "mnist"
     paper: ClassVar = {
         "hidden_size": 128,
         "batch_size": 32,
