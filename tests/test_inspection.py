@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from stored_runs import FOLDER, KINDS
 from torch import nn
 from torch.nn import functional
 
@@ -137,9 +138,72 @@ def test_commands_print_a_table_and_write_json_and_a_plot(cellwright, aware, ani
     assert stem.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_language_model_reads_a_file_as_unpadded_running_text(aware, animals):
+    subject, model = inspection.trained(aware, file=animals), cw.load(aware)
+    tokens = model.tokenize(animals.read_text())
+    assert subject.x.shape[:2] == (200, 8) and subject.steps == tokens[:200]
+    torch.testing.assert_close(subject.x[:, 1], model.embed(tokens[200:400]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_of_every_task_can_be_inspected(kind):
+    subject = inspection.trained(FOLDER / kind, file=KINDS[kind][1])
+    assert inspection.gradients(subject.module, subject.x, subject.lengths).by_depth["layer 1"] > 0.5
+    states = inspection.neurons(subject.module, subject.first_sequence()).layers["layer 1"].states
+    with cw.backend("reference"):
+        expected = subject.module(subject.first_sequence())[0][:, :4]
+    torch.testing.assert_close(states["state h"].float(), expected)
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("gradients lm --text a --length 50", "--length 50"),
+        ("neurons lm --text a --hidden-size 32", "--hidden-size 32"),
+        ("neurons sequences --text 12", "give --file"),
+        ("neurons texts --text=", "nothing to read"),
+        ("gradients --cell mingru --gain 2", "no recurrent matrix"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(cellwright, command, named):
+    status, _, message = cellwright("inspect", *(FOLDER / w if w in KINDS else w for w in command.split()))
+    assert status == 1 and named in message
+
+
+class Reservoir(nn.Linear):
+    def __init__(self, input_size, hidden_size):
+        super().__init__(input_size, hidden_size)
+        self.fixed = torch.eye(hidden_size) / 2  # neither a parameter nor a buffer
+
+    def forward(self, x, h):
+        return super().forward(x) + h @ self.fixed
+
+
+def test_a_cells_own_float32_tensors():
+    layer, x = cw.Recurrent(Reservoir, 2, 3), torch.randn(4, 1, 2)
+    assert inspection.gradients(layer, x).by_distance["layer 1"].tolist() == pytest.approx(
+        [1, 0.5, 0.25, 0.125]
+    )
+    assert layer.cells[0].fixed.dtype == torch.float32
+    layer.cells[0].forward = lambda x, h: h @ torch.eye(3)
+    with pytest.raises(InputError, match="does not run in float64"):
+        inspection.gradients(layer, x)
+
+
+def test_the_depth_panel_keeps_the_directions_apart():
+    flow = inspection.gradients(cw.GRU(2, 3, 2, bidirectional=True), torch.randn(4, 1, 2))
+    lines = flow.figure().axes[1].lines
+    assert [(list(line.get_xdata()), line.get_ydata()[-1]) for line in lines] == [([1, 2], 1)] * 2
+
+
 def test_an_adding_trial_shows_its_best_neuron(cellwright):
     adding.run(
         "runs/adding", cells="indrnn", lengths=[6], learning_rates=[0.01], steps=5, hidden_size=8, quiet=True
     )
     assert "best single neuron" in cellwright("inspect neurons runs/adding/indrnn-T6-lr0.01")[1]
+    for option in "--text", "--file":
+        assert (
+            f"{option} a: give none"
+            in cellwright("inspect neurons runs/adding/indrnn-T6-lr0.01", option, "a")[2]
+        )
     assert "one trial within it" in cellwright("inspect neurons runs/adding")[2]

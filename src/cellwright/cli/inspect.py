@@ -1,5 +1,6 @@
 """`cellwright inspect`."""
 
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,12 @@ import typer
 from typer import Argument, Option
 
 from cellwright import plots
-from cellwright.cli.options import AsJson, Encoding, OwnCell, RunFolder, cells_option
+from cellwright.cli.options import AsJson, Encoding, OwnCell, RunFolder, cells_option, given
 from cellwright.cli.terminal import show, show_results
 from cellwright.errors import InputError, require
-from cellwright.tasks.settings.cells import BUILT_IN, CELL_HELP, resolve, short_name
+from cellwright.experiments.entrants import name_of, resolved
+from cellwright.tasks import load
+from cellwright.tasks.settings.cells import CELL_HELP
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,6 +25,13 @@ if TYPE_CHECKING:
 app = typer.Typer(help="See inside a recurrent net.", no_args_is_help=True)
 
 _CELLS, _GAINS = ["rnn", "lstm", "irnn", "indrnn"], [1.0, 5.0]
+_SIZES = {
+    "length": ("steps of random input", 100_000),
+    "layers": ("how many", 100),
+    "hidden_size": ("units in each", 4096),
+}
+_DEEP = {"length": 200, "layers": 4, "hidden_size": 128}
+_SMALL = {"length": 100, "layers": 1, "hidden_size": 32}
 _OUT = Path("runs/inspect")
 
 Trained = Annotated[
@@ -35,13 +45,15 @@ Text = Annotated[str | None, Option(help="The input, for a model of texts.")]
 File = Annotated[
     Path | None, Option("--file", metavar="FILE", help="The input, as `predict` takes it; or MNIST's folder.")
 ]
-Length = Annotated[int, Option(min=1, max=100_000, help="Fresh layers: steps of random input.")]
-Layers = Annotated[int, Option(min=1, max=100, help="Fresh layers: how many.")]
-Units = Annotated[int, Option(min=1, max=4096, help="Fresh layers: units in each.")]
 Seed = Annotated[int, Option(min=0, max=2**31, help="Of whatever is drawn.")]
 Out = Annotated[
     Path, Option(metavar="FOLDER", help="Where the JSON and the plot go, replacing earlier ones.")
 ]
+
+
+def _size(name: str, defaults: dict[str, int]) -> Any:
+    text, most = _SIZES[name]
+    return Option(min=1, max=most, help=f"Fresh layers: {text}.  [default: {defaults[name]}]")
 
 
 @app.command()
@@ -52,9 +64,9 @@ def gradients(
         list[float] | None,
         Option(help="Fresh layers: multiplies the recurrent weights. Repeatable.  [default: 1, 5]"),
     ] = None,
-    length: Length = 200,
-    layers: Layers = 4,
-    hidden_size: Units = 128,
+    length: Annotated[int | None, _size("length", _DEEP)] = None,
+    layers: Annotated[int | None, _size("layers", _DEEP)] = None,
+    hidden_size: Annotated[int | None, _size("hidden_size", _DEEP)] = None,
     text: Text = None,
     file: File = None,
     encoding: Encoding = "utf-8",
@@ -66,21 +78,15 @@ def gradients(
     from cellwright import inspection
     from cellwright.inspection.flow import draw
 
-    subjects: dict[str, Subject] = {}
+    sizes = given({"length": length, "layers": layers, "hidden_size": hidden_size})
+    _check_options(run, sizes | given({"gain": gain or None}), text, file)
     if run:
         require(len(cell or []) <= 1, "cell", cell, "only the one that the run was trained with")
-        require(not gain, "gain", gain, "none, as it applies to fresh layers")
         own = cell[0] if cell else None
-        subjects[run.name] = inspection.trained(
-            run, text=text, file=file, cell=own, encoding=encoding, seed=seed
-        )
+        subject = inspection.trained(run, text=text, file=file, cell=own, encoding=encoding, seed=seed)
+        subjects = {run.name: subject}
     else:
-        _refuse_input(text, file)
-        for name in map(resolve, cell or _CELLS):
-            for each in gain or (_GAINS if name in BUILT_IN else [1.0]):
-                require(abs(each) <= 1e6, "gain", each, "a number of at most 1e6")
-                subject = inspection.fresh(name, length, layers, hidden_size, each, seed)
-                subjects[short_name(name) + f" x{each:g}" * (each != 1)] = subject
+        subjects = _fresh_subjects(cell or _CELLS, gain, **_DEEP | sizes, seed=seed)
     flows = {name: inspection.gradients(s.module, s.x, s.lengths, seed) for name, s in subjects.items()}
     rows = [{"network": name} | row for name, flow in flows.items() for row in flow.rows()]
     _report(
@@ -92,9 +98,9 @@ def gradients(
 def neurons(
     run: Trained = None,
     cell: Annotated[str | None, Option(metavar="NAME", help=f"{CELL_HELP}  [default: lstm]")] = None,
-    length: Length = 100,
-    layers: Layers = 1,
-    hidden_size: Units = 32,
+    length: Annotated[int | None, _size("length", _SMALL)] = None,
+    layers: Annotated[int | None, _size("layers", _SMALL)] = None,
+    hidden_size: Annotated[int | None, _size("hidden_size", _SMALL)] = None,
     text: Text = None,
     file: File = None,
     encoding: Encoding = "utf-8",
@@ -105,11 +111,12 @@ def neurons(
     """States and gates over an input, IndRNN's memory times, and the neuron that does the adding."""
     from cellwright import inspection
 
+    sizes = given({"length": length, "layers": layers, "hidden_size": hidden_size})
+    _check_options(run, sizes, text, file)
     if run:
         subject = inspection.trained(run, text=text, file=file, cell=cell, encoding=encoding, seed=seed)
     else:
-        _refuse_input(text, file)
-        subject = inspection.fresh(cell or "lstm", length, layers, hidden_size, seed=seed)
+        subject = inspection.fresh(cell or "lstm", **_SMALL | sizes, seed=seed)
     activity = inspection.neurons(subject.module, subject.first_sequence(), subject.steps)
     if subject.problem:
         activity = replace(activity, readout=inspection.best_neuron(subject.module, *subject.problem))
@@ -129,15 +136,31 @@ def neighbours(
 ) -> None:
     """A language model's nearest words, before and after the highway."""
     from cellwright import inspection
-    from cellwright.tasks import load
 
     found = inspection.neighbours(load(run, cell), words, count)
     _report(out / "neighbours", found.rows(), found.as_json(), found.figure(), as_json)
 
 
-def _refuse_input(text: str | None, file: Path | None) -> None:
-    if text is not None or file is not None:
+def _check_options(run: Path | None, of_fresh: dict[str, Any], text: str | None, file: Path | None) -> None:
+    if run is None and (text is not None or file is not None):
         raise InputError("--text and --file need a trained RUN to read them; fresh layers read noise")
+    for name, value in of_fresh.items():
+        require(run is None, name, value, "none, as it applies to fresh layers")
+
+
+def _fresh_subjects(cells: list[str], gains: list[float] | None, **options: int) -> "dict[str, Subject]":
+    from cellwright import inspection
+
+    subjects = {}
+    for cell, gain in itertools.product(resolved(cells), gains or _GAINS):
+        require(abs(gain) <= 1e6, "gain", gain, "a number of at most 1e6")
+        name = name_of(cell) + f" x{gain:g}" * (gain != 1)
+        try:
+            subjects[name] = inspection.fresh(cell, gain=gain, **options)
+        except InputError:
+            if gains or gain == 1:  # a default gain is left out where there is nothing to multiply
+                raise
+    return subjects
 
 
 def _report(stem: Path, rows: list[dict[str, Any]], results: Any, figure: "Figure", as_json: bool) -> None:

@@ -41,8 +41,8 @@ class Readout(NamedTuple):
 
     def describe(self) -> str:
         return (
-            f"{self.weight:.3g} x neuron {self.neuron} {self.bias:+.3g} answers with a mean squared error "
-            f"of {self.mean_squared_error:.2g} (a constant: {self.variance:.2g})"
+            f"neuron {self.neuron}, read as {self.weight:.3g} h {'+-'[self.bias < 0]} {abs(self.bias):.3g}, "
+            f"has a mean squared error of {self.mean_squared_error:.2g} (a constant: {self.variance:.2g})"
         )
 
 

@@ -67,7 +67,7 @@ def gradients(module: nn.Module, x: Tensor, lengths: Tensor | None = None, seed:
         lengths = torch.full_like(batch, len(y)) if lengths is None else torch.as_tensor(lengths).cpu()
         direction = torch.randn(y.shape[1:], dtype=y.dtype, generator=torch.Generator().manual_seed(seed))
         direction /= direction.norm(dim=1, keepdim=True)
-        sizes = {}
+        sizes: dict[str, Tensor] = {}
         for reverse in {each.job.reverse for each in recorded}:
             read = y[0] if reverse else y[lengths - 1, batch]
             probes = [probe for each in recorded for probe in each.probes]
@@ -101,26 +101,34 @@ def draw(flows: Mapping[str, Flow]) -> "Figure":
             "color": f"C{list(dict.fromkeys(families)).index(family)}",
             "linestyle": ("-", "--", ":", "-.")[families[:number].count(family) % 4],
         }
-        norms = torch.tensor([*flow.by_depth.values()], dtype=torch.float64)
-        depth.plot(_shown(norms / norms[-1]), marker="o", **look)
+        for reverse in False, True:
+            if norms := [n for layer, n in flow.by_depth.items() if layer.endswith("reverse") == reverse]:
+                shares = _shown(torch.tensor(norms, dtype=torch.float64) / norms[-1])
+                style = {"color": "0.3", "linestyle": "--" if reverse else "-"} if len(flows) == 1 else look
+                depth.plot(range(1, len(norms) + 1), shares, marker="o", **style)
         if len(flows) == 1:
             for layer, sizes in flow.by_distance.items():
                 time.plot(_shown(sizes), label=layer)
         else:
             time.plot(_shown([*flow.by_distance.values()][-1]), label=plots.label(name), **look)
-    depth.set_xticks(range(len(flow.by_depth)), [name.removeprefix("layer ") for name in flow.by_depth])
+    both_ways = len(flows) == 1 and any(layer.endswith("reverse") for layer in flow.by_depth)
     time.set(xlabel="steps before the loss", ylabel="size of the gradient", title="Through time")
     depth.set(
-        xlabel="layer (the last is next to the loss)",
-        ylabel="norm, over the last layer's",
+        xlabel="layer (the last is next to the loss)" + "; dashed: reverse" * both_ways,
+        ylabel="norm over all steps, relative to the last layer's",
         title="Through depth",
     )
     for axes in time, depth:
         axes.set_yscale("log", nonpositive="mask")
         low, high = axes.get_ylim()
-        axes.set_ylim(max(low, _SHOWN_RANGE[0]), min(high, _SHOWN_RANGE[1]))
+        # At least two decades, or a slight change would fill the picture.
+        spare = max(1.0, 100 * low / high) ** 0.5
+        axes.set_ylim(max(low / spare, _SHOWN_RANGE[0]), min(high * spare, _SHOWN_RANGE[1]))
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
-    figure.legend(loc="outside right upper", frameon=False)
+    scaled = any(" x" in name for name in flows) and len(flows) > 1
+    title = "xN: N times the\nrecurrent weights" if scaled else None
+    figure.legend(loc="outside right upper", frameon=False, title=title)
     return figure
 
 

@@ -47,26 +47,27 @@ def draw(activity: "Activity") -> "Figure":
 
 def _draw_map(axes: Any, values: Tensor, is_gate: bool) -> None:
     """A pixel shows the strongest of its steps, so that a brief response stays visible."""
+    from matplotlib.colors import Normalize, PowerNorm
+
     (steps, units), rows = values.shape, values.T.nan_to_num(0, 0, 0)
     _, strongest = functional.adaptive_max_pool1d(rows.abs(), min(steps, _MOST_PIXELS), return_indices=True)
     top = 1.0 if is_gate and rows.max() <= 1 else rows.abs().max().item() or 1.0
-    colours = {"cmap": "viridis", "vmin": 0} if rows.min() >= 0 else {"cmap": "RdBu_r", "vmin": -top}
+    if rows.min() < 0:
+        colours = {"cmap": "RdBu_r", "norm": Normalize(-top, top)}
+    else:  # one ReLU that sums its input would leave all the others black
+        colours = {"cmap": "viridis", "norm": PowerNorm(1 if is_gate else 0.5, 0, top)}
     extent = -0.5, steps - 0.5, units - 0.5, -0.5
-    image = axes.imshow(
-        rows.gather(1, strongest).numpy(),
-        aspect="auto",
-        interpolation="nearest",
-        extent=extent,
-        vmax=top,
-        **colours,
-    )
-    axes.figure.colorbar(image, ax=axes, pad=0.01, aspect=10)
+    pixels = rows.gather(1, strongest).numpy()
+    image = axes.imshow(pixels, aspect="auto", interpolation="nearest", extent=extent, **colours)
+    ticks = None if is_gate or rows.min() < 0 else [0, top / 4, top]
+    axes.figure.colorbar(image, ax=axes, pad=0.01, aspect=10, ticks=ticks, format="{x:.3g}")
     axes.set_ylabel("unit")
 
 
 def _draw_input(axes: Any, x: Tensor) -> None:
     if x.shape[1] > _MOST_INPUT_LINES:
         _draw_map(axes, x, is_gate=False)
+        axes.set_ylabel("feature")
     else:
         for values in x.T:
             # A busy feature is drawn faintly, or it would hide a marker.
@@ -90,5 +91,5 @@ def _draw_memory_times(axes: Any, layer: "Layer", steps: int) -> None:
     axes.scatter(units[~lasting], times[~lasting], s=9)
     axes.scatter(units[lasting], times[lasting], s=14, marker="^", color="C3")
     axes.axhline(steps, color="0.5", linestyle=":")
-    axes.set(yscale="log", xlabel="unit", ylabel="steps")
+    axes.set(yscale="log", ylim=(0.05, 2 * ceiling), xlabel="unit", ylabel="steps")
     axes.set_title("memory time (▲ never fades; ⋯ the input's length)", loc="left", fontsize="medium")

@@ -1,6 +1,5 @@
 """One call of a module, with every state of every recurrence in it laid open."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cellwright.errors import InputError
+from cellwright.layers.frozen import FrozenLayer, snapshot_of
 from cellwright.scanning.job import Job
 from cellwright.scanning.watching import Run, watching
 
@@ -45,19 +45,38 @@ def record(module: nn.Module, x: Tensor, lengths: Tensor | None = None) -> tuple
             )
         probes = [state.new_zeros(steps, *state.shape).requires_grad_() for state in job.states]
         options = job.call, job.options
-        results = run(job._replace(call=_probed, options=options, inputs=[*job.inputs, *probes], shown=count))
+        probed = job._replace(call=_probed, options=options, inputs=[*job.inputs, *probes], shown=count)
+        try:
+            results = run(probed)
+        except RuntimeError as error:
+            if "double" not in str(error).lower():
+                raise
+            raise InputError(
+                f"{type(job.cell).__name__} does not run in float64, as inspection needs; "
+                "give the tensors that its forward makes dtype=x.dtype"
+            ) from error
         layer = (recorded[-1].layer if recorded else 0) + (not job.reverse or not recorded)
         recorded.append(Recorded(job, layer, [state.detach() for state in results[:count]], probes))
         return [*results[: job.shown], *results[count:]]
 
-    twin = copy.deepcopy(module).to("cpu", torch.float64).eval().requires_grad_(False)
-    x = x.detach().to("cpu", torch.float64 if x.is_floating_point() else x.dtype)
+    twin, x = _widened_copy(module), _widened(x.detach())
     with watching(watch):
         result = twin(x) if lengths is None else twin(x, lengths=lengths)
     if not recorded:
         raise InputError(f"{type(module).__name__} runs no cellwright layer or scan; see cw.convert")
     y = result if isinstance(result, Tensor) else result[0]
     return y.transpose(0, 1) if getattr(module, "batch_first", False) else y, recorded
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float64 if tensor.is_floating_point() else tensor.dtype)
+
+
+def _widened_copy(module: nn.Module) -> nn.Module:
+    twin = snapshot_of(module.snapshot if isinstance(module, FrozenLayer) else module)
+    for attributes in map(vars, twin.modules()):  # `to` passes over tensors that are not registered
+        attributes.update({name: _widened(v) for name, v in attributes.items() if isinstance(v, Tensor)})
+    return twin.to("cpu", torch.float64)
 
 
 def _probed(

@@ -1,6 +1,6 @@
 """What the commands look into: a fresh layer, or a trained run's, with an input for it."""
 
-import os
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,18 +10,21 @@ from torch import Tensor, nn
 
 from cellwright import tasks
 from cellwright.data.idx import read_images
-from cellwright.errors import InputError
+from cellwright.data.text import read_lines
+from cellwright.errors import InputError, require
 from cellwright.experiments import adding, mnist
 from cellwright.experiments.folder import RECORD, Folder
 from cellwright.layers import Recurrent, Stack
 from cellwright.scanning.job import attribute
+from cellwright.tasks.lm import LanguageModel
+from cellwright.tasks.model import PathLike
 from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell, resolve
 from cellwright.training.run import Run
 
-PathLike = str | os.PathLike[str]
-
 _SEQUENCES, _SCORED_SEQUENCES = 8, 256
+_STEPS_OF_TEXT = 200
+_EMPTY = "the input holds nothing to read; give one that is not empty"
 
 
 class Subject(NamedTuple):
@@ -59,27 +62,45 @@ def trained(
 ) -> Subject:
     """The recurrent layers in a run of `train`, or in a trial of `experiment adding` or `mnist`.
 
-    The input is what they are given for `text`, or the first batch of `file`. An adding trial draws its own,
-    and an MNIST trial takes test images from the folder `file`.
+    The input is what they are given for `text`, or for `file`: a language model's first tokens, and else the
+    first batch of `predict`. An adding trial draws its own, and an MNIST trial takes test images from the
+    folder `file`.
     """
     if Run(run).has(RECORD):
+        require(text is None, "text", text, "none, as a trial reads no text")
         return _of_trial(Run(run), file, cell, seed)
     model = tasks.load(run, cell)
-    if (text is None) == (file is None) or (text is not None and not hasattr(model, "tokenize")):
-        raise InputError(
-            f"{run}: needs one input; give --text (for a model of texts), or --file with its data"
-        )
     layer = next(module for module in model.network.modules() if isinstance(module, Stack))
-    if text is None:
+    if text is None and file is not None:
+        if isinstance(model, LanguageModel):
+            return _of_running_text(layer, model, Path(file), encoding)
         return Subject(layer, *_first_input(layer, lambda: list(model.predict_file(file, encoding=encoding))))
+    if text is None or file is not None or not _reads_text(model):
+        either = "--text, or " * _reads_text(model)
+        raise InputError(f"{run}: needs one input; give {either}--file with its data")
     x, lengths = _first_input(layer, lambda: model.predict(text))
     return Subject(layer, x, lengths, model.tokenize(text)[: len(x)])
+
+
+def _reads_text(model: Any) -> bool:
+    return model.schema.kind == "texts" if model.task == "classify" else hasattr(model, "tokenize")
+
+
+def _of_running_text(layer: Stack, model: LanguageModel, file: Path, encoding: str) -> Subject:
+    """Stretches of equal length that run on over line ends, as in training. `predict` would pad its lines."""
+    stream = itertools.chain.from_iterable(map(model.tokenize, read_lines(file, encoding)))
+    tokens = list(itertools.islice(stream, _SEQUENCES * _STEPS_OF_TEXT))
+    if not (steps := min(len(tokens), _STEPS_OF_TEXT)):
+        raise InputError(_EMPTY)
+    x = model.embed(tokens[: len(tokens) - len(tokens) % steps])
+    return Subject(layer, x.unflatten(0, (-1, steps)).transpose(0, 1), steps=tokens[:steps])
 
 
 def _of_trial(run: Run, file: PathLike | None, cell: Cell | None, seed: int) -> Subject:
     with run.reading(RECORD):
         kind = run.read_json(RECORD)["experiment"]
     if kind == "adding trial":
+        require(file is None, "file", file, "none, as an adding trial draws its input from --seed")
         network = adding.load(run.folder, cell)
         x, sums = adding.examples(network.length, _SCORED_SEQUENCES, seed)
         return Subject(network.recurrent, x[:, :_SEQUENCES], problem=(x, sums))
@@ -106,22 +127,25 @@ def _first_input(layer: Stack, predict: Callable[[], object]) -> tuple[Tensor, T
             predict()
         except _Caught as caught:
             x, lengths = caught.args
-            return x[:, :_SEQUENCES], None if lengths is None else torch.as_tensor(lengths)[:_SEQUENCES]
-    raise InputError("the input holds nothing to read; give one that is not empty")
+            lengths = None if lengths is None else torch.as_tensor(lengths)[:_SEQUENCES]
+            if lengths is None or lengths[0] > 0:
+                return x[:, :_SEQUENCES], lengths
+    raise InputError(_EMPTY)
 
 
 def _scale_recurrent_weights(layer: Any, gain: float) -> None:
+    refusal = InputError(f"--gain {gain:g}: this cell has no recurrent matrix to scale; give --gain 1")
     if isinstance(layer, Recurrent):
         try:
             found = layer.recurrent_entries()
         except ValueError:
-            raise InputError(
-                f"--gain {gain:g}: this cell has no recurrent matrix to scale; give --gain 1"
-            ) from None
+            raise refusal from None
         for cell, weights in zip(layer.cells, found, strict=True):
             for name, entries in weights.items():
                 attribute(cell, name)[... if entries is None else entries] *= gain
         return
+    if not layer.cell(0).recurrent_weights:
+        raise refusal
     for cell in map(layer.cell, range(layer.num_layers)):
         for name in cell.recurrent_weights:
             if (weight := getattr(cell, name)) is not None:
