@@ -8,9 +8,8 @@ import cellwright as cw
 
 def signals(steps, count):
     """Noisy sine waves and the clean ones, shaped (steps, count, 1)."""
-    phase = torch.arange(steps)[:, None, None] * (0.05 + 0.1 * torch.rand(count, 1)) + 7 * torch.rand(
-        count, 1
-    )
+    speed, start = 0.05 + 0.1 * torch.rand(count, 1), 7 * torch.rand(count, 1)
+    phase = torch.arange(steps)[:, None, None] * speed + start
     return phase.sin() + 0.5 * torch.randn(steps, count, 1), phase.sin()
 
 

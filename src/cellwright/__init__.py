@@ -9,7 +9,8 @@ from cellwright.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from cellwright import cells
-    from cellwright.export import ExportError, export_onnx, import_onnx
+    from cellwright.errors import ExportError
+    from cellwright.export import export_onnx, import_onnx
     from cellwright.layers import (
         CRF,
         GRU,
@@ -59,8 +60,16 @@ __all__ = [
     "load",
     "scan",
 ]
-_HOMES = {"SlowCellWarning": "scanning", "backend": "scanning", "scan": "scanning", "load": "tasks"}
-_HOMES |= dict.fromkeys(["ExportError", "export_onnx", "import_onnx"], "export")
+# The others are in `layers`.
+_HOMES = {
+    "ExportError": "errors",
+    "SlowCellWarning": "scanning",
+    "backend": "scanning",
+    "export_onnx": "export",
+    "import_onnx": "export",
+    "load": "tasks",
+    "scan": "scanning",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,10 @@ class Diverged(RunError):
     """A loss or a gradient was not finite."""
 
 
+class ExportError(RuntimeError):
+    """A model has no ONNX form, or that form gave other results. No file was written."""
+
+
 def flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 

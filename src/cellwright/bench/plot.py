@@ -4,9 +4,9 @@ import itertools
 from pathlib import Path
 
 from matplotlib import colormaps
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from cellwright import plots
 from cellwright.bench.running import Report
 from cellwright.bench.suites import FASTEST_PEER
 from cellwright.bench.table import hardware
@@ -22,7 +22,7 @@ def save(report: Report, file: Path) -> None:
     shapes = list(dict.fromkeys(result.case.shape for name in compared for result in compared[name]))
     looks = itertools.cycle(itertools.product("osD^v", map(colormaps["tab10"], range(10))))
     look_of = dict(zip(shapes, looks, strict=False))
-    figure = Figure(figsize=(9, max(2 + 0.27 * len(rows), 2 + 0.2 * len(shapes))), layout="constrained")
+    figure = plots.figure(9, max(2 + 0.27 * len(rows), 2 + 0.2 * len(shapes)))
     axes = figure.subplots()
     for number, suite in enumerate(suite for suite in report.suites if suite.name in compared):
         places = [rows.index((suite.name, result.case.cell)) for result in compared[suite.name]]
@@ -52,4 +52,4 @@ def save(report: Report, file: Path) -> None:
         axes.legend(
             [handles[label] for label in labels], labels, title=title, loc="upper left", bbox_to_anchor=(1, 1)
         )
-    figure.savefig(file, dpi=130)
+    plots.save(figure, file)

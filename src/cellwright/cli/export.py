@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
+from rich import filesize
 from typer import Argument, Option
 
 from cellwright.cli.options import OwnCell, RunFolder
 from cellwright.cli.terminal import warn
-from cellwright.errors import InputError, RunError
-from cellwright.export import ExportError, export_onnx
+from cellwright.errors import ExportError, InputError, RunError
+from cellwright.export import export_onnx
 from cellwright.tasks import load
 
 
@@ -31,4 +32,4 @@ def export(
         raise RunError(str(error)) from None
     except ExportError as error:
         raise RunError(f"{run}: was not exported: {error}") from None
-    warn(f"wrote {file} ({file.stat().st_size / 1e6:.1f} MB), and checked it in onnxruntime")
+    warn(f"wrote {file} ({filesize.decimal(file.stat().st_size)}), and checked it in onnxruntime")

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 COMPILING = threading.RLock()  # tracing, loading a back end, and building machine code
 INTERNING = threading.RLock()  # taken last

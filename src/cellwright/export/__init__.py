@@ -9,13 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cellwright.layers import Stack
 
-__all__ = ["ExportError", "export_onnx", "import_onnx"]
+__all__ = ["export_onnx", "import_onnx"]
 
 _EXTRA = "onnx", "onnx_ir", "onnxruntime", "onnxscript"
-
-
-class ExportError(RuntimeError):
-    """A model has no ONNX form, or that form gave other results. No file was written."""
 
 
 def export_onnx(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cellwright.export import ExportError
+from cellwright.errors import ExportError
 from cellwright.export.interface import FINAL, INITIAL, LENGTHS, Interface
 from cellwright.scanning import backend
 

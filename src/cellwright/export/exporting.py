@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from cellwright.export import ExportError
+from cellwright.errors import ExportError
 from cellwright.export.checking import check
 from cellwright.export.interface import Interface, Wishes
 from cellwright.export.layers import RecurrentInterface, layer_interface

@@ -17,7 +17,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, IdentityEliminationPass, NameFixPass
 from torch import Tensor, nn
 
-from cellwright.export import ExportError
+from cellwright.errors import ExportError
 from cellwright.export.interface import Interface
 from cellwright.export.operators import joinable, operator_for, splice_operator
 from cellwright.export.scans import write_scan

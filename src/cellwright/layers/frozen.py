@@ -54,6 +54,9 @@ class FrozenLayer(nn.Module):
         self._asked = precision
         vars(self).update({name: getattr(snapshot, name) for name in _SIZES})
 
+        hooked = layer._forward_hooks or layer._forward_pre_hooks or type(layer).forward is not Stack.forward
+        # A hook may compute the weights, so the first call packs those. A spare cell tells the precision.
+        eager = [FrozenCell(precision)] if hooked else cells
         like = next(snapshot.parameters(), torch.zeros(()))
         jobs = layer.example_jobs(like.new_zeros(1, 1, layer.input_size), None, None, None)
         with (
@@ -61,13 +64,10 @@ class FrozenLayer(nn.Module):
             torch.random.fork_rng(devices=[]),
             backend("cpu"),
         ):
-            packed = [found for cell, job in zip(cells, jobs, strict=True) if (found := cell.packed(job))]
+            packed = [found for cell, job in zip(eager, jobs, strict=False) if (found := cell.packed(job))]
         self.precision: str = packed[0][1].precision if packed else str(like.dtype).removeprefix("torch.")
 
         simple = like.dtype == torch.float32 and not (layer.bidirectional or layer._outputs_only)
-        hooked = layer._forward_hooks or layer._forward_pre_hooks or type(layer).forward is not Stack.forward
-        if hooked:  # a hook may compute the weights, so they are packed when the first call has run it
-            cells[:] = [FrozenCell(precision) for _ in cells]
         self._chain = None
         if (
             simple

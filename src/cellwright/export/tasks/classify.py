@@ -72,7 +72,7 @@ class SequenceInterface(_ClassInterface):
         return self.classify(sequences.SequenceBatch(joined.transpose(1, 2).flatten(2), lengths))
 
 
-def interface(model: Classifier, wishes: Wishes) -> Interface:
+def class_interface(model: Classifier, wishes: Wishes) -> Interface:
     if isinstance(coding := model.schema.coding, texts.TextCoding):
         return TextInterface(model, coding, wishes)
     return SequenceInterface(model, coding, wishes)

@@ -68,6 +68,3 @@ class ForecastInterface(Interface):
         scaled = self.network(torch.cat(channels, 2)).double()
         forecast = scaled * self.scaling[1, 0] + self.scaling[0, 0]
         return {"forecast": forecast.where((~missing[..., :1]).any(0), torch.nan)}
-
-
-interface = ForecastInterface

@@ -35,6 +35,3 @@ class LanguageInterface(Interface):
         )
         hidden, finals = call_recurrent(self, self.network.recurrent, caller, x)
         return {"log_probabilities": self.network.logits(hidden).log_softmax(-1), **finals}
-
-
-interface = LanguageInterface

@@ -56,6 +56,3 @@ class TagInterface(Interface):
         if self.seam == "B":
             return opens == functional.pad(closes, (0, 0, 1, 0), value=-2)[:-1]
         return closes == functional.pad(opens, (0, 0, 0, 1), value=-1)[1:]
-
-
-interface = TagInterface
