@@ -18,7 +18,7 @@ from cellwright.experiments.settings import refuse_unknown
 from cellwright.experiments.settings.dropout import DEFAULTS, FIXED, PAPER_PRESET, RATE, SCHEMES
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.lm.network import perplexity
-from cellwright.tasks.model import Files, PathLike
+from cellwright.tasks.model import Files, PathLike, Prepared, refuse_unused
 from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.display import note
@@ -56,7 +56,8 @@ def run(
     for cell in named.values():
         named_layers(cell, settings.hidden_size, settings.hidden_size)  # a faulty one fails before any work
     paths = {role: Path(path) for role, path in (("train", file), ("valid", valid), ("test", test)) if path}
-    _check_data(paths, encoding, settings, {*options, *settings.presets.get(preset or "", ())})
+    given = {*options, *settings.presets.get(preset or "", ())}
+    refuse_unused(options, _check_data(paths, encoding, settings, given))
 
     folder = Folder(out, "dropout")
     shared = {name: value for name, value in asdict(settings).items() if name not in FIXED}
@@ -100,12 +101,12 @@ def scheme_options(scheme: str, cell: str, rate: float) -> dict[str, Any]:
     }
 
 
-def _check_data(paths: dict[str, Path], encoding: str, settings: Settings, given: set[str]) -> None:
+def _check_data(paths: dict[str, Path], encoding: str, settings: Settings, given: set[str]) -> Prepared:
     """Before the folder is tied to these files, and long before the test file's turn."""
     try:
-        LanguageModel.prepare(Files(paths["train"], paths.get("valid"), encoding), settings, given)
         if "test" in paths:
             Corpus.read(paths["test"], settings.unit, encoding)
+        return LanguageModel.prepare(Files(paths["train"], paths.get("valid"), encoding), settings, given)
     except InputError as error:
         raise InputError(f"{error}; {_PUBLISHED}") from None
 

@@ -102,15 +102,9 @@ class Trial:
             )
         stored = self.folder.settings()
         own, given = str(stored.get("cell")), None if cell is None else cells.resolve(cell)
-        if given is None and own not in cells.BUILT_IN:
-            raise RunError(
-                f"{self.run.folder}: was trained with your own cell, {own}, and a run "
-                "executes no code; name the cell again with --cell FILE.py:CLASS, or cell= in Python"
-            )
-        if given is not None and class_of(name_of(given)) != class_of(own):
-            raise RunError(f"{self.run.folder}: was trained with the cell {own}, not {given}; check --cell")
+        chosen = cells.named_again(self.run.folder, own, given, lambda cell: class_of(name_of(cell)))
         with self.run.reading(RECORD), torch.random.fork_rng(devices=[]):
-            network = build(given or own, stored)
+            network = build(chosen, stored)
         self.run.load_weights(network)
         return network.eval()
 

@@ -126,7 +126,7 @@ class Model(ABC):
         files = Files(Path(file), None if valid is None else Path(valid), encoding or "utf-8")
         prepared = cls.prepare(files, settings, given)
         if not record:
-            _refuse_unused(options, prepared)
+            refuse_unused(options, prepared)
         model = cls._untrained(prepared.settings, prepared.schema)  # a faulty cell fails before any writing
         sources = _describe_data(files, prepared)
         if len({json.dumps([role["sha256"] for role in own.values()]) for own in team.gather(sources)}) > 1:
@@ -179,14 +179,7 @@ class Model(ABC):
             if record["task"] != cls.task:
                 raise RunError(f"{run.folder}: holds a run of `train {record['task']}`; change --out")
             stored = cls.settings_type(**record["settings"])
-        if cell is None and stored.cell not in cells.BUILT_IN:
-            raise RunError(
-                f"{run.folder}: was trained with your own cell, {stored.cell}, and a run executes no code; "
-                "name the cell again with --cell FILE.py:CLASS, or cell= in Python"
-            )
-        if cell is not None and cells.short_name(cell) != cells.short_name(stored.cell):
-            raise RunError(f"{run.folder}: was trained with the cell {stored.cell}, not {cell}; check --cell")
-        return replace(stored, cell=cell or stored.cell)
+        return replace(stored, cell=cells.named_again(run.folder, stored.cell, cell))
 
     @classmethod
     def _resumed_settings(
@@ -211,7 +204,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _refuse_unused(options: dict[str, Any], prepared: Prepared) -> None:
+def refuse_unused(options: dict[str, Any], prepared: Prepared) -> None:
     for name, reason in {**prepared.settings.unused(), **prepared.unused}.items():
         if options.get(name):  # zero and false ask for nothing
             raise InputError(f"{flag(name)}: has no effect, as {reason}; leave it out")

@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import math
 import signal
 import threading
 import time
@@ -41,15 +40,10 @@ class Loop:
         self._planned_steps = recipe.epochs * task.steps_per_epoch
         self._saved_at = self._drawn_at = time.monotonic()
 
-    def train(
-        self,
-        max_steps: int | None = None,
-        max_seconds: float = math.inf,
-        until: Callable[[Row], bool] = lambda _: False,
-    ) -> None:
+    def train(self, max_steps: int | None = None, until: Callable[[Row], bool] = lambda _: False) -> None:
         """Go on until the last epoch, a lasting plateau, or a validation that satisfies `until`.
 
-        `max_steps` and `max_seconds` count updates, and the time spent on them, since the run began.
+        `max_steps` counts the updates since the run began.
         """
         progress = self.progress
         last_step = min(self._planned_steps, max_steps or self._planned_steps)
@@ -57,7 +51,6 @@ class Loop:
         def finished() -> bool:
             return (
                 progress.step >= last_step
-                or progress.total_seconds >= max_seconds
                 or progress.has_stalled(self.recipe)
                 or any(map(until, progress.history[-1:]))
             )
@@ -67,8 +60,8 @@ class Loop:
         stopped = False
         try:
             with _deferred_interrupt() as stop, ProgressBar(progress.step, last_step, self.quiet) as bar:
-                while not (stopped or self.team.by_leader(finished)):
-                    self._train_epoch(last_step, max_seconds, bar, stop)
+                while not (stopped or finished()):
+                    self._train_epoch(last_step, bar, stop)
                     stopped = any(self.team.total(stop.is_set()))
         except FloatingPointError as error:
             kept = "the last good checkpoint is kept" if self.run.has(LAST) else "nothing was saved yet"
@@ -87,9 +80,7 @@ class Loop:
             self.run.write(CURVE, curve.draw(history, self.progress.best(self.task.criterion)))
         self._drawn_at = time.monotonic()
 
-    def _train_epoch(
-        self, last_step: int, max_seconds: float, bar: ProgressBar, stop: threading.Event
-    ) -> None:
+    def _train_epoch(self, last_step: int, bar: ProgressBar, stop: threading.Event) -> None:
         progress = self.progress
         epoch, first = divmod(progress.step, self.task.steps_per_epoch)
         last_step = min(last_step, (epoch + 1) * self.task.steps_per_epoch)
@@ -102,12 +93,10 @@ class Loop:
             progress.end_step(loss, items, time.perf_counter() - started[0], time.process_time() - started[1])
             bar.update(progress.step, self._status(epoch))
             # Clocks and signals differ between processes, so they agree on what to do next.
-            out_of_time, stopping, save_is_due = self.team.total(
-                self.team.leads and progress.total_seconds >= max_seconds,
-                stop.is_set(),
-                time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS,
+            stopping, save_is_due = self.team.total(
+                stop.is_set(), time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
             )
-            if progress.step == last_step or out_of_time:
+            if progress.step == last_step:
                 self._validate(epoch, bar)
                 break
             if stopping:

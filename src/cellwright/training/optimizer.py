@@ -23,7 +23,7 @@ class Optimizer:
         # Kept between steps: clearing a few rows is far quicker than faulting in a table of zeros.
         self._zeros: dict[nn.Parameter, torch.Tensor] = {}
         self._optimizer: torch.optim.Optimizer
-        factors = getattr(model, "rate_factors", dict)()
+        factors: dict[nn.Parameter, float] = getattr(model, "rate_factors", dict)()
         by_kind: dict[tuple[bool, float], list[nn.Parameter]] = {}
         for parameter in self.parameters:
             by_kind.setdefault((parameter.ndim <= 1, factors.get(parameter, 1.0)), []).append(parameter)

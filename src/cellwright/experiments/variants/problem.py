@@ -13,7 +13,7 @@ from cellwright.experiments.settings import refuse_unknown
 from cellwright.experiments.settings.variants import CHORALES, DECIDED
 from cellwright.experiments.variants.space import Point
 from cellwright.tasks import MODELS, model_class
-from cellwright.tasks.model import Files, Prepared
+from cellwright.tasks.model import Files, Prepared, refuse_unused
 from cellwright.training.curve import headline
 from cellwright.training.loop import Loop
 from cellwright.training.run import BEST, Groups, Run
@@ -54,6 +54,7 @@ class Problem:
     def check(self, cells: list[str], point: Point) -> Prepared:
         """Fail now if a file or a cell is faulty."""
         prepared = self._prepare(cells[0], point)
+        refuse_unused(self._options, prepared)
         for cell in cells:
             model = self._untrained(prepared._replace(settings=replace(prepared.settings, cell=cell)))
         if self.test:

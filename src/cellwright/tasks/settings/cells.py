@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from cellwright.errors import InputError
+from cellwright.errors import InputError, RunError
 
 LSTM_VARIANTS = "vanilla", "nig", "nfg", "nog", "niaf", "noaf", "cifg", "np", "fgr"
 
@@ -64,6 +64,18 @@ def resolve(cell: Cell) -> str:
 def short_name(cell: str) -> str:
     """Without the file, which may move."""
     return cell.rpartition(":")[2]
+
+
+def named_again(run: Path, stored: str, given: str | None, key: Callable[[str], str] = short_name) -> str:
+    """The cell with which to open a run. Cells with the same `key` count as the same."""
+    if given is None and stored not in BUILT_IN:
+        raise RunError(
+            f"{run}: was trained with your own cell, {stored}, and a run executes no code; "
+            "name the cell again with --cell FILE.py:CLASS, or cell= in Python"
+        )
+    if given is not None and key(given) != key(stored):
+        raise RunError(f"{run}: was trained with the cell {stored}, not {given}; check --cell")
+    return given or stored
 
 
 def _execute(file: Path) -> Any:
