@@ -117,7 +117,7 @@ def plain_train(file, out, batch_size):
     with torch.no_grad():
         for places in scoring_batches(lengths[validation]):
             padded, states, real = batch(validation[places])
-            scores, tokens = average(types, padded), lengths[validation].sum()
+            scores, tokens = average(types, padded, real.sum(0)), lengths[validation].sum()
             row["valid_loss"] += average.module.loss(scores, states, real).item() / tokens
             right = (states == average.module.decode(scores, real).T) & real
             row["valid_accuracy"] += right.sum().item() / tokens
