@@ -69,7 +69,8 @@ def _decoded_blocks(path: Path, encoding: str, cure: str) -> Iterator[str]:
         with open_file(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             block = file.read(BLOCK_CHARACTERS).removeprefix("\ufeff")
             while block:
-                if fault := _NOT_TEXT.search(block):
+                suspect = "\0" in block or not block.isascii()  # far quicker than the search
+                if suspect and (fault := _NOT_TEXT.search(block)):
                     line += block.count("\n", 0, fault.start())
                     raise UnicodeError
                 yield block
