@@ -49,19 +49,19 @@ def test_the_gradient_uses_the_same_mask(backend):
 
 
 def test_the_seed_decides_the_masks_even_on_the_call_that_traces(backend):
-    cell = Dropped(0.31)
+    cell, x = Dropped(0.31), torch.ones(3, 4, 50)
     torch.manual_seed(5)
-    first, following = run(cell, backend)[0], run(cell, backend)[0]
+    first, following = run(cell, backend, x)[0], run(cell, backend, x)[0]
     torch.manual_seed(5)
-    assert torch.equal(run(cell, backend)[0], first)
+    assert torch.equal(run(cell, backend, x)[0], first)
     assert not torch.equal(following, first)
 
 
 def test_dropout_is_off_in_eval_and_total_at_rate_one(backend):
-    cell = Dropped()
-    assert run(cell, backend)[0].eq(0).any()
-    assert run(cell.eval(), backend)[0].eq(1).all()
-    assert run(Dropped(1.0), backend)[0].eq(0).all()
+    cell, x = Dropped(), torch.ones(3, 4, 50)
+    assert run(cell, backend, x)[0].eq(0).any()
+    assert run(cell.eval(), backend, x)[0].eq(1).all()
+    assert run(Dropped(1.0), backend, x)[0].eq(0).all()
 
 
 @pytest.mark.parametrize(

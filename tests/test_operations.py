@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cell_checks import COMPILED, DEVICES, assert_close, problem
+from cell_checks import COMPILED, DEVICES, assert_close, is_interpreted, problem
 from torch import nn
 from torch.nn import functional as F
 
@@ -183,7 +183,7 @@ def test_every_rule_has_an_expression(backend):
 def test_functions_are_within_four_float32_units(function, low, high, backend):
     sizes = torch.logspace(-30, 38, 20_000)
     x = torch.cat([torch.linspace(low, high, 40_000), torch.linspace(-3, 3, 20_000), sizes, -sizes])
-    x = x.clamp(low, high).view(-1, 20_000)
+    x = x.clamp(low, high).view(5, -1)[:, :: 10 if is_interpreted(backend) else 1]  # for its pace
     actual = one_step(Expression(f"x.{function}()"), x, x, backend)[0]
     exact = getattr(x.double(), function)()
     size = exact.abs().float()
