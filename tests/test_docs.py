@@ -35,7 +35,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_links_between_pages_lead_somewhere():
     for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
-        for target, anchor in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", page.read_text("utf-8")):
+        prose = EXAMPLE.sub("", page.read_text("utf-8"))
+        for target, anchor in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", prose):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE)
