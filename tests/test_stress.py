@@ -36,21 +36,57 @@ assert all(ThreadPoolExecutor(8).map(work, range(8)))
 """
 
 WORKERS = """
-def compile_forever():
-    for width in range(20, 1000):
-        cw.GRU(3, width)(torch.zeros(1, 1, 3))
+def compile_all(layers):
+    for layer in layers:
+        layer(torch.zeros(1, 1, 3))
 
 if __name__ == "__main__":
     layer = cw.GRU(4, 9)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(check, [layer])
     # A fork in the middle of another thread's compilation must not inherit its locks.
-    threading.Thread(target=compile_forever, daemon=True).start()
+    layers = [cw.GRU(3, width) for width in range(20, 200)]  # now, as PyTorch's generator has a lock too
+    threading.Thread(target=compile_all, args=[layers], daemon=True).start()
     for width in 5, 6:
         time.sleep(0.2)
         with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply_async(check, [cw.GRU(4, width)]).get(60)
     os._exit(0)
+"""
+
+
+# Another thread stalls wherever it holds a lock, and the main thread forks just then.
+FORK_WHILE_HELD = """
+import signal
+import llvmlite.binding as llvm
+from cellwright.scanning import binding
+
+torch.set_num_threads(1)
+check(cw.GRU(4, 9))
+inside = threading.Event()
+
+def stall():
+    if threading.current_thread().name == "other" and not inside.is_set():
+        inside.set()
+        time.sleep(0.3)
+
+def fork_during(work, width):
+    inside.clear()
+    other = threading.Thread(target=work, name="other")
+    other.start()
+    assert inside.wait(60)
+    if not (child := os.fork()):
+        signal.alarm(30)
+        os._exit(not check(cw.GRU(4, width)))
+    assert os.waitpid(child, 0)[1] == 0
+    other.join()
+
+zeros, torch.zeros = torch.zeros, lambda *sizes, **options: stall() or zeros(*sizes, **options)
+gradients = binding.Bound.__new__(binding.Bound)
+gradients.result_shapes, gradients.device = [(1, 1)], "cpu"
+fork_during(lambda: gradients.zero_gradients, 5)
+llvm.ffi.register_lock_callback(stall, lambda: None)
+fork_during(llvm.parse_assembly("").close, 6)  # as a finaliser does
 """
 
 
@@ -67,6 +103,11 @@ def test_eight_threads_race_to_compile_and_then_share_one_layer(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
 def test_spawned_and_forked_workers(tmp_path):
     assert start(tmp_path, WORKERS).wait(200) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
+def test_a_fork_inherits_no_lock_of_another_thread(tmp_path):
+    assert start(tmp_path, FORK_WHILE_HELD).wait(200) == 0
 
 
 def test_two_processes_fill_an_empty_cache_and_then_mend_truncated_files(tmp_path):

@@ -1,4 +1,4 @@
-"""Locks that a forked child never inherits in a held state, and a cache that threads fill only once."""
+"""Locks that a forked child never inherits in a held state, and caches that threads can share."""
 
 from __future__ import annotations
 
@@ -6,17 +6,38 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, ParamSpec, TypeVar
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 COMPILING = threading.RLock()  # tracing, loading a back end, and building machine code
-INTERNING = threading.RLock()  # taken last
+INTERNING = threading.RLock()
+
+# In the order in which they are taken. A back end adds its libraries' locks as it loads, which may be while a
+# fork waits for the first.
+TAKEN_BY_FORKS: list[AbstractContextManager[Any]] = [COMPILING, INTERNING]
+_taken = ExitStack()
+
+
+def _take_all() -> None:
+    for lock in TAKEN_BY_FORKS:
+        _taken.enter_context(lock)
+
+
+def _release_all() -> None:
+    _taken.pop_all().close()
+
 
 if hasattr(os, "register_at_fork"):
-    for _lock in INTERNING, COMPILING:  # a fork acquires them in the reverse order
-        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
+
+
+class cached_property(functools.cached_property[Result]):
+    """Without the lock that Python 3.11 shares among all instances, and that a fork would copy."""
+
+    lock = property(lambda _: nullcontext(), lambda *_: None)
 
 
 def once(build: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

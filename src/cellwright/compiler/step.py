@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass
 
 from cellwright.compiler.graph import Node, make, ordered
+from cellwright.compiler.locks import cached_property
 
 FORMAT = 1
 
@@ -20,11 +21,11 @@ class Step:
     updates: tuple[Node, ...]
     shown: int
 
-    @functools.cached_property
+    @cached_property
     def state_widths(self) -> tuple[int, ...]:
         return tuple(update.width for update in self.updates)
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> str:
         number = {node: index for index, node in enumerate(ordered(self.updates))}
         nodes = [(node.op, [number[arg] for arg in node.args], node.width, node.attr) for node in number]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cellwright.backends import Runner
+from cellwright.compiler.locks import cached_property
 from cellwright.compiler.step import Step, parse
 from cellwright.scanning.programs import derive, load_backend, program
 
@@ -128,7 +129,7 @@ class Bound:
             ]
             self._backwards = Memo()
 
-    @functools.cached_property
+    @cached_property
     def zero_gradients(self) -> list[Tensor]:
         """An unused result has no gradient; one row of zeros stands in for all of it."""
         with torch.inference_mode(False):

@@ -8,6 +8,11 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from cellwright.compiler.locks import TAKEN_BY_FORKS, cached_property
+
+# Every call into LLVM holds it, even those of finalisers, which run on any thread at any time.
+TAKEN_BY_FORKS.append(llvm.ffi.lib._lock)
+
 _AVX2_FEATURES = "+avx,+avx2,+fma,+bmi,+bmi2"
 
 
@@ -24,7 +29,7 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @functools.cached_property
+    @cached_property
     def lanes(self) -> int:
         """Floats in a vector register."""
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
@@ -38,7 +43,7 @@ class Target:
         """Rows and vectors of a product's result that fit in registers beside one row of each factor."""
         return 6, self.registers // 8
 
-    @functools.cached_property
+    @cached_property
     def precisions(self) -> frozenset[str]:
         """The precisions that this processor has product instructions for."""
         int8 = self.has("avx512vnni" if self.lanes == 16 else "avxvnni")

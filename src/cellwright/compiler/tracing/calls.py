@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+from cellwright.compiler.locks import cached_property
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,17 @@ class Call:
         name = self.func.overloadpacket.__name__.rstrip("_")
         return name if self.func.namespace == "aten" else f"{self.func.namespace}::{name}"
 
-    @functools.cached_property
+    @cached_property
     def named(self) -> dict[str, Any]:
         """The arguments by name, defaults included."""
         defaults = {argument.name: argument.default_value for argument in self.func._schema.arguments}
         return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
 
-    @functools.cached_property
+    @cached_property
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
 
-    @functools.cached_property
+    @cached_property
     def written(self) -> list[Tensor]:
         arguments = self.func._schema.arguments
         return tensors_in([self.named[a.name] for a in arguments if a.alias_info and a.alias_info.is_write])
