@@ -173,6 +173,7 @@ def test_divergence_names_the_step_and_keeps_the_last_checkpoint(animals, run, u
     with pytest.raises(RunError, match="diverged at step 12"):
         train(animals, run, **TINY)
     assert last_step(run) == 11
+    assert (run / "curve.png").exists()
     train(animals, run, resume=True, **TINY)
     assert_same_checkpoint(run, unbroken)
 

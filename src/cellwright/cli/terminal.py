@@ -1,12 +1,13 @@
 """Printing that keeps users' text from steering the terminal."""
 
-import itertools
 import json
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
+
+from cellwright.data.blocks import in_blocks
 
 # Control characters other than the tab and the line end, and the bidirectional overrides.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
@@ -18,8 +19,7 @@ def show(text: str) -> None:
 
 
 def show_lines(lines: Iterable[str]) -> None:
-    remaining = iter(lines)
-    while block := list(itertools.islice(remaining, 1024)):
+    for block in in_blocks(lines, 1024):
         show("\n".join(block))
 
 

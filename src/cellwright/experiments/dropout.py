@@ -14,7 +14,6 @@ from cellwright.experiments.dropout_cell import NaiveDropout
 from cellwright.experiments.dropout_plot import draw
 from cellwright.experiments.entrants import identity, name_of, resolved
 from cellwright.experiments.folder import Folder
-from cellwright.experiments.settings import refuse_unknown
 from cellwright.experiments.settings.dropout import DEFAULTS, FIXED, PAPER_PRESET, RATE, SCHEMES
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.lm.network import perplexity
@@ -22,7 +21,7 @@ from cellwright.tasks.model import Files, PathLike, Prepared, refuse_unused
 from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.display import note
-from cellwright.training.options import check
+from cellwright.training.options import check, refuse_unknown
 from cellwright.training.run import LAST, Run
 
 _PUBLISHED = (
@@ -48,7 +47,7 @@ def run(
 
     `options` are those of `cellwright.tasks.lm.train`; `dropout` is the rate of both schemes that have one.
     """
-    refuse_unknown(options, Settings, "dropout", FIXED)
+    refuse_unknown(options, Settings, "experiment dropout", FIXED)
     preset, options = (PAPER_PRESET, options) if paper else (None, DEFAULTS | options)
     settings = Settings.choose(preset, options)
     check("dropout", settings.dropout, RATE)
@@ -56,7 +55,7 @@ def run(
     for cell in named.values():
         named_layers(cell, settings.hidden_size, settings.hidden_size)  # a faulty one fails before any work
     paths = {role: Path(path) for role, path in (("train", file), ("valid", valid), ("test", test)) if path}
-    given = {*options, *settings.presets.get(preset or "", ())}
+    given = {*options, *settings.of_preset(preset)}
     refuse_unused(options, _check_data(paths, encoding, settings, given))
 
     folder = Folder(out, "dropout")

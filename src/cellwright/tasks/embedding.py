@@ -38,9 +38,9 @@ class WordEmbedding(nn.Module):
     """Numbers below `trained` have rows that learn. The `fixed` ones after them are words that training
     never shows, and which keep their pretrained vectors."""
 
-    def __init__(self, trained: int, fixed: int, size: int, deviation: float = 0.1) -> None:
+    def __init__(self, trained: int, fixed: int, size: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(trained, size) * deviation)
+        self.weight = nn.Parameter(torch.randn(trained, size) * 0.1)
         self.fixed = nn.Parameter(torch.zeros(fixed, size), requires_grad=False)
 
     def start_from(self, vectors: Vectors) -> None:

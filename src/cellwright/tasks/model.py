@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from cellwright.data.text import digest
-from cellwright.errors import InputError, RunError, flag
+from cellwright.errors import Diverged, InputError, RunError, flag
 from cellwright.tasks.settings import cells
 from cellwright.tasks.settings.base import Settings
 from cellwright.training.display import note
 from cellwright.training.loop import Loop
-from cellwright.training.options import POSITIVE, check, declared
+from cellwright.training.options import POSITIVE, check, declared, refuse_unknown
 from cellwright.training.run import Run
 from cellwright.training.task import Task
 from cellwright.training.team import Team
@@ -118,10 +118,7 @@ class Model(ABC):
                 encoding = encoding or record["data"]["train"].get("encoding")
         else:
             settings = cls.settings_type.choose(preset, options)
-        given = {
-            *(declared(cls.settings_type) if record else options),
-            *settings.presets.get(preset or "", ()),
-        }
+        given = {*(declared(cls.settings_type) if record else options), *settings.of_preset(preset)}
 
         files = Files(Path(file), None if valid is None else Path(valid), encoding or "utf-8")
         prepared = cls.prepare(files, settings, given)
@@ -140,7 +137,12 @@ class Model(ABC):
 
             team.by_leader(begin)
             loop = Loop(prepared.task, prepared.settings, run, quiet, team)
-            loop.train(max_steps)
+            try:
+                loop.train(max_steps)
+            except (KeyboardInterrupt, Diverged):
+                if team.leads:  # the others may have gone
+                    loop.draw_curve()
+                raise
             team.by_leader(loop.draw_curve)
             team.by_leader(lambda: run.load_weights(model.network))
         if team.size > 1:
@@ -156,8 +158,7 @@ class Model(ABC):
 
     @classmethod
     def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
-        for name in options.keys() - declared(cls.settings_type).keys():
-            raise InputError(f"{flag(name)}: is no option of `train {cls.task}`; see its --help")
+        refuse_unknown(options, cls.settings_type, f"train {cls.task}")
         options = {name: _plain(value) for name, value in options.items()}
         cell = options.pop("cell", None)
         return options if cell is None else options | {"cell": cells.resolve(cell)}
@@ -187,8 +188,7 @@ class Model(ABC):
     ) -> Settings:
         """The run's own settings. Only how long it goes on, and where its files are, may change."""
         stored = cls._stored_settings(run, record, options.get("cell"))
-        cls.settings_type.choose(preset, {})
-        for name, value in {**stored.presets.get(preset or "", {}), **options}.items():
+        for name, value in {**stored.of_preset(preset), **options}.items():
             if name not in _CHANGEABLE and value != getattr(stored, name):
                 raise InputError(
                     f"{run.folder}: began with {flag(name)} {getattr(stored, name)}, not {value}; "

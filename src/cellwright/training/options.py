@@ -2,11 +2,11 @@
 
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from cellwright.errors import require
+from cellwright.errors import InputError, flag, require
 
 
 class Allowed(NamedTuple):
@@ -53,6 +53,14 @@ def declared(settings: type) -> dict[str, Declared]:
 
 def check(name: str, value: Any, allowed: Allowed) -> None:
     require(allowed.holds(value), name, value, allowed.wanted)
+
+
+def refuse_unknown(options: Iterable[str], settings: type, command: str, fixed: Collection[str] = ()) -> None:
+    """`fixed` are the fields of `settings` that the command decides itself."""
+    known = declared(settings)
+    for name in options:
+        if name not in known or name in fixed:
+            raise InputError(f"{flag(name)}: is no option of `{command}`; see its --help")
 
 
 def check_fields(settings: Any) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from cellwright.experiments.settings import refuse_unknown
-from cellwright.training.options import POSITIVE, SEED, SHARE, About, between, check_fields
+from cellwright.training.options import POSITIVE, SEED, SHARE, About, between, check_fields, refuse_unknown
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class TrialSettings:
 
     @classmethod
     def choose(cls, paper: bool, options: Mapping[str, Any]) -> Self:
-        refuse_unknown(options, cls, cls.command)
+        refuse_unknown(options, cls, f"experiment {cls.command}")
         return cls(**{**(cls.paper if paper else {}), **options})
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from cellwright.data.text import digest
 from cellwright.errors import Diverged, require
 from cellwright.experiments.chorales import Chorales
-from cellwright.experiments.settings import refuse_unknown
 from cellwright.experiments.settings.variants import CHORALES, DECIDED
 from cellwright.experiments.variants.space import Point
 from cellwright.tasks import MODELS, model_class
 from cellwright.tasks.model import Files, Prepared, refuse_unused
 from cellwright.training.curve import headline
 from cellwright.training.loop import Loop
+from cellwright.training.options import refuse_unknown
 from cellwright.training.run import BEST, Groups, Run
 from cellwright.training.team import Team
 
@@ -43,7 +43,7 @@ class Problem:
     ) -> None:
         require(task in (CHORALES, *MODELS), "task", task, " or ".join((CHORALES, *MODELS)))
         self._model_class: Any = Chorales if task == CHORALES else model_class(task)
-        refuse_unknown(options, self._model_class.settings_type, f"variants {task}", DECIDED)
+        refuse_unknown(options, self._model_class.settings_type, f"experiment variants {task}", DECIDED)
         if task == CHORALES:
             for name, path in ("valid", files.valid), ("test", test):
                 require(path is None, name, path, f"none, as {files.train} holds all three parts")

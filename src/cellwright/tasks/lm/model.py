@@ -12,6 +12,7 @@ import torch
 
 from cellwright import layers
 from cellwright.data.batching import scoring_batches
+from cellwright.data.blocks import in_blocks
 from cellwright.data.corpus import LINE_END, Corpus, detokenize, tokenize
 from cellwright.data.spool import TokenSequences
 from cellwright.data.streams import Window
@@ -133,8 +134,7 @@ class LanguageModel(Model):
         return tokenize(unicodedata.normalize("NFC", text), self.settings.unit)
 
     def _scored(self, sentences: Iterable[str]) -> Iterator[Score]:
-        remaining = iter(sentences)
-        while block := list(itertools.islice(remaining, _LINES_AT_ONCE)):
+        for block in in_blocks(sentences, _LINES_AT_ONCE):
             yield from self._score_block(block)
 
     @torch.no_grad()

@@ -25,11 +25,15 @@ class Settings(Recipe):
     batch_size: Annotated[int, About("Sequences an update, over all processes.", POSITIVE)] = 32
 
     @classmethod
-    def choose(cls, preset: str | None, options: dict[str, Any]) -> Self:
-        """The preset, or else the defaults, with `options` laid over it."""
+    def of_preset(cls, preset: str | None) -> Mapping[str, Any]:
         wanted = " or ".join(cls.presets) or "none, as this task has no presets"
         require(preset is None or preset in cls.presets, "preset", preset, wanted)
-        settings = cls(**{**cls.presets.get(preset or "", {}), **options})
+        return {} if preset is None else cls.presets[preset]
+
+    @classmethod
+    def choose(cls, preset: str | None, options: dict[str, Any]) -> Self:
+        """The preset, or else the defaults, with `options` laid over it."""
+        settings = cls(**{**cls.of_preset(preset), **options})
         require(settings.decay >= 1, "decay", settings.decay, "1 or more, as the rate is divided by it")
         return settings
 

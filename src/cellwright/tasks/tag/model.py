@@ -2,14 +2,15 @@
 
 import itertools
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from cellwright import plots
+from cellwright.data.blocks import in_blocks
 from cellwright.data.columns import LONGEST_SENTENCE, ColumnFile, Sentence
 from cellwright.data.sentences import split_sentences, tokenize
 from cellwright.data.spool import Numbering
@@ -24,8 +25,6 @@ from cellwright.tasks.tag.tagset import Tagset
 from cellwright.training.display import note
 
 _LINES_AT_ONCE = 60_000
-
-T = TypeVar("T")
 
 
 class Tagger(Model):
@@ -61,7 +60,7 @@ class Tagger(Model):
         if not all(isinstance(token, str) for tokens in sentences for token in tokens):
             raise TypeError("predict takes a string, a list of tokens, or a list of those")
         tagged = []
-        for block in _blocks(sentences, len):
+        for block in in_blocks(sentences, _LINES_AT_ONCE, len):
             tags = iter(self._tag([[unicodedata.normalize("NFC", token) for token in s] for s in block]))
             tagged += [list(zip(tokens, tags, strict=False)) for tokens in block]
         return tagged[0] if isinstance(text, str) else tagged
@@ -74,7 +73,7 @@ class Tagger(Model):
         `unknown_tags` counts the tokens whose tag training never showed. `plot` draws the confusions of tags.
         """
         source, tally = self._columns(file, encoding), Tally(self.tagset.scheme is not None)
-        for block in _blocks(source.tagged(strict=source.layout.width != 2), _size):
+        for block in in_blocks(source.tagged(strict=source.layout.width != 2), _LINES_AT_ONCE, _size):
             true, lengths = [tag for s in block for tag in s.tags], np.array([len(s.words) for s in block])
             tally.add(true, self._tag([sentence.words for sentence in block]), lengths)
         pairs, known = tally.tags.pairs, set(self.tags)
@@ -115,7 +114,9 @@ class Tagger(Model):
         column = placement.column_for_tags(source, self.tags, self._trained_on)
         header = source.layout.header if column is None else None
         note(source.describe_titles(), quiet=not source.describe_titles())
-        for block in _blocks(source.sentences(source.word_index(strict=False), None), _size):
+        for block in in_blocks(
+            source.sentences(source.word_index(strict=False), None), _LINES_AT_ONCE, _size
+        ):
             tags = iter(self._tag([sentence.words for sentence in block]))
             for _, _, lines, rows in block:
                 for row, tag in zip(rows, tags, strict=False):
@@ -133,7 +134,7 @@ class Tagger(Model):
                         raise InputError(f"{source.path}, line {number}: {fault}; break the line")
                     yield sentence
 
-        for block in _blocks(sentences(), len):
+        for block in in_blocks(sentences(), _LINES_AT_ONCE, len):
             tags = iter(self._tag(block))
             for tokens in block:
                 yield from map("{}\t{}".format, tokens, tags)
@@ -152,15 +153,3 @@ class Tagger(Model):
 
 def _size(sentence: Sentence) -> int:
     return len(sentence.lines)
-
-
-def _blocks(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    block, total = [], 0
-    for item in items:
-        block.append(item)
-        total += size(item)
-        if total >= _LINES_AT_ONCE:
-            yield block
-            block, total = [], 0
-    if block:
-        yield block
