@@ -19,6 +19,13 @@ def test_help_does_not_import_torch():
     assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.MULTILINE)
 
 
+def test_training_does_not_wait_for_dynamo_to_load(animals, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "cellwright", "train", "lm", animals, "--out", "run"]
+    result = subprocess.run([*command, "--max-steps", "1"], capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0
+    assert not re.search(r"\| +(torch._dynamo|sympy)$", result.stderr, re.MULTILINE)
+
+
 def test_train_evaluate_and_generate_characters(cellwright, animals, tmp_path):
     status, out, err = cellwright(
         "train lm --unit char --hidden-size 16 --epochs 2 --seed 7 --out run", animals

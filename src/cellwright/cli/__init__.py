@@ -1,6 +1,8 @@
 """The `cellwright` program. Commands import torch only when they run, which keeps --help quick."""
 
+import atexit
 import ctypes
+import gc
 import platform
 import sys
 
@@ -39,6 +41,7 @@ def _keep_freed_memory() -> None:
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None and sys.argv[1:2] != ["bench"]:  # a benchmark shows what a user's program gets
         _keep_freed_memory()
+        atexit.register(gc.freeze)  # a last search of torch's modules for garbage can take a second
     try:
         app(arguments, prog_name="cellwright")
     except (InputError, RunError) as error:

@@ -1,73 +1,97 @@
 """Clipping and the update."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from cellwright.training.recipe import Recipe
 
 Tensors = dict[str, torch.Tensor]
+
+_SGD: dict[str, Any] = {"weight_decay": 0.0, "dampening": 0.0, "maximize": False}
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class Optimizer:
     """Takes sparse gradients, such as an embedding's, with any of the recipe's optimisers.
 
     A model may have a method `rate_factors()`, which maps some parameters to multiples of the learning rate.
+
+    It calls torch.optim's functions, since the classes import Dynamo, which takes longer than a short run.
     """
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self.parameters, self._clip = [p for p in model.parameters() if p.requires_grad], recipe.clip
+        self.parameters, self._recipe = [p for p in model.parameters() if p.requires_grad], recipe
         self._memoryless = recipe.optimizer == "sgd" and not recipe.momentum
         # Kept between steps: clearing a few rows is far quicker than faulting in a table of zeros.
         self._zeros: dict[nn.Parameter, torch.Tensor] = {}
-        self._optimizer: torch.optim.Optimizer
+        self._moments: dict[nn.Parameter, Tensors] = defaultdict(dict)
         factors: dict[nn.Parameter, float] = getattr(model, "rate_factors", dict)()
-        by_kind: dict[tuple[bool, float], list[nn.Parameter]] = {}
+        by_kind: dict[tuple[bool, float], list[nn.Parameter]] = defaultdict(list)
         for parameter in self.parameters:
-            by_kind.setdefault((parameter.ndim <= 1, factors.get(parameter, 1.0)), []).append(parameter)
-        decay = recipe.weight_decay if recipe.optimizer == "adamw" else 0.0
-        groups = [
-            {"params": members, "weight_decay": 0.0 if is_vector else decay, "factor": factor}
-            for (is_vector, factor), members in sorted(by_kind.items())
-        ]
-        if recipe.optimizer == "sgd":
-            self._optimizer = torch.optim.SGD(groups, momentum=recipe.momentum, nesterov=recipe.momentum > 0)
-        else:
-            self._optimizer = torch.optim.AdamW(groups, fused=True)
+            by_kind[parameter.ndim <= 1, factors.get(parameter, 1.0)].append(parameter)
+        self._groups = sorted(by_kind.items())
+        self._as_stored = [parameter for _, members in self._groups for parameter in members]
 
+    @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         """Use up the gradients. If one is not finite, raise before any weight changes."""
         gradients = self._gradient_values()
         norm = math.sqrt(sum(torch.dot(flat, flat) for flat in map(torch.flatten, gradients)))
         if not math.isfinite(norm):
             raise FloatingPointError(f"the gradient norm is {norm}")
-        scale = self._clip / max(norm, self._clip)
+        scale = self._recipe.clip / max(norm, self._recipe.clip)
         if self._memoryless:
             learning_rate *= scale  # the same update, without a pass over the gradients
         elif scale < 1:
             for gradient in gradients:
                 gradient.mul_(scale)
         touched = {} if self._memoryless else self._spread_sparse_gradients()
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate * group["factor"]
-        self._optimizer.step()
+        for (is_vector, factor), members in self._groups:
+            parameters, rate = [p for p in members if p.grad is not None], learning_rate * factor
+            if self._recipe.optimizer == "sgd":
+                self._sgd(parameters, rate)
+            else:
+                self._adamw(parameters, rate, 0.0 if is_vector else self._recipe.weight_decay)
         for parameter, rows in touched.items():
             self._zeros[parameter].index_fill_(0, rows, 0)
         for parameter in self.parameters:
             parameter.grad = None
 
     def moments(self) -> Tensors:
-        state = self._optimizer.state_dict()["state"]
-        return {f"{i}.{name}": value for i in state for name, value in state[i].items()}
+        numbered = enumerate(self._moments[parameter] for parameter in self._as_stored)
+        return {f"{number}.{name}": value for number, own in numbered for name, value in own.items()}
 
     def restore(self, moments: Tensors) -> None:
-        state: dict[int, Any] = {}
         for key, value in moments.items():
-            index, name = key.split(".")
-            state.setdefault(int(index), {})[name] = value
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+            number, name = key.split(".")
+            parameter = self._as_stored[int(number)]
+            self._moments[parameter][name] = value.to(parameter.device, copy=True)
+
+    def _sgd(self, parameters: list[Any], rate: float) -> None:
+        momentum, gradients = self._recipe.momentum, [parameter.grad for parameter in parameters]
+        buffers = self._moment("momentum_buffer", parameters) if momentum else [None] * len(parameters)
+        sparse = any(gradient.is_sparse for gradient in gradients)
+        sgd(parameters, gradients, buffers, sparse, lr=rate, momentum=momentum, nesterov=momentum > 0, **_SGD)
+
+    def _adamw(self, parameters: list[Any], rate: float, decay: float) -> None:
+        gradients = [parameter.grad for parameter in parameters]
+        means, squares, steps = (self._moment(name, parameters) for name in ("exp_avg", "exp_avg_sq", "step"))
+        adamw(
+            parameters, gradients, means, squares, [], steps, lr=rate, weight_decay=decay, fused=True, **_ADAM
+        )
+
+    def _moment(self, name: str, parameters: list[nn.Parameter]) -> list[Any]:
+        """Each begins at zero."""
+        for parameter in parameters:
+            if name not in (own := self._moments[parameter]):
+                own[name] = parameter.new_zeros(()) if name == "step" else torch.zeros_like(parameter)
+        return [self._moments[parameter][name] for parameter in parameters]
 
     def _gradient_values(self) -> list[torch.Tensor]:
         """Of a sparse gradient, only the rows that the batch touched."""
