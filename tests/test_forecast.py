@@ -218,11 +218,29 @@ def test_faulty_commands(cellwright, options, message):
     assert status == 1 and message in error and not Path("run").exists()
 
 
-def test_years_and_months_from_the_newest_are_not_learnt_backwards(fitted):
-    frame = pd.DataFrame({"Year": 2020 + np.arange(60) // 12, "Month": np.arange(60) % 12, "y": range(60)})
-    with pytest.raises(InputError, match="years run backwards"):
-        fitted(frame[::-1])
-    assert fitted(frame).predict(frame).iloc[0] == pytest.approx(60, abs=0.1)
+def test_years_and_months_become_dates(fitted, tmp_path):
+    months = pd.date_range("2020-01-01", periods=60, freq="MS")
+    frame = pd.DataFrame({"No": range(1, 61), "Year": months.year, "Month": months.month, "y": range(60)})
+    model = fitted(frame[::-1])
+    for data in frame, frame.y.set_axis(months), tmp_path / "train.csv":
+        assert model.predict(data)["2025-01-01"] == pytest.approx(60, abs=0.1)
+    assert next(model.predict_file(tmp_path / "train.csv")) == "time,y"
+
+
+def test_predict_reads_earlier_rows_only_where_it_needs_them(model, sales):
+    recent = sales.ffill().astype(str)[-30:].reset_index(drop=True)
+    expected = model.predict(recent)
+    recent.loc[3, "temperature"] = "broken"
+    pd.testing.assert_series_equal(model.predict(recent), expected)
+    for row, cell in (20, "odd"), (16, ""):
+        with pytest.raises(InputError, match="row 3: 'broken'"):
+            model.predict(recent.assign(temperature=recent.temperature.mask(recent.index == row, cell)))
+
+
+def test_earlier_rows_show_the_decimal_mark(fitted):
+    model = fitted(pd.DataFrame({"y": 1000.5 + np.arange(60)}), window=3)
+    grouped = ["999,5", "1.000", "1.001", "1.002"]
+    pd.testing.assert_series_equal(model.predict(grouped), model.predict([999.5, 1000, 1001, 1002]))
 
 
 def test_a_column_name_stays_text(fitted, tmp_path):

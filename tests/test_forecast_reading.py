@@ -99,6 +99,59 @@ def test_date_and_time_of_day_in_two_columns(read):
     assert np.array_equal(series.timeline.times.local, times) and not series.categorical
 
 
+@pytest.mark.parametrize(
+    ("frequency", "header", "spelling"),
+    [
+        ("h", "year,month,day,hour", "{0.year},{0.month},{0.day},{0.hour}"),
+        ("h", "HR,DY,MO,YEAR", "{0.hour}.0,{0.day}.0,{0.month}.0,{0.year}.0"),
+        ("h", "Year,Month,Day,Time", "{0:%Y,%m,%d,%I:%M %p}"),
+        ("h", "when,hr", "{0:%d.%m.%Y},{0.hour}"),
+        ("30s", "year,month,day,hour,minute,second", "{0:%Y,%m,%d,%H,%M,%S}"),
+        ("D", "Day,Month,Year", "{0.day},{0:%b,%Y}"),
+        ("MS", "YEAR,MONTH", "{0.year},{0.month}"),
+        ("MS", "Year,Month", "{0:%Y,%B}"),
+        ("QS", "year,quarter", "{0.year},{0.quarter}"),
+        ("QS", "year,quarter", "{0.year},Q{0.quarter}"),
+    ],
+)
+@pytest.mark.parametrize("direction", [1, -1])
+def test_parts_of_times_are_joined(read, frequency, header, spelling, direction):
+    times = pd.date_range("2009-12-30 23:50", periods=60, freq=frequency, normalize=frequency != "30s")
+    rows = [f"{spelling.format(time)},{n}" for n, time in enumerate(times) if n != 7]
+    series = read(f"{header},y", rows[::direction])
+    assert np.array_equal(series.timeline.times.local, times) and not series.numeric | series.categorical
+    assert np.isnan(series.target[7]) and series.target[-1] == 59
+
+
+def test_hours_from_1_to_24(read):
+    series = read("year,month,day,hour,y", [f"2024,2,{28 + n // 24},{1 + n % 24},1" for n in range(48)])
+    assert np.array_equal(series.timeline.times.local, pd.date_range("2024-02-28 1:00", periods=48, freq="h"))
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ("2024,2,30,0", "line 32: '2024-02-30 00:00' in columns 'year', 'month', 'day', 'hour' is no date"),
+        ("2024,2,,7", "line 32: .* is no date"),
+        ("2024,2,2,NA", "line 32: .* is no date"),
+        ("2024,2,1,0", "line 32: .* also the time of line 2"),
+    ],
+)
+def test_a_faulty_part_of_a_time_names_its_line(read, odd, message):
+    rows = [*(f"2024,2,{1 + n // 24},{n % 24},1" for n in range(30)), f"{odd},1"]
+    with pytest.raises(InputError, match=message):
+        read("year,month,day,hour,y", rows)
+    for options in {"time": "none"}, {"categorical": ["hour"]}, {"ignore": ["day"]}:
+        assert read("year,month,day,hour,y", rows, **options).timeline.step.unit == "number"
+
+
+def test_years_and_months_that_rows_share_are_no_times(read):
+    rows = pd.date_range("2023-01-01", periods=80, freq="W").strftime("%Y,%m,1")
+    assert list(read("year,month,y", rows).numeric) == ["year", "month"]
+    with pytest.raises(InputError, match="years run backwards"):
+        read("year,month,y", rows[::-1])
+
+
 @pytest.mark.parametrize("start", ["2024-03-28", "2024-10-24"])
 @pytest.mark.parametrize("frequency", ["h", "D"])
 def test_daylight_saving(timed, start, frequency):

@@ -21,7 +21,8 @@ def table(tmp_path):
 
 def cells(table):
     """Read both ways, which must agree."""
-    rows = [Row(n, row) for lines, block in table.blocks() for n, *row in zip(lines, *block, strict=True)]
+    lines, columns = table.columns()
+    rows = [Row(n, row) for n, *row in zip(lines, *(cells.tolist() for cells in columns), strict=True)]
     assert rows == list(table)
     return [row.cells for row in rows]
 
@@ -85,7 +86,7 @@ def test_rows_know_their_lines(table):
     assert [row.line for row in table('Title\na,b\n1,"x\n\ny"\n\n2,z\n3,z\n')] == [3, 7, 8]
 
 
-@pytest.mark.parametrize("odd", ["", ",", "7,x,", '7,"x\ny"'])
+@pytest.mark.parametrize("odd", ["", ",", " ,\u00a0", "7,é😀", "7,x,", '7,"x\ny"'])
 def test_an_odd_row_far_down(table, odd):
     assert len(cells(table("a,b\n" + "1, x\n" * 3000 + odd + "\n2,y" * 3000))) == 6000 + ("7" in odd)
 

@@ -3,28 +3,49 @@
 import csv
 import io
 import re
+from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, repeat
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from cellwright.data.numbers import is_missing, is_number
-from cellwright.data.text import read_lines, refuse_pipe
+from cellwright.data.text import read_blocks, read_lines, refuse_pipe
 from cellwright.errors import InputError
 
 _SEPARATORS = "\t;|,"  # the rarer one in text wins a tie
 _NO_SEPARATOR = "\0"  # which no text holds
 _UNQUOTED = "\t|"  # programs often write these without any quoting
-_SAMPLE_LINES, _BLOCK_ROWS = 200, 2048
+_SAMPLE_LINES = 200
 _NOTES = 20  # rows as wide as the table that may stand above its header
 _LONGEST_CELL = 1 << 24
 _LISTED_COLUMNS = 20
+_LINE_END = ord("\n")
+
+# The rows' lines, a text, the places in it that part cells, and which of those comes before each row.
+_Marks = tuple[np.ndarray, str, np.ndarray, np.ndarray]
 
 
 class Row(NamedTuple):
     line: int  # where it begins, from 1
     cells: list[str]  # without surrounding space
+
+
+class Cells:
+    """Places in a text, from which the cells are cut only when asked for. Indexed like an array."""
+
+    def __init__(self, text: str, marks: np.ndarray, places: np.ndarray) -> None:
+        self._text, self._marks, self._places = text, marks, places  # a cell lies between two marks
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Cells":
+        return Cells(self._text, self._marks, self._places[rows])
+
+    def tolist(self) -> list[str]:
+        text, starts, ends = self._text, self._marks[self._places] + 1, self._marks[self._places + 1]
+        return [text[start:end].strip() for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
 class Table:
@@ -45,9 +66,9 @@ class Table:
         lines = list(islice(filled, _SAMPLE_LINES))
         if lines and (declared := re.fullmatch(r'"?sep=(.)"?[\t;|, ]*', lines[0][1], re.IGNORECASE)):
             self.separator, self._above = declared[1], lines.pop(0)[0]
+            sample = list(_rows(lines, self.separator))
         else:
-            self.separator, self._above = _choose_separator(lines), 0
-        sample = list(_rows(lines, self.separator))
+            (self.separator, sample), self._above = _best_cut(lines), 0
         if not sample:
             raise InputError(f"{path}: is empty; give a file with rows")
 
@@ -65,27 +86,21 @@ class Table:
             self._above = sample[place].line
 
     def __iter__(self) -> Iterator[Row]:
-        return self._checked_rows(self._lines())
+        width = len(self.names)
+        for row in _rows(self._lines(), self.separator, self._above, self.path):
+            if len(row.cells) != width:
+                if len(row.cells) < width or any(row.cells[width:]):
+                    raise InputError(
+                        f"{self.path}, line {row.line}: has {len(row.cells)} cells, but the table has "
+                        f"{width}; mend the row, and put quotes around a cell that holds {self.separator!r}"
+                    )
+                del row.cells[width:]
+            yield row
 
-    def blocks(self) -> Iterator[tuple[Sequence[int], list[Sequence[str]]]]:
-        """The same rows some thousands at a time, as their lines and their columns. This is quicker."""
-        first, width = next(iter(self), None), len(self.names)
-        if first is None:
-            return
-        start, lines = first.line, islice(read_lines(self.path, self._encoding), first.line - 1, None)
-        while block := list(islice(lines, _BLOCK_ROWS)):
-            text = self.separator.join(block)
-            if '"' in text or set(map(str.count, block, repeat(self.separator))) != {width - 1}:
-                break
-            cells = list(map(str.strip, text.split(self.separator)))
-            columns: list[Sequence[str]] = [cells[place::width] for place in range(width)]
-            if not all(columns[0]) and not all(map(any, zip(*columns, strict=True))):
-                break
-            yield range(start, start + len(block)), columns
-            start += len(block)
-        rest = self._checked_rows(enumerate(chain(block, lines), start))
-        while rows := list(islice(rest, _BLOCK_ROWS)):
-            yield [row.line for row in rows], list(zip(*(row.cells for row in rows), strict=True))
+    def columns(self) -> tuple[np.ndarray, list[Cells]]:
+        """The same rows all in memory, as their lines and their columns."""
+        lines, text, marks, firsts = self._unquoted_marks() or self._marks_of_rows()
+        return lines, [Cells(text, marks, firsts + place) for place in range(len(self.names))]
 
     def find(self, *names: str) -> int | None:
         """The place of the first of these columns that the table has."""
@@ -95,17 +110,36 @@ class Table:
         """The place of a column that must be there."""
         return require_column(self.names, name, self.path, cure)
 
-    def _checked_rows(self, lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
-        width = len(self.names)
-        for row in _rows(lines, self.separator, self._above, self.path):
-            if len(row.cells) != width:
-                if len(row.cells) < width or any(row.cells[width:]):
-                    raise InputError(
-                        f"{self.path}, line {row.line}: has {len(row.cells)} cells, but the table has "
-                        f"{width}; mend the row, and put quotes around a cell that holds {self.separator!r}"
-                    )
-                del row.cells[width:]
-            yield row
+    def _unquoted_marks(self) -> _Marks | None:
+        """Where no cell is quoted and no row is ragged, NumPy finds all cells at once."""
+        first = next(iter(self), None)
+        if first is None or self.separator not in _SEPARATORS + _NO_SEPARATOR:
+            return None
+        blocks = ["\n", *read_blocks(self.path, self._encoding), "\n"]
+        text, found = "".join(blocks), []
+        for start, block in zip(accumulate(map(len, blocks), initial=0), blocks, strict=False):
+            codes = np.frombuffer(block.encode("latin-1", "replace"), np.uint8)  # one for each character
+            places = np.flatnonzero((codes == ord(self.separator)) | (codes == _LINE_END))
+            found.append((start + places, codes[places] == _LINE_END))
+        marks, ends_line = map(np.concatenate, zip(*found, strict=True))
+        edges = np.flatnonzero(ends_line)[first.line - 1 :]
+        if text.find('"', marks[edges[0]]) >= 0:
+            return None
+        empty = re.compile(rf"\n(?=(?:[^\S\n]|{re.escape(self.separator)})*+\n)").finditer(
+            text, marks[edges[0]]
+        )
+        rows = np.delete(np.arange(len(edges) - 1), marks[edges].searchsorted([m.start() for m in empty]))
+        is_even = (np.diff(edges)[rows] == len(self.names)).all()
+        return (first.line + rows, text, marks, edges[rows]) if is_even else None
+
+    def _marks_of_rows(self) -> _Marks:
+        lines, texts, lengths = array("q"), [], array("q", [0])
+        for row in self:
+            lines.append(row.line)
+            texts.append(" " + " ".join(row.cells))
+            lengths.extend(map(len, row.cells))
+        marks = np.cumsum(lengths) + np.arange(len(lengths))
+        return np.array(lines), "".join(texts), marks, len(self.names) * np.arange(len(lines))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         return enumerate(read_lines(self.path, self._encoding), 1)
@@ -193,19 +227,18 @@ def _are_rows(first: str, others: list[tuple[int, str]], separator: str) -> bool
     return count > 0 and all(line.count(separator) == count for _, line in others if line.strip())
 
 
-def _choose_separator(lines: list[tuple[int, str]]) -> str:
-    """The one that cuts most rows into the same number of cells."""
-    if _is_one_column_of_numbers([line for _, line in lines]):
-        return _NO_SEPARATOR
+def _best_cut(lines: list[tuple[int, str]]) -> tuple[str, list[Row]]:
+    """The separator that cuts most rows into the same number of cells, and those rows."""
 
-    def agreement(separator: str) -> float:
-        rows = list(_rows(lines, separator))
+    def agreement(rows: list[Row]) -> float:
         width, count = Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (0, 0)
         return count / len(rows) if width > 1 else 0.0
 
-    text = "".join(line for _, line in lines)
-    shares = {separator: agreement(separator) for separator in _SEPARATORS if separator in text}
-    return max(shares, key=shares.__getitem__) if any(shares.values()) else _NO_SEPARATOR
+    texts = [line for _, line in lines]
+    text = "" if _is_one_column_of_numbers(texts) else "".join(texts)
+    cuts = [(separator, list(_rows(lines, separator))) for separator in _SEPARATORS if separator in text]
+    best = max(cuts, key=lambda cut: agreement(cut[1]), default=None)
+    return best if best and agreement(best[1]) else (_NO_SEPARATOR, list(_rows(lines, _NO_SEPARATOR)))
 
 
 def _is_one_column_of_numbers(lines: list[str]) -> bool:
@@ -218,17 +251,17 @@ def _is_one_column_of_numbers(lines: list[str]) -> bool:
 
 
 def _header_place(sample: list[Row], wanted: set[str]) -> int:
-    body = sample[len(sample) // 2 :]
-    filled = Counter(map(_filled, body)).most_common(1)[0][0]
-    width = Counter(len(row.cells) for row in body).most_common(1)[0][0]
-    wide = [place for place, row in enumerate(sample) if _filled(row) >= filled]
-    fitting = [place for place in wide if _filled(sample[place]) <= width] or wide
+    widths, half = list(map(_filled, sample)), len(sample) // 2
+    filled = Counter(widths[half:]).most_common(1)[0][0]
+    width = Counter(len(row.cells) for row in sample[half:]).most_common(1)[0][0]
+    wide = [place for place, own in enumerate(widths) if own >= filled]
+    fitting = [place for place in wide if widths[place] <= width] or wide
     # Further down, or where the rest of its row recurs, an expected name is a value like any other.
     named = [
         place
         for place, row in enumerate(sample[: fitting[0] + _NOTES])
         if _names_any(row, wanted)
-        and _filled(row) >= min(2, filled)
+        and widths[place] >= min(2, filled)
         and (place <= fitting[0] or not _looks_like_data(sample[place:]))
     ]
     return ([place for place in named if place in fitting] or named or fitting)[0]
@@ -243,12 +276,15 @@ def _looks_like_data(rows: list[Row]) -> bool:
 
 
 def _names_any(row: Row, wanted: set[str]) -> bool:
-    return any(_folded(cell) in wanted for cell in row.cells)
+    return not wanted.isdisjoint(map(_folded, row.cells))
 
 
 def _filled(row: Row) -> int:
     """The width without empty cells at the end."""
-    return next(width for width in range(len(row.cells), 0, -1) if row.cells[width - 1])
+    width = len(row.cells)
+    while width > 1 and not row.cells[width - 1]:
+        width -= 1
+    return width
 
 
 def _folded(name: str) -> str:

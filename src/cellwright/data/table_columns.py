@@ -1,7 +1,7 @@
 """A table's columns, from a file or a pandas DataFrame, read as numbers or as text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cellwright.data.numbers import MISSING, is_missing, is_number, number
-from cellwright.data.table import Table, find_column, require_column
+from cellwright.data.table import Cells, Table, find_column, require_column
 from cellwright.errors import InputError
 
 _HUGE = 1e30  # such values stand for gaps in some formats, and would overflow
@@ -23,7 +23,7 @@ _GROUPED_BY_POINTS = re.compile(rf"(?:[-+]?[1-9]\d{{0,2}}\.\d{{3}}{_JOIN}|[^.{_J
 class Columns(NamedTuple):
     source: str
     names: list[str]
-    cells: list[str | np.ndarray]  # a column's texts joined into one, which is compact; or its numbers
+    cells: Sequence[Cells | np.ndarray]  # of each column: texts, or a DataFrame's floats
     rows: np.ndarray  # the number by which a message calls each row
     row_word: str
     separator: str = ","
@@ -31,27 +31,26 @@ class Columns(NamedTuple):
     @classmethod
     def read(cls, path: Path, encoding: str, expect: Iterable[str]) -> Self:
         table = Table(path, encoding, expect=expect)
-        lines, pieces = [], []
-        for numbers, block in table.blocks():
-            lines.append(np.array(numbers))
-            pieces.append(list(map(_JOIN.join, block)))
-        if not lines:
+        lines, cells = table.columns()
+        if not len(lines):
             raise InputError(f"{path}: has no rows below its header; give a file with rows")
-        columns = map(_JOIN.join, zip(*pieces, strict=True))
-        return cls(str(path), table.names, list(columns), np.concatenate(lines), "line", table.separator)
+        return cls(str(path), table.names, cells, lines, "line", table.separator)
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame) -> Self:
         if frame.empty:
             raise InputError("the DataFrame: is empty; give one with rows")
-        cells: list[str | np.ndarray] = []
+        cells = []
         for _, column in frame.items():
             if column.dtype.kind in "iuf":
                 cells.append(column.to_numpy(float, na_value=np.nan))
             else:
                 texts = column.astype(str).where(column.notna(), "").tolist()
-                cells.append(_JOIN.join(text.replace(_JOIN, "").strip() for text in texts))
+                cells.append(np.array([text.replace(_JOIN, "").strip() for text in texts], object))
         return cls("the DataFrame", list(map(str, frame.columns)), cells, np.arange(len(frame)), "row")
+
+    def take(self, rows: np.ndarray) -> Self:
+        return self._replace(cells=[cells[rows] for cells in self.cells], rows=self.rows[rows])
 
     def find(self, name: str) -> int | None:
         return find_column(self.names, [name], self.source)
@@ -62,14 +61,15 @@ class Columns(NamedTuple):
     def fault(self, row: int, message: str) -> InputError:
         return InputError(f"{self.source}, {self.row_word} {self.rows[row]}: {message}")
 
-    def texts(self, place: int) -> list[str]:
-        cells = self.cells[place]
-        if isinstance(cells, str):
-            return cells.split(_JOIN)
-        return [repr(value).removesuffix(".0") for value in cells.tolist()]
+    def texts(self, place: int, stride: int = 1) -> list[str]:
+        cells = self.cells[place][::stride].tolist()
+        return cells if isinstance(cells[0], str) else [repr(value).removesuffix(".0") for value in cells]
 
     def sample(self, place: int, most: int = 200) -> list[str]:
         """Texts from all over the column, none of them missing."""
+        texts = self.texts(place, len(self.rows) // most + 1)
+        if not any(map(is_missing, texts)):
+            return texts
         filled = list(filterfalse(_GAPS.__contains__, self.texts(place)))
         return [text for text in filled[:: len(filled) // most + 1] if not is_missing(text)]
 
@@ -99,14 +99,16 @@ class Columns(NamedTuple):
     def _readings(self, place: int, decimal: str | None) -> dict[str, np.ndarray]:
         """The column under each decimal mark that reads all of it; under "" if the mark plays no part."""
         cells = self.cells[place]
-        if not isinstance(cells, str):
+        if isinstance(cells, np.ndarray) and cells.dtype == float:
             return {"": cells}
-        if decimal != "," and (plain := _plain_numbers(cells)) is not None:
-            if "." not in cells:
+        every = cells.tolist()
+        joined = _JOIN.join(every) + _JOIN
+        if decimal != "," and "_" not in joined and (plain := _plain_numbers(every)) is not None:
+            if "." not in joined:
                 return {"": plain}
-            if decimal or not _GROUPED_BY_POINTS.fullmatch(cells + _JOIN):
+            if decimal or not _GROUPED_BY_POINTS.fullmatch(joined):
                 return {".": plain}
-        codes, texts = pd.factorize(np.array(self.texts(place), object))
+        codes, texts = pd.factorize(np.array(every, object))
         filled = np.array([not is_missing(text) for text in texts])[codes]
         readings = {
             mark: np.array([number(t, mark) for t in texts], float)[codes] for mark in decimal or ".,"
@@ -138,11 +140,9 @@ class Columns(NamedTuple):
         )
 
 
-def _plain_numbers(cells: str) -> np.ndarray | None:
-    """The quick way, for a column that Python's `float` reads right."""
-    texts = cells.split(_JOIN)
+def _plain_numbers(texts: list[str]) -> np.ndarray | None:
+    """The quick way, for a column that Python's `float` reads."""
     for spelled in texts, map(_GAPS.get, texts, texts):
         with suppress(ValueError):
-            values = np.fromiter(map(float, spelled), float, len(texts))
-            return values if "_" not in cells else None
+            return np.fromiter(map(float, spelled), float, len(texts))
     return None

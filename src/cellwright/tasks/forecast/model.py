@@ -69,7 +69,7 @@ class Forecaster(Model):
 
     def predict(self, data: Data, *, encoding: str = "utf-8") -> pd.Series:
         """The steps that follow the last row of a file or DataFrame, indexed by their times."""
-        series, zone = self._read(data, encoding, self.window)
+        series, zone = self._read(data, encoding, self.window, last=self.window)
         if np.isnan(series.target[-self.window :]).all():
             raise InputError(
                 f"{series.source}: its last {self.window} steps have no {self.layout.target!r}; "
@@ -88,15 +88,16 @@ class Forecaster(Model):
         rows = zip(forecast.index.astype(str), values, strict=True)
         return map(csv_line, [(forecast.index.name, forecast.name), *rows])
 
-    def _read(self, data: Data, encoding: str, least: int) -> tuple[Series, object]:
+    def _read(self, data: Data, encoding: str, least: int, last: int = 0) -> tuple[Series, object]:
         """The series, and its time zone if that is known."""
         zone: object = self.settings.time_zone
+        layout = self.layout
         if isinstance(data, str | os.PathLike):
-            columns = Columns.read(Path(data), encoding, [self.layout.target])
+            columns = Columns.read(Path(data), encoding, [layout.target])
         else:
-            frame, own_zone = self._as_frame(data)
-            columns, zone = Columns.of_frame(frame), zone or own_zone
-        series = Series.read(columns, self.layout, self.settings, zone)
+            frame, time, own_zone = self._as_frame(data)
+            columns, layout, zone = Columns.of_frame(frame), layout._replace(time=time), zone or own_zone
+        series = Series.read(columns, layout, self.settings, zone, last)
         if len(series.target) < least:
             raise InputError(
                 f"{series.source}: has {len(series.target):,} steps, but this needs {least:,}, as the model "
@@ -104,18 +105,20 @@ class Forecaster(Model):
             )
         return series, zone
 
-    def _as_frame(self, data: Any) -> tuple[pd.DataFrame, object]:
-        """An index of times stands in for the time column."""
+    def _as_frame(self, data: Any) -> tuple[pd.DataFrame, list[str], object]:
+        """With its time columns and their zone. An index of times stands in for those that it lacks."""
         frame = data if isinstance(data, pd.DataFrame) else pd.Series(data).to_frame(self.layout.target)
-        if not self.layout.time:
-            return frame, None
-        place = find_column(list(map(str, frame.columns)), self.layout.time[:1], "the DataFrame")
-        if place is not None:
-            return frame, getattr(frame.dtypes.iloc[place], "tz", None)
+        if not (time := self.layout.time):
+            return frame, time, None
+        names = list(map(str, frame.columns))
+        first, *others = (find_column(names, [name], "the DataFrame") for name in time)
+        if first is not None:
+            return frame, time, getattr(frame.dtypes.iloc[first], "tz", None)
         if isinstance(frame.index, pd.RangeIndex) and frame.index.name is None:
-            return frame, None  # for the message about the missing column
+            return frame, time, None  # for the message about the missing column
         index = frame.index.to_timestamp() if isinstance(frame.index, pd.PeriodIndex) else frame.index
-        return frame.assign(**{self.layout.time[0]: index}), getattr(index, "tz", None)
+        time = time[:1] if None in others else time
+        return frame.assign(**{time[0]: index}), time, getattr(index, "tz", None)
 
     def _windows(self, series: Series, first: int = 0) -> Windows:
         encoded = self.features.encode(series, first)

@@ -1,11 +1,13 @@
 """From a table to a series with one row for each step."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from cellwright.data import date_parts
 from cellwright.data.numbers import is_missing, is_number, number
 from cellwright.data.steps import Step
 from cellwright.data.table_columns import Columns
@@ -30,7 +32,9 @@ class Layout(NamedTuple):
     @property
     def time_name(self) -> str:
         """A table calls a column without a name by its number."""
-        return "step" if not self.time else "time" if self.time[0].isdigit() else self.time[0]
+        if not self.time:
+            return "step"
+        return "time" if self.time[0].isdigit() or date_parts.begin_with_year(self.time) else self.time[0]
 
     @classmethod
     def find(cls, columns: Columns, settings: Settings) -> "Layout":
@@ -66,7 +70,11 @@ class Series(NamedTuple):
     decimal: str | None
 
     @classmethod
-    def read(cls, columns: Columns, layout: Layout, settings: Settings, zone: object = None) -> "Series":
+    def read(
+        cls, columns: Columns, layout: Layout, settings: Settings, zone: object = None, last: int = 0
+    ) -> "Series":
+        """With `last`, only so many steps, unless earlier rows must fill a gap or show the decimal mark."""
+
         def places(names: list[str]) -> list[int]:
             return [columns.place(name, "give the columns that the training file had") for name in names]
 
@@ -80,27 +88,37 @@ class Series(NamedTuple):
             layout.step,
         )
 
-        def spread(values: np.ndarray, gap: float) -> np.ndarray:
-            every = np.full(len(timeline.times.local), gap)
-            every[timeline.places] = values[timeline.rows]
-            return every
+        def along(timeline: Timeline) -> "Series":
+            def spread(values: np.ndarray, gap: float) -> np.ndarray:
+                every = np.full(len(timeline.times.local), gap)
+                every[timeline.places] = values
+                return every
 
-        numbers, decimal = columns.numbers(numeric, _MARKS[settings.decimal], layout.decimal)
-        target, *others = (spread(values, np.nan) for values in numbers)
-        if np.isnan(target).all():
-            raise InputError(f"{columns.source}: column {layout.target!r} is empty; give it values")
-        categories = (_categories(columns.texts(place)) for place in categorical)
-        return cls(
-            columns.source,
-            timeline,
-            target,
-            dict(zip(layout.numeric, others, strict=True)),
-            {
-                name: pd.Categorical.from_codes(spread(found.codes, -1), found.categories)
-                for name, found in zip(layout.categorical, categories, strict=True)
-            },
-            decimal,
-        )
+            rows = columns.take(timeline.rows)
+            numbers, decimal = rows.numbers(numeric, _MARKS[settings.decimal], layout.decimal)
+            target, *others = (spread(values, np.nan) for values in numbers)
+            if np.isnan(target).all():
+                raise InputError(f"{columns.source}: column {layout.target!r} is empty; give it values")
+            categories = (_categories(rows.texts(place)) for place in categorical)
+            return cls(
+                columns.source,
+                timeline,
+                target,
+                dict(zip(layout.numeric, others, strict=True)),
+                {
+                    name: pd.Categorical.from_codes(spread(found.codes, -1), found.categories)
+                    for name, found in zip(layout.categorical, categories, strict=True)
+                },
+                decimal,
+            )
+
+        if last:
+            with suppress(InputError):  # all rows together tell which cell is at fault
+                recent = along(timeline.tail(last))
+                firsts = [values[0] for values in (recent.target, *recent.numeric.values())]
+                if recent.decimal == layout.decimal and not np.isnan(firsts).any():
+                    return recent
+        return along(timeline)
 
 
 def _categories(texts: list[str]) -> pd.Categorical:

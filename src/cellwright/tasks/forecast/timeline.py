@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cellwright.data import dates
+from cellwright.data import date_parts, dates
 from cellwright.data.dates import Times
 from cellwright.data.numbers import is_number
 from cellwright.data.steps import DAY, Step
@@ -17,6 +17,7 @@ from cellwright.errors import InputError
 _TIME_NAME = re.compile(r"(unix|epoch)?[ _]?(date|datum|time|timestamp|date[ _]?time|ds|ts)")
 _COUNTER_NAME = re.compile(r"year|quarter|month|week|day|hour|period|step|t|epoch")
 _DIGITS_OF_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d([0-5]\d){0,3})?")  # as in 20240131
+_CALENDARS = date_parts.DATE, date_parts.QUARTER
 _MOST_STEPS_A_ROW = 20
 _PROBE = 20
 _WITHOUT_TIME = "or train with --time none to take the rows as they come"
@@ -33,6 +34,12 @@ class Timeline(NamedTuple):
     def of_rows(cls, count: int) -> "Timeline":
         return cls(np.arange(count), np.arange(count), Times(np.arange(1.0, count + 1)), Step("number", 1))
 
+    def tail(self, steps: int) -> "Timeline":
+        first = max(len(self.times.local) - steps, 0)
+        kept = slice(self.places.searchsorted(first), None)
+        times = self.times.take(slice(first, None))
+        return self._replace(rows=self.rows[kept], places=self.places[kept] - first, times=times)
+
     def future(self, count: int, zone: object) -> pd.Index:
         last, step = self.times.take(slice(-1, None)), self.step
         local = step.after(last.local, np.arange(1, count + 1))
@@ -48,11 +55,11 @@ class Timeline(NamedTuple):
 
 
 def find_time(columns: Columns, named: str | None, taken: set[int]) -> list[int]:
-    """The time column, if there is one, and then any column that holds its time of day."""
+    """The column or columns of the date, if there are any, and then those of its time of day."""
     free = [place for place in range(len(columns.names)) if place not in taken]
     if named and named.lower() == "none" and columns.find(named) is None:
         return []
-    probes = {place: columns.sample(place, _PROBE) for place in free}
+    probes = [columns.sample(place, _PROBE) for place in range(len(columns.names))]
     clocks = [place for place in free if probes[place] and all(map(dates.is_clock, probes[place]))]
     if named:
         found = [columns.place(named, "name the time column with --time")]
@@ -63,11 +70,21 @@ def find_time(columns: Columns, named: str | None, taken: set[int]) -> list[int]
         counting = [place for place in others if _is_counter(columns, place, probes[place])]
         unread = [place for place in called if not all(map(is_number, probes[place]))]
         found = ([place for place in called if place in dated] or dated or unread or counting)[:1]
+
+    def with_clock(date: list[int]) -> list[int]:
+        if len(date) == 2 or _distinct_share(columns, date) == 1:
+            return date
+        is_date = len(date) > 1 or _are_dates(probes[date[0]])
+        return date + (clocks[:1] or date_parts.find(date_parts.CLOCK * is_date, columns.names, probes))
+
+    parts = max((date_parts.find(kind, columns.names, probes) for kind in _CALENDARS), key=len)
+    # Years and months that most rows share only describe the rows.
+    are_times = len(parts) > 2 or (len(parts) == 2 and _distinct_share(columns, parts) > 0.5)
+    if are_times and taken.isdisjoint(parts := with_clock(parts)) and set(found) <= set(parts):
+        return parts
     if not found:
         _check_oldest_first(columns, free)
-    if found and clocks and len(set(columns.texts(found[0]))) < len(columns.rows):
-        return [found[0], clocks[0]]
-    return found
+    return found and [found[0], *(place for place in with_clock(found)[1:] if place not in taken)]
 
 
 def read_timeline(
@@ -76,10 +93,8 @@ def read_timeline(
     """Dates such as 01/02/03 take `order`, else the one that the column shows, else `usual`."""
     if not places:
         return Timeline.of_rows(len(columns.rows))
-    texts = columns.texts(places[0])
-    if places[1:]:
-        texts = [f"{date} {clock}" for date, clock in zip(texts, columns.texts(places[1]), strict=True)]
-    order, times = _read_times(columns, places[0], texts, order, usual)
+    texts = date_parts.joined([columns.names[place] for place in places], list(map(columns.texts, places)))
+    order, times = _read_times(columns, places, texts, order, usual)
     if zone and times.local.dtype.kind == "M":
         times = dates.in_zone(times, zone)
         for row in np.flatnonzero(np.isnat(times.local))[:1]:
@@ -91,7 +106,8 @@ def read_timeline(
         raise columns.fault(
             rows[at + 1],
             f"{texts[rows[at + 1]]!r} is also the time of {columns.row_word} {columns.rows[rows[at]]}; "
-            "give one series with one row for each time or, if the clocks went back, train with --time-zone",
+            "give one series with one row for each time, train with --time-zone if the clocks went back, "
+            f"{_WITHOUT_TIME}",
         )
     if step is None and len(rows) < 2:
         raise InputError(f"{columns.source}: has one row; give a longer series")
@@ -120,9 +136,11 @@ def read_timeline(
 
 
 def _read_times(
-    columns: Columns, place: int, texts: list[str], order: str | None, usual: str | None
+    columns: Columns, places: list[int], texts: list[str], order: str | None, usual: str | None
 ) -> tuple[str | None, Times]:
-    if all(map(is_number, probe := columns.sample(place, _PROBE))) and not _are_dates(probe):
+    place, names = places[0], [columns.names[place] for place in places]
+    probe = columns.sample(place, _PROBE)
+    if not date_parts.begin_with_year(names) and all(map(is_number, probe)) and not _are_dates(probe):
         (numbers,), _ = columns.numbers([place], None, ".")
         for row in np.flatnonzero(np.isnan(numbers))[:1]:
             raise columns.fault(
@@ -143,9 +161,10 @@ def _read_times(
         unread = {name: unread[name] for name in likely}
     if not whole:
         row = min(unread.values(), key=len)[0]
+        where = f"column{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
         raise columns.fault(
             row,
-            f"{texts[row][:40]!r} in column {columns.names[place]!r} is no date like the others; write it as "
+            f"{texts[row][:40]!r} in {where} is no date like the others; write it as "
             f"2024-01-31 13:00, name another column with --time, {_WITHOUT_TIME}",
         )
     if usual in whole:
@@ -159,6 +178,10 @@ def _read_times(
                 "train with --date-order, or write dates as 2024-01-31",
             )
     return name or None, times
+
+
+def _distinct_share(columns: Columns, places: list[int]) -> float:
+    return len(set(zip(*map(columns.texts, places), strict=True))) / len(columns.rows)
 
 
 def _density(times: Times) -> float:
@@ -180,7 +203,7 @@ def _are_dates(texts: list[str]) -> bool:
 
 
 def _check_oldest_first(columns: Columns, places: list[int]) -> None:
-    """Rows without a time column are taken as they come, so years beside months must not run backwards."""
+    """Rows without a time column are taken as they come, so years beside weeks must not run backwards."""
     for place in places:
         if columns.names[place].lower() == "year" and all(map(str.isdecimal, years := columns.sample(place))):
             changes = np.diff(np.array(years, float))
