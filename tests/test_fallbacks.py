@@ -209,6 +209,17 @@ def test_names_the_cause(name):
     assert words in message
 
 
+def test_a_scan_within_a_custom_function_still_compiles():
+    class Around(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return cw.scan(cell, x, x[0])[0]
+
+    cell, x = unique_cell(lambda self, y: y * 0.25), torch.randn(5, 3, 4)
+    with cw.backend("cpu"):
+        torch.testing.assert_close(Around.apply(x), python_loop(cell, x, x[0])[0])
+
+
 def test_a_hook_runs_at_every_step():
     cell = unique_cell(lambda self, y: y)
     cell.linear.register_forward_hook(lambda module, args, result: result * 2)

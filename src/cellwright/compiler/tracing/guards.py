@@ -47,11 +47,8 @@ def check_operation(call: Call) -> None:
 
 
 def _inside_custom_function() -> bool:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__")
-        if module in ("cellwright.compiler.tracing.trace", "torch.autograd.function"):
-            return module == "torch.autograd.function"
-    return False
+    """Autograd runs its forward with forward-mode derivatives off, which `no_grad` leaves on."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class EscapeGuard(TorchFunctionMode):

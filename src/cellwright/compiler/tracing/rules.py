@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from cellwright.compiler.graph import Node, Operand, apply, constant, where
 
 PRIMITIVES = "abs atan cos erf exp expm1 floor log log1p maximum minimum neg relu sigmoid sin sqrt tanh"
@@ -32,12 +34,28 @@ def is_infinite(x: Node) -> Node:
 
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    """From PyTorch 2.14 on, an x that equals a number gets no gradient, and shares it with a tensor."""
+    if torch.__version__ < "2.14":
+        return _clamp_beyond(x, min, max)
+    for bound, reaches, extreme in (min, operator.le, "maximum"), (max, operator.ge, "minimum"):
+        if bound is not None:
+            x = apply(extreme, x, bound) if isinstance(bound, Node) else where(reaches(x, bound), bound, x)
+    return x
+
+
+def _clamp_beyond(x: Node, min: Operand | None, max: Operand | None) -> Node:
+    """An x that equals its bound keeps the whole gradient."""
     for bound, is_beyond in (min, operator.lt), (max, operator.gt):
         if bound is not None:
             x = where(is_beyond(x, bound), bound, x)
         if isinstance(bound, Node):
             x = where(equal(bound, bound), x, bound)  # a NaN bound
     return x
+
+
+def _logit(x: Node, eps: float | None = None) -> Node:
+    p = x if eps is None else _clamp_beyond(x, eps, 1 - eps)
+    return log(p / (1 - p))
 
 
 def _lerp(a: Node, b: Node, weight: Operand) -> Node:
@@ -148,7 +166,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "log2": lambda x: log(x) * (1 / math.log(2)),
     "log10": lambda x: log(x) * (1 / math.log(10)),
     "logaddexp": _logaddexp,
-    "logit": lambda x, eps=None: (lambda p: log(p / (1 - p)))(x if eps is None else _clamp(x, eps, 1 - eps)),
+    "logit": _logit,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
