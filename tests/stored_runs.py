@@ -4,8 +4,10 @@ python tests/stored_runs.py    adds those that are missing
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
+from cellwright.experiments import adding, dropout, variants
 from cellwright.tasks import model_class
 
 TESTS = Path(__file__).parent
@@ -29,6 +31,16 @@ KINDS = {
 }
 STEPS = 40
 
+_TEXT = Path("stored_run/text.txt")  # from the folder of the tests
+# Each takes its folder. `mnist` stores its trials as `adding` does.
+EXPERIMENTS = {
+    "adding": partial(adding.run, cells="gru", lengths=[4], learning_rates=[0.01], hidden_size=4, steps=10),
+    "dropout": partial(dropout.run, _TEXT, hidden_size=4, layers=1, epochs=1),
+    "variants": partial(
+        variants.run, _TEXT, task="lm", cells=["lstm", "gru"], trials=2, top=1.0, layers=1, epochs=1
+    ),
+}
+
 
 def results(model, file):
     scores = {name: score for name, score in model.evaluate(file).items() if not isinstance(score, dict)}
@@ -47,3 +59,9 @@ if __name__ == "__main__":
             (FOLDER / kind / "curve.png").unlink()
             (FOLDER / kind / ".lock").unlink(missing_ok=True)
             (FOLDER / f"{kind}.json").write_text(json.dumps(results(model, file), indent=1) + "\n")
+    for name, experiment in EXPERIMENTS.items():
+        if not (FOLDER / name).exists():
+            with contextlib.chdir(TESTS):
+                experiment(FOLDER / name)
+            for path in [*(FOLDER / name).rglob("*.png"), *(FOLDER / name).rglob(".lock")]:
+                path.unlink()

@@ -4,11 +4,12 @@ import re
 import shutil
 
 import pytest
-from stored_runs import FOLDER, KINDS, STEPS, results
+from stored_runs import EXPERIMENTS, FOLDER, KINDS, STEPS, TESTS, results
 
 import cellwright as cw
 from cellwright.errors import InputError, RunError
 from cellwright.tasks import model_class
+from cellwright.training.learner import Learner
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -24,6 +25,20 @@ def test_a_stored_run_gives_its_stored_results_and_resumes(kind, tmp_path):
     run = shutil.copytree(FOLDER / kind, tmp_path / "run")
     model_class(task).train(file, run, resume=True, max_steps=STEPS + 2, patience=99, quiet=True)
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["step"] == STEPS + 2
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_a_stored_experiment_gives_its_results_without_training_again(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(TESTS)
+    monkeypatch.delattr(Learner, "step")
+    folder = shutil.copytree(FOLDER / name, tmp_path / name)
+    (folder / "results.json").unlink()
+    EXPERIMENTS[name](folder, quiet=True)
+    now, then = (
+        json.loads((each / "results.json").read_text(), parse_float=parse)
+        for each, parse in [(folder, float), (FOLDER / name, lambda text: pytest.approx(float(text)))]
+    )
+    assert now == then
 
 
 @each_kind
