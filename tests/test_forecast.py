@@ -12,6 +12,7 @@ import torch
 import cellwright as cw
 from cellwright.errors import InputError
 from cellwright.tasks.forecast import Forecaster, Settings, linear, train
+from cellwright.tasks.forecast.features import Features, Scale
 from cellwright.tasks.model import Files
 from cellwright.training.loop import Loop
 
@@ -31,6 +32,7 @@ def model(run):
     """With a recurrent correction that is large enough to show any fault in its inputs."""
     model = cw.load(run)
     model.network.trust.fill_(1)
+    model.network.reads_all.fill_(1)
     torch.nn.init.normal_(model.network.head.weight, generator=torch.Generator().manual_seed(0))
     return model
 
@@ -146,6 +148,34 @@ def test_the_recurrent_network_learns_what_no_line_can(fitted):
     whole = model.evaluate(frame[1000:])["mae"]
     model.network.trust.zero_()
     assert whole < model.evaluate(frame[1000:])["mae"] / 3
+
+
+def test_other_columns_are_left_aside_if_they_mislead_on_later_data(fitted):
+    random = np.random.default_rng(0)
+    y = np.zeros(1200)
+    for t in range(1, 1200):
+        y[t] = 1 - 1.5 * abs(y[t - 1]) + 0.1 * random.normal() if abs(y[t - 1]) < 1.5 else 0
+    x = random.choice([-1, 1], 1200) * (2 + np.r_[y[1:851], random.permutation(y)[:350]])
+    frame = pd.DataFrame({"x": x, "y": y})
+    model = fitted(frame[:1000], window=4, horizon=1, epochs=10, learning_rate=0.02)
+    scores = model.evaluate(frame[1000:])
+    assert not model.network.reads_all and scores["mae"] < 0.12
+    model.network.reads_all.fill_(1)
+    assert model.evaluate(frame[1000:])["mae"] > scores["mae"]
+
+
+def test_only_the_target_and_the_shortest_cycle_are_core():
+    scale = Scale(0, 1, True, False)
+    features = Features(scale, {"x": scale}, {"kind": ["a", "b"]}, [[86_400], [604_800]])
+    assert list(features.core) == [1, 0, 0, 0, 1, 0, 1, 1, 0, 0]
+
+
+def test_a_correction_without_trust_is_not_computed(model):
+    model.network.trust.fill_(1e-12)
+    expected = model.evaluate(SALES)
+    model.network.trust.zero_()
+    model.network.recurrent = None
+    assert model.evaluate(SALES) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("values", [[0.0] * 30, [7.5] * 30, list(range(30)), [1, 2, 3, 4]])

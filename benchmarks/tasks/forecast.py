@@ -28,7 +28,8 @@ class Plain(nn.Module):
         self.columns = [TARGET, *frame.columns.drop(TARGET)]
         self.mean, self.deviation = frame[self.columns].mean(), frame[self.columns].std()
         self.lstm = nn.LSTM(len(self.columns) + 2 * len(HOURS), S.hidden_size, batch_first=True)
-        self.head = nn.Sequential(nn.Dropout(S.dropout), nn.Linear(S.hidden_size, HORIZON))
+        self.head = nn.Sequential(nn.Dropout(S.dropout), nn.Linear(S.hidden_size, 2 * HORIZON))
+        self.core = torch.cat([torch.arange(len(self.columns)) == 0, HOURS <= 24, HOURS <= 24])
         self.register_buffer("linear", torch.zeros(WINDOW + 2 * len(HOURS), HORIZON))
 
     def encode(self, frame):
@@ -43,11 +44,16 @@ class Plain(nn.Module):
     def terms(self, x):
         return torch.cat([x[:, :, 0] - x[:, -1:, 0], x[:, -1, len(self.columns) :]], 1)
 
-    def forward(self, x):
+    def both(self, x, reads_all):
         past = x[:, :, :1]
         spread = (past.var(1, keepdim=True) + 0.1).sqrt()
-        outputs, _ = self.lstm(torch.cat([(past - past.mean(1, keepdim=True)) / spread, x[:, :, 1:]], 2))
-        return past[:, -1] + self.terms(x) @ self.linear + spread[:, 0] * self.head(outputs[:, -1])
+        scaled = torch.cat([(past - past.mean(1, keepdim=True)) / spread, x[:, :, 1:]], 2)
+        outputs, _ = self.lstm(scaled * (self.core | reads_all))
+        error, own = (spread[:, 0] * self.head(outputs[:, -1])).chunk(2, 1)
+        return past[:, -1] + torch.stack([self.terms(x) @ self.linear + error, own])
+
+    def forward(self, x, reads_all=True):
+        return self.both(x, reads_all).mean(0)
 
 
 def read(file):
@@ -70,7 +76,8 @@ def plain_train(file, out, epochs):
         losses = []
         for step, chosen in enumerate(torch.randperm(len(windows)).split(S.batch_size)):
             batch = windows[chosen]
-            loss = nn.functional.l1_loss(model(batch[:, :WINDOW]), batch[:, WINDOW:, 0])
+            forecasts = model.both(batch[:, :WINDOW], torch.rand(len(batch), 1, 1) < 0.5)
+            loss = (forecasts - batch[:, WINDOW:, 0]).abs().mean()
             optimizer.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), S.clip, foreach=True)
@@ -78,7 +85,9 @@ def plain_train(file, out, epochs):
             if step % 4 == 0:
                 average.update_parameters(model)
             losses.append(loss.item())
-        mae = plain_evaluate(average.module.eval(), frame[end - WINDOW :])[0]
+        mae = min(
+            plain_evaluate(average.module.eval(), frame[end - WINDOW :], each)[0] for each in (False, True)
+        )
         rows.append({"step": epoch, "train_loss": np.mean(losses), "valid_loss": mae, "valid_mae": mae})
         torch.save(average.module.state_dict(), out / "best.pt")
         torch.save([model.state_dict(), average.state_dict(), optimizer.state_dict()], out / "last.pt")
@@ -87,9 +96,9 @@ def plain_train(file, out, epochs):
 
 
 @torch.no_grad()
-def plain_evaluate(model, frame):
+def plain_evaluate(model, frame, reads_all=True):
     windows = model.windows(frame)
-    forecasts = torch.cat([model(batch[:, :WINDOW]) for batch in windows.split(256)])
+    forecasts = torch.cat([model(batch[:, :WINDOW], reads_all) for batch in windows.split(256)])
     truth, last = windows[:, WINDOW:, 0], windows[:, WINDOW - 1 : WINDOW, 0]
     errors = [(guess - truth) * model.deviation[TARGET] for guess in (forecasts, last)]
     return [float(score) for error in errors for score in (error.abs().mean(), error.square().mean().sqrt())]
@@ -120,6 +129,7 @@ def cases(data, scratch):
 
     yield f"forecast train, ETTh1, {epochs} epochs", ours, plain
     forecaster, model = cw.load(trained["run"]), trained["plain"]
+    forecaster.network.trust.fill_(1)  # at 0, ours would skip the network
     yield (
         "forecast evaluate, 17,301 windows",
         lambda: forecaster.evaluate(file),

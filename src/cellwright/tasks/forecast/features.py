@@ -82,6 +82,17 @@ class Features(NamedTuple):
         gaps = sum(scale.has_gaps for scale in (self.target, *self.numeric.values()))
         return 1 + self.covariates + gaps + self.calendar
 
+    @property
+    def core(self) -> np.ndarray:
+        """Which channels hold the target, its gaps and the shortest cycle.
+
+        The others tell one stretch of the series from another, so a network can learn it by heart.
+        """
+        core, calendar = np.zeros(self.width, bool), self.width - self.calendar
+        core[[0, (1 + self.covariates) * self.target.has_gaps]] = True
+        core[calendar : calendar + 2 * sum(map(len, self.cycles[:1]))] = True
+        return core
+
     def encode(self, series: Series, first: int = 0) -> np.ndarray:
         """(steps from `first` on, width). A gap holds the last value before it, or else the mean."""
         scaled = [(series.target, self.target), *((series.numeric[n], s) for n, s in self.numeric.items())]

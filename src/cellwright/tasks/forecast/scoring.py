@@ -26,7 +26,7 @@ class Errors(NamedTuple):
             truth = windows.truth(block)
             known = ~np.isnan(truth)
             counts += known.sum(0)
-            linear, correction = network.forecast_parts(windows, block)
+            linear, correction = network.forecast_parts(windows, block, corrected=any(trusts))
             forecasts = [
                 *(linear + trust * correction for trust in trusts),
                 windows.last_value(block)[:, None],

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from cellwright.tasks.forecast.features import Features
 from cellwright.tasks.forecast.linear import Fit
@@ -19,12 +18,14 @@ from cellwright.training.task import Outcome, State
 # Neighbouring windows are nearly the same, so a long series needs only a sample between validations.
 _MOST_AN_EPOCH, _MOST_VALIDATED = 32_768, 8192
 _TRUSTS = 0.0, 0.25, 0.5, 0.75, 1.0
+_LOGGED = "mae", "rmse", "linear_mae", "repeat_last_mae", "trust", "reads_all"
 
 
 class Batch(NamedTuple):
     inputs: torch.Tensor
     targets: torch.Tensor
     known: torch.Tensor  # 1, or 0 where the target is missing
+    reads_all: torch.Tensor  # 1, or 0 for a window of which the network sees only the core channels
 
 
 class ForecastTask:
@@ -53,30 +54,38 @@ class ForecastTask:
         return network
 
     def batches(self, epoch: int, first: int, share: slice) -> Iterator[Batch | None]:
-        order = np.random.default_rng([self.settings.seed, epoch]).choice(
-            self._origins, self._an_epoch, False
-        )
-        for origins in np.array_split(order, self.steps_per_epoch)[first:]:
-            yield self._batch(origins[share]) if len(origins[share]) else None
+        random = np.random.default_rng([self.settings.seed, epoch])
+        order = random.choice(self._origins, self._an_epoch, False)
+        reads_all = random.integers(2, size=(self._an_epoch, 1)).astype(np.float32)
+        for chosen in np.array_split(np.arange(self._an_epoch), self.steps_per_epoch)[first:]:
+            own = chosen[share]
+            yield self._batch(order[own], reads_all[own]) if len(own) else None
 
-    def outcome(self, model: nn.Module, batch: Batch, state: State) -> Outcome:
-        total = ((model(batch.inputs) - batch.targets) * batch.known).abs().sum()
-        count = int(batch.known.sum())
-        return Outcome(total / (count * self.fit.error), count, total.item() / self.fit.error, count)
+    def outcome(self, model: Any, batch: Batch, state: State) -> Outcome:
+        linear, count = model.linear_forecast(batch.inputs), int(batch.known.sum())
+        corrections = model.corrections(batch.inputs, linear, batch.reads_all)
+        errors = (corrections + (linear - batch.targets)) * batch.known
+        # Each forecast counts in its own unit, or the coarser one would take over the shared layers.
+        units = errors.new_tensor([self.fit.error, self.fit.spread][: len(errors)])
+        objective = (errors.abs().sum((1, 2)) / units).sum() / count
+        return Outcome(objective, count, errors.detach().mean(0).abs().sum().item() / self.fit.error, count)
 
     def validate(self, model: Network) -> dict[str, float]:
-        """Also sets the model's trust: a correction that does not carry over to later data is cut back."""
-        errors = Errors.measure(model, self.valid, self._validated, _TRUSTS)
-        best = int(errors.absolute[:-1].sum(1).argmin())
-        model.trust.fill_(_TRUSTS[best])
-        scores = errors.scores(best) | {"linear_mae": errors.scores(0)["mae"], "trust": _TRUSTS[best]}
+        """Also sets the model's trust and what it reads, as not all it learnt carries over to later data."""
+        candidates = []
+        for reads_all in (1.0,) if model.core.all() else (0.0, 1.0):
+            model.reads_all.fill_(reads_all)
+            errors = Errors.measure(model, self.valid, self._validated, _TRUSTS)
+            shared = {"linear_mae": errors.scores(0)["mae"], "reads_all": reads_all}
+            candidates += [errors.scores(row) | shared | {"trust": each} for row, each in enumerate(_TRUSTS)]
+        scores = min(candidates, key=lambda scores: scores["mae"])
+        model.trust.fill_(scores["trust"])
+        model.reads_all.fill_(scores["reads_all"])
         loss = scores["mae"] / (self.features.target.deviation * self.fit.error)
-        return {"loss": loss} | {
-            name: scores[name] for name in ("mae", "rmse", "linear_mae", "repeat_last_mae", "trust")
-        }
+        return {"loss": loss} | {name: scores[name] for name in _LOGGED}
 
-    def _batch(self, origins: np.ndarray) -> Batch:
+    def _batch(self, origins: np.ndarray, reads_all: np.ndarray) -> Batch:
         truth = self.train.scale.standard(self.train.truth(origins)).astype(np.float32)
         known = ~np.isnan(truth)
         targets, weights = np.where(known, truth, np.float32(0)), known.astype(np.float32)
-        return Batch(self.train.inputs(origins), torch.from_numpy(targets), torch.from_numpy(weights))
+        return Batch(self.train.inputs(origins), *map(torch.from_numpy, (targets, weights, reads_all)))
