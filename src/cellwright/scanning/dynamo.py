@@ -31,7 +31,7 @@ def find(job: Job, signature: tuple) -> tuple[traces.Found | str, dict[int, Tens
     """The trace and the tensors that it reads, or the reason that there is none."""
     owner, method = job.cell, None
     if isinstance(owner, MethodType):
-        owner, method = job.cell.__self__, job.cell.__name__
+        owner, method = job.cell.__self__, job.cell.__func__.__name__
     if not isinstance(owner, nn.Module):
         return "under torch.compile, a cell must be a module or a module's method", {}
     found = _kept_trace(owner, method, _specialised(signature))
