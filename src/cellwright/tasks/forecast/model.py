@@ -85,9 +85,9 @@ class Forecaster(Model):
         forecast = self.predict(file, encoding=encoding)
         # Four digits of the usual error: a fixed number of digits would round a large level's changes away.
         error = self.features.target.deviation * self.network.fit.error
-        values = forecast.round(4 - int(np.log10(error))).tolist()
-        rows = zip(forecast.index.astype(str), values, strict=True)
-        return map(csv_line, [(forecast.index.name, forecast.name), *rows])
+        values = forecast.to_numpy().round(4 - int(np.log10(error))).tolist()
+        rows = [f"{time},{value}" for time, value in zip(forecast.index.astype(str), values, strict=True)]
+        return iter([csv_line([forecast.index.name, forecast.name]), *rows])
 
     @classmethod
     def _stored_settings(cls, run: Run, record: dict[str, Any], cell: str | None) -> Any:

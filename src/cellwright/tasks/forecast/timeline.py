@@ -129,10 +129,11 @@ def read_timeline(
         share = f"fewer than one step of {step} in {_MOST_STEPS_A_ROW}"
         raise fault(int(counts.argmax()), f"so that {share} has a row; mend the time, {_WITHOUT_TIME}")
     steps = np.concatenate([[0], counts.cumsum()])
-    before = np.repeat(np.arange(len(rows)), [*counts, 1])
-    local, offsets = times.take(before)
-    every = Times(step.after(local, np.arange(len(before)) - steps[before]), offsets)
-    return Timeline(rows, steps, every, step, order or usual)
+    if steps[-1] >= len(rows):  # some steps have no row
+        before = np.repeat(np.arange(len(rows)), np.append(counts, 1))
+        local, offsets = times.take(before)
+        times = Times(step.after(local, np.arange(len(before)) - steps[before]), offsets)
+    return Timeline(rows, steps, times, step, order or usual)
 
 
 def _read_times(
