@@ -84,7 +84,10 @@ def classify(model, examples):
 
 
 def forecast(model, rows):
-    """The steps after the last row. Rows map column names to text, which is empty in a gap."""
+    """The steps after the last row. Rows map column names to text, which is empty in a gap.
+
+    A time must be in ISO 8601: one column, or a date and a time of day.
+    """
 
     def category(text):
         try:

@@ -22,7 +22,6 @@ from cellwright.tasks.forecast.series import Layout, Series
 from cellwright.tasks.forecast.windows import Windows
 from cellwright.tasks.model import Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.forecast import Settings
-from cellwright.training.run import Run
 
 # A file, a DataFrame, or the target's values alone.
 Data: TypeAlias = PathLike | pd.DataFrame | pd.Series | np.ndarray | Sequence[float]
@@ -88,12 +87,6 @@ class Forecaster(Model):
         values = forecast.to_numpy().round(4 - int(np.log10(error))).tolist()
         rows = [f"{time},{value}" for time, value in zip(forecast.index.astype(str), values, strict=True)]
         return iter([csv_line([forecast.index.name, forecast.name]), *rows])
-
-    @classmethod
-    def _stored_settings(cls, run: Run, record: dict[str, Any], cell: str | None) -> Any:
-        with run.reading():  # a run that does not record --blend was trained without it
-            record = record | {"settings": {"blend": False} | record["settings"]}
-        return super()._stored_settings(run, record, cell)
 
     def _read(self, data: Data, encoding: str, least: int, last: int = 0) -> tuple[Series, object]:
         """The series, and its time zone if that is known."""

@@ -24,14 +24,13 @@ class Network(nn.Module):
         super().__init__()
         assert settings.window and settings.horizon
         self.fit, self.terms = fit, Terms.of(features, settings.window, settings.horizon)
-        self.blend = settings.blend
         self.register_buffer("linear", torch.zeros(self.terms.size, settings.horizon))
-        self.register_buffer("core", torch.tensor(features.core | (not self.blend)).float(), persistent=False)
-        self.register_buffer("reads_all", torch.ones(()), persistent=self.blend)
+        self.register_buffer("core", torch.tensor(features.core).float(), persistent=False)
+        self.register_buffer("reads_all", torch.ones(()))
         self.register_buffer("trust", torch.ones(()))
         self.recurrent = recurrent_layers(settings, features.width)
         self.dropout = layers.Dropout(settings.dropout)
-        self.head = nn.Linear(self.recurrent.output_size, (1 + self.blend) * settings.horizon)
+        self.head = nn.Linear(self.recurrent.output_size, 2 * settings.horizon)
         for parameter in self.head.parameters():  # forecasts start at the line's, and at the last value
             nn.init.zeros_(parameter)
 
@@ -44,7 +43,7 @@ class Network(nn.Module):
             return self.terms.design(x) @ self.linear
 
     def corrections(self, x: torch.Tensor, linear: torch.Tensor, reads_all: torch.Tensor) -> torch.Tensor:
-        """(1 or 2, batch, horizon): the line's likely error, and its distance to the network's own forecast.
+        """(2, batch, horizon): the line's likely error, and its distance to the network's own forecast.
 
         The two err differently, so their mean is better than either.
         """
@@ -56,9 +55,9 @@ class Network(nn.Module):
             scale = ((past.square().mean(0) + self.fit.spread**2) / 2).sqrt()
             x[..., 0], spread = past / scale, scale[:, None]
         outputs, _ = self.recurrent(x)
-        error, *own = (spread * self.head(self.dropout(outputs[-1])).float()).chunk(1 + self.blend, 1)
-        own = [target[-1, :, None] + change - linear for change in own]
-        return torch.stack([error * (self.fit.error / self.fit.spread), *own])
+        error, change = (spread * self.head(self.dropout(outputs[-1])).float()).chunk(2, 1)
+        own = target[-1, :, None] + change
+        return torch.stack([error * (self.fit.error / self.fit.spread), own - linear])
 
     def forecast(self, windows: Windows, origins: np.ndarray) -> np.ndarray:
         """(origins, horizon), in the file's units."""

@@ -66,7 +66,7 @@ class ForecastTask:
         corrections = model.corrections(batch.inputs, linear, batch.reads_all)
         errors = (corrections + (linear - batch.targets)) * batch.known
         # Each forecast counts in its own unit, or the coarser one would take over the shared layers.
-        units = errors.new_tensor([self.fit.error, self.fit.spread][: len(errors)])
+        units = errors.new_tensor([self.fit.error, self.fit.spread])
         objective = (errors.abs().sum((1, 2)) / units).sum() / count
         return Outcome(objective, count, errors.detach().mean(0).abs().sum().item() / self.fit.error, count)
 

@@ -44,9 +44,6 @@ class Settings(base.Settings):
     ] = None
     decimal: Annotated[Literal["point", "comma"] | None, About("For numbers such as 1,234.")] = None
     valid_share: Annotated[float, About("Without --valid, this last part is held out.", _PART)] = 0.15
-    blend: Annotated[
-        bool, About("The network also forecasts by itself, and may leave the other columns aside.")
-    ] = True
     hidden_size: int = 64
     batch_size: int = 64
     dropout: float = 0.1
