@@ -171,8 +171,8 @@ def test_an_unseen_label_counts_as_wrong(cellwright, reviews):
     assert (scores["accuracy"], scores["examples"], scores["unseen_labels"]) == (0.75, 4, 1)
     assert scores["f1"] == pytest.approx((0.8 + 1 + 0) / 3)
     assert "accuracy 75.0%" in Path("a.svg").read_text()
-    work = prepared(REVIEWS, Path("a.tsv")).task
-    assert work.validate(load(reviews).network)["accuracy"] == 0.75
+    model = train(REVIEWS, "run", valid="a.tsv", epochs=10, **QUICK)
+    assert prepared(REVIEWS, Path("a.tsv")).task.validate(model.network)["accuracy"] == 0.75
 
 
 def test_scores_by_class_equal_scikit_learns():
@@ -231,13 +231,14 @@ def test_a_file_without_the_training_files_column_is_refused(reviews, tmp_path):
 
 
 def test_pretrained_vectors_reach_words_that_training_never_showed(tmp_path):
-    (tmp_path / "v.txt").write_text("lovely 1 2 3\nsuperb 4 5 6\n")
+    (tmp_path / "v.txt").write_text("Lovely 1 2 3\nso-so 0 0 0\nSUPERB 4 5 6\nsuperb 7 8 9\n")
     train(REVIEWS, tmp_path / "run", vectors=tmp_path / "v.txt", max_steps=1, **QUICK)
     model = load(tmp_path / "run")
     numbers = torch.tensor([model.schema.coding.words.index(word) + 1 for word in ("lovely", "superb")])
     np.testing.assert_allclose(
         model.network.encoder.words(numbers).detach(), [[1, 2, 3], [4, 5, 6]], atol=0.01
     )
+    assert len(model.network.encoder.words.fixed) == 1
     assert model.predict("superb") in model.classes
 
 
@@ -265,9 +266,26 @@ def test_the_named_column_of_labels_beside_numbers_is_remembered(tmp_path):
     assert train(file, tmp_path / "run", label="Kind", max_steps=1, **QUICK).evaluate(file)["examples"] == 4
 
 
-def test_a_title_that_passes_for_an_example_is_pointed_out(tmp_path):
-    (tmp_path / "a.txt").write_text("Reviews of May\n" + "good fine\nbad foul\n" * 3)
-    assert "only the first example is labelled 'Reviews'" in prepared(tmp_path / "a.txt").summary
+@pytest.mark.parametrize(
+    ("top", "row", "label"),
+    [
+        ("Reviews of May", "{} fine and warm", "Reviews"),
+        ("verdict,What did you think?", "{},fine and warm", "verdict"),
+        ("verdict,opinion,2024", "{},fine and warm,{}", "verdict"),
+        ("Survey;May\nverdict;opinion", "{};fine and warm", "verdict"),
+        ("verdict,400,410,420", "{},1,2,3", "verdict"),
+    ],
+)
+def test_a_first_row_that_may_be_a_heading_is_refused_until_that_is_settled(tmp_path, top, row, label):
+    rows = "".join(row.format(name, n) + f"{n}\n" for n, name in enumerate(["good", "bad"] * 5))
+    (file := tmp_path / "a.txt").write_text(f"{top}\n{rows}")
+    line = top.count("\n") + 1
+    with pytest.raises(InputError, match=f"line {line}: no other example is labelled '{label}'.*heading"):
+        prepared(file)
+    if label == "verdict":
+        assert prepared(file, label=label).schema["classes"] == ["bad", "good"]
+    file.write_text(f"{rows}{row.format(label, 10)}\n")
+    assert len(prepared(file).schema["classes"]) == 3
 
 
 @pytest.mark.parametrize("kind", ["many classes", "sequences"])

@@ -36,6 +36,11 @@ def read(folder, name, content=None, **request):
         ("a.txt", each("{text};{label}\n")),
         ("a.txt", "remark|verdict\n" + each("{text}|{label}\n")),
         ("a.csv", "label,text\n\ufefflabel,text\n" + each('{label},"{text}"\nlabel,text\n')),
+        ("a.csv", "Bewertung;Kommentar\n" + each("{label};{text}\n")),
+        ("a.csv", "Bewertung;Kommentar\n" + each("{label};{text}\n") + "Bewertung;Kommentar\n"),
+        ("a.csv", "評価,レビュー本文\n" + each('{label},"{text}"\n')),
+        ("a.csv", "0,1\n" + each('{label},"{text}"\n')),
+        ("a.csv", ",0,1\n" + each('{n},{label},"{text}"\n')),
         ("a.train", each("{label} {text}\n\n")),
         ("a.txt", each("__label__{label} {text}\n")),
         ("a.txt", each("{text}\t__label__{label}\n")),
@@ -58,6 +63,21 @@ def test_a_label_that_could_name_a_column_is_no_header(tmp_path, first, asked):
     rows = [(label, f"the text number {n}") for n, label in enumerate([first, "7"] * 3)]
     content = "".join(f"{label},{text}\n" for label, text in rows)
     assert [example[1:] for example in read(tmp_path, "a.csv", content, **asked)] == rows
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [(("rare", "So so, all in all"), []), (("Good", "fine"), []), (("rare", "x"), [("rare", "y")])],
+)
+def test_a_first_row_with_a_rare_label_is_kept(tmp_path, first, last):
+    rows = [first, *ROWS * 200, *last]
+    content = "".join(f"{label};{text}\n" for label, text in rows)
+    assert [example[1:] for example in read(tmp_path, "a.csv", content)] == rows
+
+
+def test_a_word_above_numbers_is_a_header_even_beside_prose(tmp_path):
+    examples = read(tmp_path, "a.csv", "stars;What did you think?\n" + each("5;{text}\n"))
+    assert [example[1:] for example in examples] == [("5", text) for _, text in ROWS]
 
 
 def test_a_model_trained_without_a_header_reads_a_first_row_of_prose(tmp_path):

@@ -3,6 +3,7 @@ import hashlib
 import tempfile
 import tracemalloc
 import unicodedata
+import zipfile
 
 import numpy as np
 import pytest
@@ -206,3 +207,24 @@ def test_vectors_are_found_as_spelled_or_in_lower_case(tmp_path, header):
 def test_bad_vectors_are_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read_vectors(write(tmp_path, content), ["a", "b"])
+
+
+def test_words_of_vectors_may_be_or_hold_any_space(tmp_path):
+    words = ["a", ". . .", ".\xa0.\xa0.", "\xa0", "\x85", "\u2028", "2008"]
+    file = write(tmp_path, "".join(f"{word} {n} 1 \n" for n, word in enumerate(words)).encode())
+    assert read_vectors(file, words).known[:, 0].tolist() == list(range(len(words)))
+
+
+def test_vectors_in_a_zip_archive_are_chosen_by_size(tmp_path):
+    with zipfile.ZipFile(file := tmp_path / "v.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("README.txt", "Some vectors")
+        archive.writestr("v.2d.txt", "a 1 2\n")
+    assert read_vectors(file, ["a"]).known.tolist() == [[1, 2]]
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("v.vec", "1 3\na 3 4 5\n")
+    assert read_vectors(file, ["a"], size=3).known.tolist() == [[3, 4, 5]]
+    with pytest.raises(InputError, match=r"of size 2, 'v\.vec' of size 3; .*--embedding-size"):
+        read_vectors(file, ["a"])
+    file.write_bytes(file.read_bytes()[:50])
+    with pytest.raises(InputError, match="cannot be read as a zip file"):
+        read_vectors(file, ["a"])

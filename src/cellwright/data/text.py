@@ -63,7 +63,7 @@ def digest(path: Path) -> str:
 
 
 def _decoded_blocks(path: Path, encoding: str, cure: str) -> Iterator[str]:
-    open_file = gzip.open if path.suffix.lower() == ".gz" else open
+    open_file = gzip.open if path.suffix.lower() == ".gz" else type(path).open  # a zipfile.Path too
     line = 1
     try:
         with open_file(path, "rt", encoding=encoding, errors="surrogateescape") as file:

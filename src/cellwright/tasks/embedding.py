@@ -1,6 +1,6 @@
 """Word embeddings that may begin from pretrained vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +16,15 @@ MOST_FIXED_WORDS = 50_000
 
 
 def pretrained(
-    settings: TextSettings, words: Sequence[str], most_others: int = MOST_FIXED_WORDS
+    settings: TextSettings,
+    words: Sequence[str],
+    most_others: int = MOST_FIXED_WORDS,
+    as_token: Callable[[str], str | None] = str,
 ) -> Vectors | None:
     """The vectors that the settings name, if any. Their size becomes the embedding's."""
     if settings.vectors is None:
         return None
-    vectors = read_vectors(Path(settings.vectors), words, most_others)
+    vectors = read_vectors(Path(settings.vectors), words, most_others, as_token, settings.embedding_size)
     fits = settings.embedding_size in (None, vectors.size)
     require(fits, "embedding_size", settings.embedding_size, f"{vectors.size}, the size of the vectors")
     return vectors

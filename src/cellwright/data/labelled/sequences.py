@@ -21,6 +21,8 @@ _FIRST_LINES = 50
 def checked(values: np.ndarray, place: str) -> np.ndarray:
     """A sequence (time, channels) as float64, without the steps of NaN that pad its end."""
     values = values.astype(np.float64, copy=False)
+    if np.abs(values).max(initial=0) <= _LARGEST and values.size:  # false if there is a NaN
+        return values
     if (np.abs(values) > _LARGEST).any():
         raise InputError(
             f"{place}: has an infinite value, or one beyond {_LARGEST}; write NaN if it is missing"
@@ -64,7 +66,8 @@ def from_rows(request: Request) -> Source:
 
     layout = "a label, then values" if labelled else "values, without labels"
     column = request.label if names[0] == (request.label or "").casefold() else None
-    return Source("sequences", examples(), layout + ", below a header" * has_header, (None, column))
+    layout += ", below a header" * has_header
+    return Source("sequences", examples(), layout, (None, column), unsure_start=not has_header)
 
 
 def _is_header(first: list[str], below: list[list[str]]) -> bool:
@@ -111,15 +114,15 @@ def from_ts(request: Request) -> Source:
             if labelled and (len(fields) < 2 or "," in fields[-1]):
                 raise InputError(f"{place}: does not end with a colon and a label; mend the line")
             label = fields.pop() if labelled else ""
-            channels = [_numbers(field.split(","), place) for field in fields]
-            values = np.full((max(map(len, channels)), len(channels)), np.nan)
-            for column, channel in zip(values.T, channels, strict=True):
-                if length.isdecimal() and len(channel) != int(length):
-                    raise InputError(
-                        f"{place}: has {len(channel)} values where @seriesLength is {length}; "
-                        "mend the line, or write @equalLength false"
-                    )
-                column[: len(channel)] = channel
+            sizes = [field.count(",") + 1 for field in fields]
+            if length.isdecimal() and (wrong := set(sizes) - {int(length)}):
+                raise InputError(
+                    f"{place}: has {min(wrong)} values where @seriesLength is {length}; "
+                    "mend the line, or write @equalLength false"
+                )
+            longest = max(sizes)
+            padded = ",".join(f + ",nan" * (longest - size) for f, size in zip(fields, sizes, strict=True))
+            values = _numbers(padded.split(","), place).reshape(len(fields), longest).T
             yield Example(number, label, checked(values, place))
 
     return Source("sequences", examples(), ".ts format")

@@ -52,6 +52,7 @@ class Source(NamedTuple):
     columns: tuple[str | None, str | None] = None, None  # the names of the text's and the label's
     bare_labels: bool = False  # each line's first word, with no mark
     unit: str = "line"
+    unsure_start: bool = False  # whether a title or a header could pass for the first example
 
 
 def is_blank(line: str) -> bool:

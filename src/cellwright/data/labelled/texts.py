@@ -23,6 +23,7 @@ MARKED_LABEL = re.compile(r"(?<!\S)__label__(\S+)")  # fastText's
 
 _PROSE = re.compile(r"[^\W\d]\S* +\S+ +\S|[^\x00-\u0dff]{5}")  # three words, or as much without spaces
 _SHORT_LABEL = re.compile(r"[-+]?\w(?:[\w./:-]{0,38}\w)?")
+_UNSPACED_NAME = re.compile(r"\w{1,12}")  # of a column, though long enough for prose in Chinese
 _COLUMN_NUMBER = re.compile(r"[1-9]\d?")  # no sign of a header, as a label may be such a number too
 _LISTED_COLUMNS = 20
 
@@ -44,7 +45,8 @@ def from_lines(request: Request) -> Source:
     if request.label_first is not False and any(map(MARKED_LABEL.search, sample)):
         return Source("texts", _marked_lines(request), "labels marked with __label__")
     if request.begins_with_labels([line.split(maxsplit=1)[0] for line in sample]):
-        return Source("texts", _label_first_lines(request), "a label, then text", bare_labels=True)
+        examples = _label_first_lines(request)
+        return Source("texts", examples, "a label, then text", bare_labels=True, unsure_start=True)
     return Source("texts", _plain_lines(request), "a text a line, without labels")
 
 
@@ -87,8 +89,38 @@ def from_table(request: Request) -> Source:
         request = request._replace(text=TEXT_NAMES[0])  # a header of any other name may be the first text
     sample = [row.cells for row in islice(_rows(table), SAMPLE)]
     text, label = _choose_columns(table.names, sample, request)
-    examples = (Example(n, "" if label is None else cells[label], cells[text]) for n, cells in _rows(table))
-    return _with_columns(examples, table.names, text, label)
+    numbered = not table.has_header and _numbers_columns(sample[0])
+    sure = numbered or bool(_usual(table.header or [], expected, request))
+    if not (sure or request.kind or label is None) and _is_misjudged(table, sample, text, label, request):
+        table = Table(request.path, request.encoding, header=not table.has_header)
+    sure = sure or (table.has_header and _is_prose(next(_rows(table)).cells[text]))
+    rows = islice(_rows(table), numbered, None)
+    examples = (Example(n, "" if label is None else cells[label], cells[text]) for n, cells in rows)
+    return _with_columns(examples, table.names, text, label)._replace(unsure_start=not sure)
+
+
+def _numbers_columns(cells: list[str]) -> bool:
+    """As pandas heads a table whose columns have no names, perhaps after its index."""
+    numbers = cells if cells[0] else cells[1:]
+    return len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
+
+
+def _is_misjudged(table: Table, sample: list[list[str]], text: int, label: int, request: Request) -> bool:
+    """Whether the text and label of a first row without known names overturn the guess at a header."""
+    first = table.header or sample[0]
+    others = [cells for cells in sample if cells != first]
+    labels = [cells[label] for cells in others]
+    if not first[label] or not _are_labels(labels, request):
+        return False
+    if all(map(is_number, labels)):
+        may_be_header = not is_number(first[label])
+    elif _is_prose(first[text]) and not _UNSPACED_NAME.fullmatch(first[text]):
+        may_be_header = bool(table.titles)
+    else:
+        above_prose = 2 * sum(_is_prose(cells[text]) for cells in others) > len(others)
+        may_be_header = table.has_header or (above_prose and not any(map(is_number, first)))
+    recurs = (cells != first and cells[label].casefold() == first[label].casefold() for _, cells in table)
+    return table.has_header != (may_be_header and not any(recurs))
 
 
 def _rows(table: Table) -> Iterator[Row]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cellwright.data.batching import hold_out
 from cellwright.data.labelled import Example, Request, Source, open_source
+from cellwright.data.numbers import is_number
 from cellwright.data.spool import Numbering
 from cellwright.errors import InputError
 from cellwright.tasks.classify.coding import Coding, Store
@@ -59,6 +60,8 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
     labels = _read(source, request, store)
     classes = _classes(labels, source, request, settings)
     targets = labels.targets(classes)
+    if source.unsure_start:
+        _refuse_heading(labels, targets, source, request)
     train, held = (np.arange(len(store)), np.arange(0)) if files.valid else hold_out(targets, settings.seed)
     if not files.valid and not len(held):
         raise InputError(f"{files.train}: no class has two examples, so none can be held out; give more")
@@ -125,6 +128,18 @@ def _classes(labels: _Labels, source: Source, request: Request, settings: Settin
     return classes
 
 
+def _refuse_heading(labels: _Labels, targets: np.ndarray, source: Source, request: Request) -> None:
+    """A first example with a class to itself, where most labels recur, may be a title or a header."""
+    alone = np.bincount(targets)[targets] == 1
+    if alone[0] and alone.mean() < 0.5 and not all(map(is_number, labels.distinct)):
+        line = next(open_source(request).examples).number
+        cure = "remove it" if source.bare_labels else "remove it or name its column of labels with --label"
+        raise InputError(
+            f"{request.path}, line {line}: no other example is labelled {labels.distinct[0][:40]!r}, "
+            f"so this may be a heading; {cure}, or move it down if it is an example"
+        )
+
+
 def _fitted(settings: Settings, given: set[str], source: Source, examples: int) -> Settings:
     """A small set needs smaller batches and more epochs, or it makes too few updates to learn from."""
     fitted = dict(SEQUENCES) if source.kind == "sequences" else {}
@@ -155,9 +170,6 @@ def _describe_classes(classes: Classes, labels: _Labels, valid: Part) -> Iterato
         yield f"{cut[0]!r} is read as {name(cut[0])!r} (see --label-levels)"
     if merged := [label for label in labels.distinct if classes.spelling(label) != name(label)]:
         yield f"{merged[0]!r} is read as {name(merged[0])!r} (see --exact-labels)"
-    targets = labels.targets(classes)
-    if np.count_nonzero(targets == targets[0]) == 1:
-        yield f"only the first example is labelled {labels.distinct[0][:40]!r}: remove it if it is a heading"
     if unseen := np.count_nonzero(valid.targets == UNSEEN):
         yield f"{unseen:,} validation labels are not in training, and count as wrong"
 

@@ -117,12 +117,11 @@ class SequenceCoding:
     ) -> np.ndarray:
         """A gap is bridged by a straight line. A channel without any value stays at its mean."""
         values, missing = values - means, np.isnan(values)
-        for channel in np.flatnonzero(missing.any(0)):
+        for channel in missing.any(0).nonzero()[0]:
             known = np.flatnonzero(~missing[:, channel])
             steps = np.arange(len(values))
             values[:, channel] = np.interp(steps, known, values[known, channel]) if len(known) else 0
-        change = np.zeros_like(values)
-        change[1:] = values[1:] - values[:-1]
+        change = values - np.concatenate([values[:1], values[:-1]])
         parts = [values / deviations, change / changes, *[missing] * self.has_gaps]
         return np.concatenate(parts, 1).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
 

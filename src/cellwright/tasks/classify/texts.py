@@ -45,6 +45,12 @@ def tokenize(text: str) -> list[str]:
     return [match[0] for match in islice(TOKEN.finditer(text), MOST_STEPS + 1)]
 
 
+def _as_token(word: str) -> str | None:
+    """A word of a file of vectors is of use only if it is one token."""
+    tokens = tokenize(word)
+    return tokens[0] if len(tokens) == 1 else None
+
+
 class Texts(TokenSequences):
     def put(self, content: str, place: str) -> int:
         tokens = tokenize(content)
@@ -71,7 +77,7 @@ class TextCoding:
         kept = min(np.count_nonzero(counts >= settings.min_count), settings.max_vocabulary - 1)
         order = np.argsort(-counts, kind="stable")[:kept]
         words = [types[number] for number in order]
-        if vectors := pretrained(settings, ["<unk>", *words]):
+        if vectors := pretrained(settings, ["<unk>", *words], as_token=_as_token):
             words += vectors.other_words
         return cls(words, counts[order].tolist(), Alphabet.build(types, counts).characters), vectors
 
