@@ -142,6 +142,7 @@ def test_channels_and_lengths_in_ts_and_npz(tmp_path):
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tfive\n", "line 3: 'five' is no number"),
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tinf\n", "line 3: has an infinite value"),
         ("a.csv", "t1,t2,label\n1,2,0\n3,4,1\n", "labels after other columns"),
+        ("a.tsv", '1\t2\t3\n""\n2\t4\t5\n', "line 2: has no values"),
         ("a.ts", "1,2:a\n", "no line @data"),
         ("a.ts", "@data\n1,2:3,4\n", "line 2: does not end with a colon and a label"),
         ("a.ts", "@data\n?,?:a\n", "line 2: has no values"),

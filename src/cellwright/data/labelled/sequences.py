@@ -180,7 +180,7 @@ def _cells(line: str) -> list[str]:
                 first.replace(",", ".") if is_number(first) else first,
                 *rest.replace(",", ".").split(separator),
             ]
-    return line.split("," if "," in line else None)
+    return line.split("," if "," in line else None) or [""]
 
 
 def _is_value(cell: str) -> bool:
