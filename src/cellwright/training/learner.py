@@ -68,7 +68,7 @@ class Learner:
         state = {str(i): tensor.cpu() for i, tensor in enumerate(self.state)}
         groups = {
             "weights": self.result.state_dict(),
-            "unaveraged": self.model.state_dict() if self.recipe.averaging else {},
+            "unaveraged": self._unaveraged() if self.recipe.averaging else {},
             "optimizer": self._optimizer.moments(),
         }
         for rank, own in enumerate(self.team.gather({"state": state, "random": random})):
@@ -80,7 +80,7 @@ class Learner:
         self.steps = steps
         self.result.load_state_dict(snapshot["weights"])
         if self.recipe.averaging:
-            self.model.load_state_dict(snapshot["unaveraged"])
+            self.model.load_state_dict(snapshot["weights"] | snapshot["unaveraged"])
         self._optimizer.restore(snapshot.get("optimizer", {}))
         if sum(name.startswith("random") for name in snapshot) != self.team.size:
             # Other processes had other shares of each batch, so their carried states are of no use.
@@ -91,6 +91,11 @@ class Learner:
         torch.set_rng_state(random["cpu"])
         if device.type != "cpu" and device.type in random:
             torch.get_device_module(device).set_rng_state(random[device.type])
+
+    def _unaveraged(self) -> Tensors:
+        """Without the parameters that never change, such as pretrained vectors, which can be most of them."""
+        fixed = {name for name, parameter in self.model.named_parameters() if not parameter.requires_grad}
+        return {name: tensor for name, tensor in self.model.state_dict().items() if name not in fixed}
 
     @torch.no_grad()
     def _update_average(self) -> None:
