@@ -86,7 +86,7 @@ def classify(model, examples):
 def forecast(model, rows):
     """The steps after the last row. Rows map column names to text, which is empty in a gap.
 
-    A time must be in ISO 8601: one column, or a date and a time of day.
+    There is one row for each step, oldest first, and times are in ISO 8601.
     """
 
     def category(text):
@@ -102,6 +102,8 @@ def forecast(model, rows):
     if any(each.name == "times" for each in model.session.get_inputs()):
         times = [" ".join(row[name] for name in about["time"]) for row in rows]
         inputs["times"] = np.array(times, "datetime64[us]").astype(np.int64)
+        if (np.diff(inputs["times"]) <= 0).any():
+            raise ValueError("the times must rise from row to row")
     return model.run(**{name: array[:, None] for name, array in inputs.items()})["forecast"][0].tolist()
 
 

@@ -75,6 +75,12 @@ def test_a_first_row_with_a_rare_label_is_kept(tmp_path, first, last):
     assert [example[1:] for example in read(tmp_path, "a.csv", content)] == rows
 
 
+def test_a_first_row_that_is_repeated_at_once_is_no_header(tmp_path):
+    rows = [("neutral", "ok")] * 3 + [*ROWS * 20]
+    content = "".join(f"{label};{text}\n" for label, text in rows)
+    assert [example[1:] for example in read(tmp_path, "a.csv", content)] == rows
+
+
 def test_a_word_above_numbers_is_a_header_even_beside_prose(tmp_path):
     examples = read(tmp_path, "a.csv", "stars;What did you think?\n" + each("5;{text}\n"))
     assert [example[1:] for example in examples] == [("5", text) for _, text in ROWS]
@@ -142,6 +148,7 @@ def test_channels_and_lengths_in_ts_and_npz(tmp_path):
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tfive\n", "line 3: 'five' is no number"),
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tinf\n", "line 3: has an infinite value"),
         ("a.csv", "t1,t2,label\n1,2,0\n3,4,1\n", "labels after other columns"),
+        ("a.csv", "t1,t2,t3,activity\n1,2,0,0\n3,4,1,1\n", "labels after other columns"),
         ("a.tsv", '1\t2\t3\n""\n2\t4\t5\n', "line 2: has no values"),
         ("a.ts", "1,2:a\n", "no line @data"),
         ("a.ts", "@data\n1,2:3,4\n", "line 2: does not end with a colon and a label"),

@@ -218,6 +218,8 @@ def test_words_of_vectors_may_be_or_hold_any_space(tmp_path):
 def test_vectors_in_a_zip_archive_are_chosen_by_size(tmp_path):
     with zipfile.ZipFile(file := tmp_path / "v.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("README.txt", "Some vectors")
+        archive.writestr("counts.txt", "a 17\n")
+        archive.writestr("citation.txt", "Müller".encode("cp1252"))
         archive.writestr("v.2d.txt", "a 1 2\n")
     assert read_vectors(file, ["a"]).known.tolist() == [[1, 2]]
     with zipfile.ZipFile(file, "a") as archive:

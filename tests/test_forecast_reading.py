@@ -107,6 +107,8 @@ def test_date_and_time_of_day_in_two_columns(read):
         ("h", "Year,Month,Day,Time", "{0:%Y,%m,%d,%I:%M %p}"),
         ("h", "when,hr", "{0:%d.%m.%Y},{0.hour}"),
         ("30s", "year,month,day,hour,minute,second", "{0:%Y,%m,%d,%H,%M,%S}"),
+        ("D", "YYYY,MM,DD", "{0:%Y,%m,%d}"),
+        ("D", "Jahr,Monat,Tag", "{0:%Y,%m,%d}"),
         ("D", "Day,Month,Year", "{0.day},{0:%b,%Y}"),
         ("MS", "YEAR,MONTH", "{0.year},{0.month}"),
         ("MS", "Year,Month", "{0:%Y,%B}"),
@@ -145,11 +147,26 @@ def test_a_faulty_part_of_a_time_names_its_line(read, odd, message):
         assert read("year,month,day,hour,y", rows, **options).timeline.step.unit == "number"
 
 
-def test_years_and_months_that_rows_share_are_no_times(read):
+def test_years_and_months_that_rows_share_are_refused_until_they_are_no_times(read):
     rows = pd.date_range("2023-01-01", periods=80, freq="W").strftime("%Y,%m,1")
-    assert list(read("year,month,y", rows).numeric) == ["year", "month"]
-    with pytest.raises(InputError, match="years run backwards"):
-        read("year,month,y", rows[::-1])
+    with pytest.raises(InputError, match=r"also the time of line 2.*--time none"):
+        read("year,month,y", rows)
+    assert list(read("year,month,y", rows, time="none").numeric) == ["year", "month"]
+
+
+@pytest.mark.parametrize(("header", "spelling"), [("year,week,y", "%Y,%W,1"), ("Yr,Mo,Dy,y", "%y,%m,%d,1")])
+def test_years_without_whole_dates_must_not_run_backwards(read, header, spelling):
+    rows = list(pd.date_range("1999-01-01", periods=120, freq="W").strftime(spelling))
+    assert len(read(header, rows).target) == 120
+    for wrong in rows[::-1], rows + rows:
+        with pytest.raises(InputError, match="years run backwards"):
+            read(header, wrong)
+
+
+def test_the_last_steps_take_the_decimal_mark_that_earlier_rows_show(tmp_path):
+    (file := tmp_path / "t.tsv").write_text("x\ty\n1\t1.234,5\n" + "2\t1.456\n" * 9)
+    columns, settings = Columns.read(file, "utf-8", ["y"]), Settings(target="y")
+    assert Series.read(columns, Layout.find(columns, settings), settings, last=3).target[-1] == 1456
 
 
 @pytest.mark.parametrize("start", ["2024-03-28", "2024-10-24"])

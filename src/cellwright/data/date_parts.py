@@ -8,11 +8,14 @@ from cellwright.data.numbers import is_missing, is_number
 
 # Each part's names, and its values.
 _PARTS = {
-    "year": ("year|yr|yyyy", r"[12]\d{3}"),
+    "year": ("year|yr|yy|yyyy|jahr|ann[eé]e|a[nñ]n?o|年", r"[12]\d{3}"),
     "quarter": ("quarter|qtr", "q?[1-4]"),
-    "month": ("month|mon|mo", r"0?[1-9]|1[0-2]|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"),
-    "day": ("day|dy|date", r"0?[1-9]|[12]\d|3[01]"),
-    "hour": ("hour|hr", r"[01]?\d|2[0-4]"),
+    "month": (
+        "month|mon|mo|mm|monat|mois|m[eê]se?|月",
+        r"0?[1-9]|1[0-2]|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?",
+    ),
+    "day": ("day|dy|dd|date|day[ _]?of[ _]?month|tag|jour|d[ií]a|giorno|日", r"0?[1-9]|[12]\d|3[01]"),
+    "hour": ("hour|hr|hh|stunde|heure|h?ora|[时時]", r"[01]?\d|2[0-4]"),
     "minute": ("minute|min", r"[0-5]?\d"),
     "second": ("second|sec", r"[0-5]?\d"),
 }
@@ -28,7 +31,7 @@ def find(parts: Sequence[str], names: Sequence[str], samples: list[list[str]]) -
 
     found: list[int] = []
     for part in parts:
-        places = [place for place, name in enumerate(names) if _is_called(name, part) and holds(place, part)]
+        places = [place for place, name in enumerate(names) if is_called(name, part) and holds(place, part)]
         if not places:
             break
         found.append(places[0])
@@ -36,7 +39,7 @@ def find(parts: Sequence[str], names: Sequence[str], samples: list[list[str]]) -
 
 
 def begin_with_year(names: Sequence[str]) -> bool:
-    return len(names) > 1 and _is_called(names[0], "year") and _is_called(names[1], "month", "quarter")
+    return len(names) > 1 and is_called(names[0], "year") and is_called(names[1], "month", "quarter")
 
 
 def joined(names: Sequence[str], columns: list[list[str]]) -> list[str]:
@@ -45,7 +48,7 @@ def joined(names: Sequence[str], columns: list[list[str]]) -> list[str]:
         return columns[0]
     count = len(DATE) if begin_with_year(names) else 1
     dates, clock = columns[0], columns[count:]
-    if count > 1 and _is_called(names[1], "quarter"):
+    if count > 1 and is_called(names[1], "quarter"):
         dates = [f"{_plain(year)}-Q{_plain(part).lstrip('q')}" for year, part in zip(*columns, strict=True)]
     elif count > 1:
         dates = _numbers_joined("-", columns[:count])
@@ -57,12 +60,12 @@ def joined(names: Sequence[str], columns: list[list[str]]) -> list[str]:
     return [f"{date} {time}" for date, time in zip(dates, times, strict=True)]
 
 
-def _is_called(name: str, *parts: str) -> bool:
+def is_called(name: str, *parts: str) -> bool:
     return any(re.fullmatch(_PARTS[part][0], name.lower()) for part in parts)
 
 
 def _plain(text: str) -> str:
-    return text.lower().removesuffix(".0")
+    return text.lower().removesuffix(".0").removesuffix(",0")
 
 
 def _numbers_joined(mark: str, columns: list[list[str]]) -> list[str]:

@@ -91,7 +91,8 @@ class Columns(NamedTuple):
             if len(reading) == 1:
                 values.extend(reading.values())
             else:
-                values.append(reading[mark or usual or self._evident_mark(place, reading)])
+                mark = mark if mark or usual else self._evident_mark(place, reading)
+                values.append(reading[mark or str(usual)])
             for row in np.flatnonzero(np.abs(values[-1]) >= _HUGE)[:1]:
                 raise self._no_number(place, row)
         return values, mark

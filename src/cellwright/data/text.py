@@ -83,4 +83,6 @@ def _decoded_blocks(path: Path, encoding: str, cure: str) -> Iterator[str]:
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path}: not a whole gzip file ({error}); fetch or compress it again") from None
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; give the path of a readable text file") from None
+        raise InputError(
+            f"{path}: {error.strerror or error}; give the path of a readable text file"
+        ) from None

@@ -1,9 +1,10 @@
 """Pretrained word vectors in the text format of GloVe, word2vec and fastText."""
 
+import lzma
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,8 +86,8 @@ def _zipped(path: Path, size: int | None) -> Iterator[_Entry]:
     try:
         with zipfile.ZipFile(path) as archive:
             files = [zipfile.Path(archive, name) for name in archive.namelist() if _MEMBER.fullmatch(name)]
-            sizes = [(file, len(first[2].split())) for file in files for first in islice(_entries(file), 1)]
-            chosen = [file for file, own in sizes if own == size or len(sizes) == 1]
+            sizes = [(file, own) for file in files if (own := _size(file)) > 1]  # not a list of counts
+            chosen = [file for file, own in sizes if own == size or len(sizes) == 1] if sizes else files[:1]
             if len(chosen) != 1:
                 held = ", ".join(f"{file.name!r} of size {own}" for file, own in sizes)
                 raise InputError(
@@ -94,12 +95,19 @@ def _zipped(path: Path, size: int | None) -> Iterator[_Entry]:
                     "choose a file by --embedding-size, or unpack it"
                 )
             yield from _entries(chosen[0])
-    except (zipfile.BadZipFile, RuntimeError) as error:  # the latter for a password or an unknown method
+    except (zipfile.BadZipFile, lzma.LZMAError, RuntimeError) as error:  # the last for a password
         raise InputError(
             f"{path}: cannot be read as a zip file ({error}); fetch it again, or unpack it"
         ) from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give the path of a readable file") from None
+
+
+def _size(file: zipfile.Path) -> int:
+    """Of its vectors, or 0 if it holds something else."""
+    with suppress(InputError, StopIteration):
+        return len(next(_entries(file))[2].split())
+    return 0
 
 
 def _numbers(text: str, place: str) -> np.ndarray:

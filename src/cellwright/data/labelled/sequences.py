@@ -48,9 +48,11 @@ def from_rows(request: Request) -> Source:
     names = [cell.strip().casefold() for cell in sample[above]]
     label_names = {*LABEL_NAMES[:4], (request.label or "label").casefold()}
     names_labels = names[0] in label_names
-    if not names_labels and not label_names.isdisjoint(names):
-        raise InputError(f"{request.path}: has its labels after other columns; put them in the first")
     has_header = names_labels or _is_header(names, sample[above + 1 :])
+    stems = [name.rstrip("0123456789") for name in names]  # t0, t1, ..., activity
+    ends_apart = has_header and request.needs_labels and len(set(stems[:-1])) == 1 and stems[0] != stems[-1]
+    if not names_labels and (ends_apart or not label_names.isdisjoint(names)):
+        raise InputError(f"{request.path}: has its labels after other columns; put them in the first")
     sample = sample[above + has_header :]
     labelled = names_labels or request.begins_with_labels([cells[0] for cells in sample])
     if request.label_first is None and request.length and not names_labels:

@@ -15,7 +15,7 @@ from cellwright.data.labelled.source import (
     Source,
     is_blank,
 )
-from cellwright.data.numbers import is_number
+from cellwright.data.numbers import is_missing, is_number
 from cellwright.data.table import Row, Table, find_column, require_column
 from cellwright.errors import InputError
 
@@ -90,13 +90,15 @@ def from_table(request: Request) -> Source:
     sample = [row.cells for row in islice(_rows(table), SAMPLE)]
     text, label = _choose_columns(table.names, sample, request)
     numbered = not table.has_header and _numbers_columns(sample[0])
-    sure = numbered or bool(_usual(table.header or [], expected, request))
-    if not (sure or request.kind or label is None) and _is_misjudged(table, sample, text, label, request):
+    known = numbered or bool(_usual(table.header or [], expected, request))
+    if not (known or request.kind or label is None) and _is_misjudged(table, sample, text, label, request):
         table = Table(request.path, request.encoding, header=not table.has_header)
-    sure = sure or (table.has_header and _is_prose(next(_rows(table)).cells[text]))
+    sure = known or (table.has_header and _is_prose(next(_rows(table)).cells[text]))
     rows = islice(_rows(table), numbered, None)
     examples = (Example(n, "" if label is None else cells[label], cells[text]) for n, cells in rows)
-    return _with_columns(examples, table.names, text, label)._replace(unsure_start=not sure)
+    source = _with_columns(examples, table.names, text, label)
+    guess = " (that row is taken for a header, and is no example)" * (table.has_header and not known)
+    return source._replace(layout=source.layout + guess, unsure_start=not sure)
 
 
 def _numbers_columns(cells: list[str]) -> bool:
@@ -112,6 +114,8 @@ def _is_misjudged(table: Table, sample: list[list[str]], text: int, label: int, 
     labels = [cells[label] for cells in others]
     if not first[label] or not _are_labels(labels, request):
         return False
+    if is_missing(first[label]) or sample[:2] == [first, first]:
+        return table.has_header
     if all(map(is_number, labels)):
         may_be_header = not is_number(first[label])
     elif _is_prose(first[text]) and not _UNSPACED_NAME.fullmatch(first[text]):

@@ -72,15 +72,13 @@ def find_time(columns: Columns, named: str | None, taken: set[int]) -> list[int]
         found = ([place for place in called if place in dated] or dated or unread or counting)[:1]
 
     def with_clock(date: list[int]) -> list[int]:
-        if len(date) == 2 or _distinct_share(columns, date) == 1:
+        if len(date) == 2 or _are_distinct(columns, date):
             return date
         is_date = len(date) > 1 or _are_dates(probes[date[0]])
         return date + (clocks[:1] or date_parts.find(date_parts.CLOCK * is_date, columns.names, probes))
 
     parts = max((date_parts.find(kind, columns.names, probes) for kind in _CALENDARS), key=len)
-    # Years and months that most rows share only describe the rows.
-    are_times = len(parts) > 2 or (len(parts) == 2 and _distinct_share(columns, parts) > 0.5)
-    if are_times and taken.isdisjoint(parts := with_clock(parts)) and set(found) <= set(parts):
+    if len(parts) > 1 and taken.isdisjoint(parts := with_clock(parts)) and set(found) <= set(parts):
         return parts
     if not found:
         _check_oldest_first(columns, free)
@@ -181,8 +179,8 @@ def _read_times(
     return name or None, times
 
 
-def _distinct_share(columns: Columns, places: list[int]) -> float:
-    return len(set(zip(*map(columns.texts, places), strict=True))) / len(columns.rows)
+def _are_distinct(columns: Columns, places: list[int]) -> bool:
+    return len(set(zip(*map(columns.texts, places), strict=True))) == len(columns.rows)
 
 
 def _density(times: Times) -> float:
@@ -206,12 +204,14 @@ def _are_dates(texts: list[str]) -> bool:
 def _check_oldest_first(columns: Columns, places: list[int]) -> None:
     """Rows without a time column are taken as they come, so years beside weeks must not run backwards."""
     for place in places:
-        if columns.names[place].lower() == "year" and all(map(str.isdecimal, years := columns.sample(place))):
-            changes = np.diff(np.array(years, float))
-            if (changes < 0).any() and not (changes > 0).any():
-                raise InputError(
-                    f"{columns.source}: has no column of dates, and its years run backwards; "
-                    f"put the oldest row first, {_WITHOUT_TIME}"
+        if date_parts.is_called(columns.names[place], "year"):
+            years = pd.to_numeric(pd.Series(columns.texts(place)), errors="coerce").ffill()
+            changes = years.diff() if years.max() > 99 else (years.diff() + 50) % 100 - 50  # 00 follows 99
+            for row in np.flatnonzero(changes < 0)[:1]:
+                raise columns.fault(
+                    row,
+                    "the years run backwards here, and no column has whole dates; "
+                    f"give one series with its oldest row first, {_WITHOUT_TIME}",
                 )
 
 
