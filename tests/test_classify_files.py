@@ -75,6 +75,11 @@ def test_a_first_row_with_a_rare_label_is_kept(tmp_path, first, last):
     assert [example[1:] for example in read(tmp_path, "a.csv", content)] == rows
 
 
+def test_a_column_that_is_named_as_one_of_its_labels(tmp_path):
+    content = "sms,spam\n" + "Win a prize today,spam\nSee you at noon,ham\n" * 3
+    assert [example[1] for example in read(tmp_path, "a.csv", content, label="spam")] == ["spam", "ham"] * 3
+
+
 def test_a_first_row_that_is_repeated_at_once_is_no_header(tmp_path):
     rows = [("neutral", "ok")] * 3 + [*ROWS * 20]
     content = "".join(f"{label};{text}\n" for label, text in rows)

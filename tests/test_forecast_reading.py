@@ -163,6 +163,12 @@ def test_years_without_whole_dates_must_not_run_backwards(read, header, spelling
             read(header, wrong)
 
 
+def test_fiscal_years_are_not_sorted_as_calendar_years(read):
+    rows = [f"{year},{1 + (month + 3) % 12},1" for year in (2020, 2021, 2022) for month in range(12)]
+    with pytest.raises(InputError, match=r"line 11: .*write calendar years"):
+        read("year,month,y", rows)
+
+
 def test_the_last_steps_take_the_decimal_mark_that_earlier_rows_show(tmp_path):
     (file := tmp_path / "t.tsv").write_text("x\ty\n1\t1.234,5\n" + "2\t1.456\n" * 9)
     columns, settings = Columns.read(file, "utf-8", ["y"]), Settings(target="y")

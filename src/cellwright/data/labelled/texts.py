@@ -136,6 +136,8 @@ def _rows(table: Table) -> Iterator[Row]:
 def _is_first_example(table: Table, expected: Sequence[str], request: Request) -> bool:
     """Whether a would-be header is data."""
     names = table.names
+    if not request.kind and request.label in names and not request.label.isdecimal():
+        return False
     usual = set(_usual(names, expected, request))
     if len(usual) == 1 < len(names):  # it may be a label, such as "question"
         (place,) = usual

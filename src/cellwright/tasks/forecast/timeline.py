@@ -93,6 +93,8 @@ def read_timeline(
         return Timeline.of_rows(len(columns.rows))
     texts = date_parts.joined([columns.names[place] for place in places], list(map(columns.texts, places)))
     order, times = _read_times(columns, places, texts, order, usual)
+    if len(places) > 1:
+        _check_calendar_years(columns, times)
     if zone and times.local.dtype.kind == "M":
         times = dates.in_zone(times, zone)
         for row in np.flatnonzero(np.isnat(times.local))[:1]:
@@ -213,6 +215,16 @@ def _check_oldest_first(columns: Columns, places: list[int]) -> None:
                     "the years run backwards here, and no column has whole dates; "
                     f"give one series with its oldest row first, {_WITHOUT_TIME}",
                 )
+
+
+def _check_calendar_years(columns: Columns, times: Times) -> None:
+    """Fiscal years show as months that follow each other while the year changes elsewhere than in January."""
+    months = np.abs(np.diff(times.local.astype("datetime64[M]").astype(int)))
+    if {11, 13} <= set(months) <= {0, 1, 11, 13} and np.median(months) <= 1:
+        raise columns.fault(
+            int(np.argmax(months > 1)) + 1,
+            f"the months go on in order but the years do not; write calendar years, {_WITHOUT_TIME}",
+        )
 
 
 def _is_counter(columns: Columns, place: int, probe: list[str]) -> bool:
