@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# On every core, where pip would use one. Some packages ship files that do not compile, and are never imported.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv src || true
 
 .PHONY: demo test lint gpu
 
@@ -30,8 +32,10 @@ lint: .venv/.installed-dev
 
 .venv/.installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
 	$(INSTALL) .
+	@$(COMPILE)
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
 	$(INSTALL) '.[dev]'
+	@$(COMPILE)
 	@touch $@ .venv/.installed

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from pathlib import Path
@@ -15,6 +16,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
             item.add_marker("gpu")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,10 +9,11 @@ import pytest
 from cellwright.backends import disk_cache
 
 PRELUDE = """
-import multiprocessing, os, sys, threading, time
+import atexit, gc, multiprocessing, os, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 import torch
 import cellwright as cw
+atexit.register(gc.freeze)
 
 def check(layer, steps=5, batch=3):
     plain = torch.nn.GRU(layer.input_size, layer.hidden_size)
@@ -24,7 +25,6 @@ def check(layer, steps=5, batch=3):
 """
 
 EIGHT_THREADS = """
-import gc
 sys.setswitchinterval(1e-5)
 layer, together = cw.GRU(4, 9), threading.Barrier(8)
 
