@@ -90,9 +90,11 @@ class Columns(NamedTuple):
         for place, reading in zip(places, readings, strict=True):
             if len(reading) == 1:
                 values.extend(reading.values())
+            elif known := mark or usual:
+                values.append(reading[known])
             else:
-                mark = mark if mark or usual else self._evident_mark(place, reading)
-                values.append(reading[mark or str(usual)])
+                mark = self._evident_mark(place, reading)
+                values.append(reading[mark])
             for row in np.flatnonzero(np.abs(values[-1]) >= _HUGE)[:1]:
                 raise self._no_number(place, row)
         return values, mark

@@ -85,8 +85,8 @@ class Forecaster(Model):
         # Four digits of the usual error: a fixed number of digits would round a large level's changes away.
         error = self.features.target.deviation * self.network.fit.error
         values = forecast.to_numpy().round(4 - int(np.log10(error))).tolist()
-        rows = [f"{time},{value}" for time, value in zip(forecast.index.astype(str), values, strict=True)]
-        return iter([csv_line([forecast.index.name, forecast.name]), *rows])
+        rows = zip(forecast.index.astype(str), values, strict=True)
+        return map(csv_line, [(forecast.index.name, forecast.name), *rows])
 
     def _read(self, data: Data, encoding: str, least: int, last: int = 0) -> tuple[Series, object]:
         """The series, and its time zone if that is known."""

@@ -220,7 +220,7 @@ def _check_oldest_first(columns: Columns, places: list[int]) -> None:
 def _check_calendar_years(columns: Columns, times: Times) -> None:
     """Fiscal years show as months that follow each other while the year changes elsewhere than in January."""
     months = np.abs(np.diff(times.local.astype("datetime64[M]").astype(int)))
-    if {11, 13} <= set(months) <= {0, 1, 11, 13} and np.median(months) <= 1:
+    if {11, 13} <= set(np.unique(months)) <= {0, 1, 11, 13} and np.median(months) <= 1:
         raise columns.fault(
             int(np.argmax(months > 1)) + 1,
             f"the months go on in order but the years do not; write calendar years, {_WITHOUT_TIME}",
