@@ -1,38 +1,54 @@
 """The graph of one step.
 
-A node is a row of `width` floats for each sequence of the batch. Nodes are interned, so equal
-expressions are one object. The constructors keep a normal form on which every later pass relies:
+A node is an array of floats for each sequence of the batch; booleans and integers are carried as floats.
+Nodes are interned, so equal expressions are one object. `primitives.py` lists the operations. The
+constructors here keep a normal form on which every later pass relies:
 
-- the arguments of an element-wise node have its own width, and none is a `concat`;
-- a `slice` is taken only of something that lies in memory (`STORED`);
-- `broadcast` is outermost, so arithmetic on one number a row is done once a row.
+- no shape has an axis of size one;
+- the arguments of an element-wise node have its own shape, so broadcasting is an explicit `view`;
+- broadcasting is outermost, so nothing is computed more often than it has distinct values.
 """
 
 from __future__ import annotations
 
+import enum
+import itertools
+import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from cellwright.compiler.locks import INTERNING
+from cellwright.compiler.views import Shape, View, are_disjoint, compose, locate, squeezed
 
-LEAVES = frozenset({"input", "state", "vector", "saved"})
-STORED = LEAVES | {"product"}
+LEAVES = frozenset({"parameter", "input", "state", "saved"})
 REDUCTIONS = frozenset({"sum", "max"})
 COMPARISONS = frozenset({"lt", "le", "eq"})
 
 
-class Node:
-    """`attr` is a leaf's index, a constant's value, a slice's start or a product's (operand, transposed)."""
+class Level(enum.IntEnum):
+    """What a value varies with, which decides when it can be computed."""
 
-    __slots__ = ("__weakref__", "args", "attr", "op", "recurrent", "slices", "width")
+    PARAMETER = 0
+    STEP = 1  # the sequence and its inputs, but not the state
+    RECURRENT = 2
+
+
+_LEVELS = {"input": Level.STEP, "saved": Level.STEP, "cotangent": Level.STEP, "state": Level.RECURRENT}
+
+
+class Node:
+    __slots__ = ("__weakref__", "args", "attr", "level", "op", "shape", "size")
     op: str
     args: tuple[Node, ...]
-    width: int
+    shape: Shape
     attr: Any
-    recurrent: bool  # depends on the state
-    slices: dict[tuple[int, int], Node]
+    size: int
+    level: Level
+
+    @property
+    def recurrent(self) -> bool:
+        return self.level is Level.RECURRENT
 
     def __add__(self, other: Operand) -> Node:
         return apply("add", self, other)
@@ -79,91 +95,133 @@ Operand = Node | float
 _interned: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
 
 
-def make(op: str, args: Sequence[Node], width: int, attr: Any = None) -> Node:
+def make(op: str, args: Sequence[Node], shape: Shape, attr: Any = None) -> Node:
     """The node with exactly these fields; the other constructors normalise first."""
-    key = (op, tuple(map(id, args)), width, repr(attr))  # repr tells -0.0 from 0.0 and equates NaNs
+    # repr tells -0.0 from 0.0, and equates NaNs.
+    key = (op, tuple(map(id, args)), shape, repr(attr) if op == "constant" else attr)
     with INTERNING:
         node = _interned.get(key)
         if node is None:
             node = _interned[key] = Node()
-            node.op, node.args, node.width, node.attr, node.slices = op, tuple(args), width, attr, {}
-            node.recurrent = op == "state" or any(arg.recurrent for arg in args)
+            node.op, node.args, node.shape, node.attr = op, tuple(args), shape, attr
+            node.size = math.prod(shape)
+            node.level = max([_LEVELS.get(op, Level.PARAMETER), *(arg.level for arg in args)])
         return node
 
 
-def leaf(op: str, index: int, width: int) -> Node:
-    return make(op, (), width, index)
+def leaf(op: str, index: int, shape: Sequence[int]) -> Node:
+    return make(op, (), squeezed(shape), index)
 
 
-def constant(value: float, width: int = 1) -> Node:
-    return make("constant", (), width, float(value))
+def constant(value: float, shape: Sequence[int] = ()) -> Node:
+    return make("constant", (), squeezed(shape), float(value))
 
 
-def broadcast(value: Operand, width: int) -> Node:
-    if not isinstance(value, Node):
-        return constant(value, width)
-    if value.width == width:
-        return value
-    assert value.width == 1, "only one number a row can be broadcast"
-    return constant(value.attr, width) if value.op == "constant" else make("broadcast", (value,), width)
+def source(node: Node) -> tuple[Node, View]:
+    """What a view is taken of, and how. Any other node is all of itself."""
+    return (node.args[0], node.attr) if node.op == "view" else (node, View.dense(node.shape))
 
 
-def segments(node: Node) -> Iterator[tuple[int, Node]]:
-    """The parts of a concatenation with their starts; any other node is its own one part."""
-    parts = node.args if node.op == "concat" else (node,)
-    return zip(accumulate((part.width for part in parts), initial=0), parts, strict=False)
-
-
-def span(node: Node) -> tuple[Node, int]:
-    """What a slice is taken of, and where it starts."""
-    return (node.args[0], node.attr) if node.op == "slice" else (node, 0)
-
-
-def concat(nodes: Iterable[Node]) -> Node:
-    parts: list[Node] = []
-    for part in (part for node in nodes for _, part in segments(node)):
-        if parts and part.op == "slice":
-            base, start = span(parts[-1])
-            if span(part) == (base, start + parts[-1].width):
-                part = take(base, start, parts.pop().width + part.width)
-        parts.append(part)
-    return parts[0] if len(parts) == 1 else make("concat", parts, sum(part.width for part in parts))
-
-
-def take(node: Node, start: int, width: int) -> Node:
-    """Columns `start` to `start + width`, pushed down through element-wise work."""
-    if width == node.width:
+def view(node: Node, layout: View) -> Node:
+    """The elements that `layout` picks from the node's, counted row-major."""
+    layout = layout.squeezed()
+    if layout.shape == node.shape and layout == View.dense(node.shape):
         return node
-    if node.op in STORED or node.op == "slice":
-        base, offset = span(node)
-        return make("slice", (base,), width, offset + start)
     if node.op == "constant":
-        return constant(node.attr, width)
-    if node.op == "broadcast":
-        return broadcast(node.args[0], width)
-    if node.op == "concat":
-        overlaps = ((p, max(start - at, 0), min(start + width - at, p.width)) for at, p in segments(node))
-        return concat(take(part, low, high - low) for part, low, high in overlaps if low < high)
-    if (start, width) not in node.slices:
-        node.slices[start, width] = apply(node.op, *(take(arg, start, width) for arg in node.args))
-    return node.slices[start, width]
+        return constant(node.attr, layout.shape)
+    if node.op == "view" and (composed := compose(layout, node.attr)):
+        return view(node.args[0], composed)
+    if node.op == "assemble":
+        touched = [pair for pair in parts(node) if not are_disjoint(layout, pair[1])]
+        if not touched:
+            return constant(0, layout.shape)
+        if len(touched) == 1 and touched[0][1].is_injective and (inside := locate(layout, touched[0][1])):
+            return view(touched[0][0], inside)
+    return make("view", (node,), layout.shape, layout)
+
+
+def reshape(node: Node, shape: Sequence[int]) -> Node:
+    return view(node, View.dense(shape))
+
+
+def narrow(node: Node, shape: Sequence[int], axis: int, start: int, size: int) -> Node:
+    """A slice of the node, seen with `shape`."""
+    return view(node, View.dense(shape).narrow(axis, start, size))
+
+
+def broadcast(value: Operand, shape: Shape) -> Node:
+    """A number, or a node that has one element or this shape already."""
+    if not isinstance(value, Node):
+        return constant(value, shape)
+    assert value.shape in ((), shape), f"{value.shape} cannot stand for {shape}"
+    return value if value.shape == shape else view(value, View(shape, (0,) * len(shape)))
+
+
+def spread(node: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:
+    """Repeats what a reduction over `axes` of `shape` gave, along those axes."""
+    return view(node, View.dense([1 if i in axes else size for i, size in enumerate(shape)]).expand(shape))
+
+
+def parts(node: Node) -> list[tuple[Node, View]]:
+    """The arguments of an `assemble`, each with its place."""
+    return list(zip(node.args, node.attr, strict=True))
+
+
+def assemble(placed: Iterable[tuple[Node, View]], shape: Sequence[int]) -> Node:
+    """Zeros of `shape`, with each node added in at its place. It is the transpose of `view`."""
+    shape, flat = squeezed(shape), []
+    for node, place in placed:
+        place = place.squeezed()
+        node = reshape(node, place.shape)
+        inner = [(part, compose(at, place)) for part, at in parts(node)] if is_partition(node) else []
+        flat += inner if inner and all(at for _, at in inner) else [(node, place)]
+    if all(node is constant(0, node.shape) for node, _ in flat):
+        return constant(0, shape)
+    if len(flat) == 1 and flat[0][0].size == math.prod(shape) and flat[0][1].is_injective:
+        if inverse := locate(View.dense(shape), flat[0][1]):
+            return view(flat[0][0], inverse)
+    return make("assemble", [node for node, _ in flat], shape, tuple([place for _, place in flat]))
+
+
+def is_partition(node: Node) -> bool:
+    """Whether the node is an `assemble` whose every element comes from exactly one of its parts'."""
+    return (
+        node.op == "assemble"
+        and sum(part.size for part in node.args) == node.size
+        and all(place.is_injective for place in node.attr)
+        and all(are_disjoint(*pair) for pair in itertools.combinations(node.attr, 2))
+    )
+
+
+def concat(nodes: Sequence[Node], shape: Sequence[int], axis: int = 0) -> Node:
+    """Joins the nodes along an axis of `shape`, which is the result's."""
+    whole, across, placed, start = View.dense(shape), math.prod(shape) // shape[axis], [], 0
+    for node in nodes:
+        placed.append((node, whole.narrow(axis, start, node.size // across)))
+        start += node.size // across
+    return assemble(placed, shape)
 
 
 def apply(op: str, *operands: Operand) -> Node:
-    """An element-wise operation. Numbers and nodes of width one are broadcast."""
-    width = max((x.width for x in operands if isinstance(x, Node)), default=1)
-    args = [broadcast(x, width) for x in operands]
-    cuts = sorted({start for arg in args for start, _ in segments(arg)} | {width})
-    if len(cuts) > 2:
-        return concat(apply(op, *(take(arg, a, b - a) for arg in args)) for a, b in pairwise(cuts))
-    if width > 1 and all(arg.op in ("broadcast", "constant") for arg in args):
-        return broadcast(apply(op, *(take(arg, 0, 1) for arg in args)), width)
-    neutral = {"add": 0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}.get(op)
-    if neutral is not None and args[1] is constant(neutral, width):
+    """An element-wise operation. Numbers and nodes of one element are broadcast."""
+    shape = max((x.shape for x in operands if isinstance(x, Node)), key=len, default=())
+    args = [broadcast(x, shape) for x in operands]
+    if (neutral := _NEUTRAL.get(op)) is not None:
+        if args[1] is constant(neutral, shape):
+            return args[0]
+        if op in ("add", "mul") and args[0] is constant(neutral, shape):
+            return args[1]
+    if op == "detach" and args[0].op in ("constant", "detach", *COMPARISONS):
         return args[0]
-    if neutral is not None and op in ("add", "mul") and args[0] is constant(neutral, width):
-        return args[1]
-    return make(op, args, width)
+    if all(arg.op in ("view", "constant") for arg in args):
+        layouts = [arg.attr for arg in args if arg.op == "view"]
+        if repeated := [i for i in range(len(shape)) if not any(layout.strides[i] for layout in layouts)]:
+            once = View.of(a for i, a in enumerate(View.dense(shape).axes) if i not in repeated)
+            return spread(apply(op, *(view(arg, once) for arg in args)), shape, repeated)
+    return make(op, args, shape)
+
+
+_NEUTRAL = {"add": 0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}
 
 
 def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
@@ -171,33 +229,56 @@ def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
     return apply("where", condition, chosen, otherwise)
 
 
-def reduce(op: str, node: Node) -> Node:
-    """The `sum` or `max` of a row."""
-    totals = [part if part.width == 1 else make(op, (part,), 1) for _, part in segments(node)]
-    result = totals[0]
-    for total in totals[1:]:
-        result = apply("add" if op == "sum" else "maximum", result, total)
-    return result
+def reduce(op: str, node: Node, shape: Sequence[int], axes: Sequence[int]) -> Node:
+    """The `sum` or `max` over some axes of the node, seen with `shape`."""
+    node, sizes = reshape(node, shape), [(i in axes, size) for i, size in enumerate(shape) if size != 1]
+    reduced = tuple([i for i, (is_reduced, _) in enumerate(sizes) if is_reduced])
+    kept = tuple([size for is_reduced, size in sizes if not is_reduced])
+    return make(op, (node,), kept, reduced) if reduced else node
 
 
-def product(rows: Node, operand: int, transposed: bool, width: int) -> Node:
-    """`rows @ matrix`, or `rows @ matrix.T` as in `nn.Linear` when `transposed`."""
-    return make("product", (rows,), width, (operand, transposed))
+def product(rows: Node, operand: int, transposed: bool, depth: int, width: int) -> Node:
+    """`rows @ matrix`, or `rows @ matrix.T` as in `nn.Linear` when `transposed`. A row is `depth` long."""
+    height = rows.size // depth
+    shape = squeezed((height, width))
+    return make("product", (reshape(rows, (height, depth)),), shape, (operand, transposed, height))
+
+
+def gather(table: Node, index: Node, height: int) -> Node:
+    """Rows of a table of `height` rows. An index out of range gives the nearest row."""
+    width = table.size // height
+    args = reshape(table, (height, width)), reshape(index, (index.size,))
+    return make("gather", args, squeezed((index.size, width)), height)
+
+
+def scatter(rows: Node, index: Node, height: int) -> Node:
+    """A table of zeros with the rows added in where `index` says. It is the transpose of `gather`."""
+    width = rows.size // index.size
+    args = reshape(rows, (index.size, width)), reshape(index, (index.size,))
+    return make("scatter", args, squeezed((height, width)), height)
+
+
+def cotangent(like: Node) -> Node:
+    """Stands for the gradient of `like`, in the formulas that are given to `surrogate`."""
+    return make("cotangent", (), like.shape)
+
+
+def surrogate(value: Node, gradients: Sequence[tuple[Node, Node]]) -> Node:
+    """`value` with a derivative of its own: each pair is a node, and the formula of its gradient."""
+    return make("surrogate", (value, *itertools.chain(*gradients)), value.shape)
 
 
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
-    """The same operation on other arguments."""
-    if node.op == "slice":
-        return take(args[0], node.attr, node.width)
-    if node.op == "concat":
-        return concat(args)
-    if node.op == "broadcast":
-        return broadcast(args[0], node.width)
-    if node.op in REDUCTIONS:
-        return reduce(node.op, args[0])
-    if node.op == "product" or not args:
-        return make(node.op, args, node.width, node.attr)
-    return apply(node.op, *args)
+    """The same operation on other arguments of the same shapes."""
+    if all(new is old for new, old in zip(args, node.args, strict=True)):
+        return node
+    if node.op == "view":
+        return view(args[0], node.attr)
+    if node.op == "assemble":
+        return assemble(zip(args, node.attr, strict=True), node.shape)
+    if node.attr is None and node.op != "surrogate":
+        return apply(node.op, *args)
+    return make(node.op, args, node.shape, node.attr)
 
 
 def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -216,10 +297,23 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: F
     return list(done)
 
 
-def rewrite(roots: Sequence[Node], rule: Callable[[Node, list[Node]], Node | None]) -> tuple[Node, ...]:
+Rule = Callable[[Node, list[Node]], Node | None]
+
+
+def rewritten(roots: Iterable[Node], rule: Rule) -> dict[Node, Node]:
     """Rebuilds a graph from the leaves up; `rule(node, new_args)` may give a node's replacement."""
     new: dict[Node, Node] = {}
     for node in ordered(roots):
         args = [new[arg] for arg in node.args]
         new[node] = rule(node, args) or rebuild(node, args)
-    return tuple(new[root] for root in roots)
+    return new
+
+
+def rewrite(roots: Sequence[Node], rule: Rule) -> tuple[Node, ...]:
+    new = rewritten(roots, rule)
+    return tuple([new[root] for root in roots])
+
+
+def values_only(node: Node, args: list[Node]) -> Node | None:
+    """The rule that drops what only matters to gradients."""
+    return args[0] if node.op in ("detach", "surrogate") else None

@@ -3,46 +3,94 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cellwright.compiler import graph
+from cellwright.compiler.graph import Node
 from cellwright.compiler.step import Step
+from cellwright.compiler.views import View
 
 
 def interpret(
     step: Step, inputs: Sequence[Tensor], states: Sequence[Tensor], operands: Sequence[Tensor]
-) -> list[Tensor]:
-    values: dict[graph.Node, Tensor] = {}
-    batch = states[0].shape[0]
-    for node in graph.ordered(step.updates):
-        args = [values[arg] for arg in node.args]
-        match node.op:
-            case "input":
-                value = inputs[node.attr]
-            case "state":
-                value = states[node.attr]
-            case "vector":
-                value = operands[node.attr].expand(batch, -1)
-            case "constant":
-                value = states[0].new_full((batch, node.width), node.attr)
-            case "slice":
-                value = args[0].narrow(1, node.attr, node.width)
-            case "concat":
-                value = torch.cat(args, 1)
-            case "broadcast":
-                value = args[0].expand(-1, node.width)
-            case "product":
-                operand, transposed = node.attr
-                value = args[0] @ (operands[operand].t() if transposed else operands[operand])
-            case "sum":
-                value = args[0].sum(1, keepdim=True)
-            case "max":
-                value = args[0].amax(1, keepdim=True)
-            case "where":
-                value = torch.where(args[0] != 0, args[1], args[2])
-            case op:  # the other primitives have PyTorch's names
-                value = getattr(torch, op)(*args).to(args[0].dtype)
-        values[node] = value
-    return [values[update] for update in step.updates]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs and the new states. These and the given inputs and states are (batch, width)."""
+    leaves = {"input": inputs, "state": states, "parameter": operands}
+    results = _evaluate([*step.outputs, *step.updates], leaves, {})
+    return results[: len(step.outputs)], results[len(step.outputs) :]
+
+
+def positions(layout: View, device: torch.device | None = None) -> Tensor:
+    """Where each element of a view lies, row-major."""
+    found = torch.tensor(layout.offset, device=device)
+    for size, stride in layout.axes:
+        found = found[..., None] + stride * torch.arange(size, device=device)
+    return found.flatten()
+
+
+def _evaluate(roots: Sequence[Node], leaves: Any, values: dict[Node, Tensor]) -> list[Tensor]:
+    """Every value is (batch, size). `values` gains those that it lacks."""
+    for node in graph.ordered(roots, lambda node: node in values or node.op == "surrogate"):
+        if node in values:
+            continue
+        if node.op == "surrogate":
+            values[node] = _surrogate(node, leaves, values)
+        else:
+            values[node] = _operation(node, [values[arg] for arg in node.args], leaves)
+    return [values[root] for root in roots]
+
+
+def _operation(node: Node, args: list[Tensor], leaves: Any) -> Tensor:
+    like = leaves["state"][0]
+    batch, device = like.shape[0], like.device
+    match node.op:
+        case "input" | "state" | "parameter":
+            return leaves[node.op][node.attr].expand(batch, -1)
+        case "constant":
+            return like.new_full((batch, node.size), node.attr)
+        case "view":
+            return args[0].index_select(1, positions(node.attr, device))
+        case "assemble":
+            places = torch.cat([positions(place, device) for place in node.attr])
+            return like.new_zeros(batch, node.size).index_add(1, places, torch.cat(args, 1))
+        case "product":
+            operand, transposed, height = node.attr
+            matrix = leaves["parameter"][operand]
+            return (args[0].reshape(batch, height, -1) @ (matrix.t() if transposed else matrix)).flatten(1)
+        case "sum" | "max":
+            shaped, axes = args[0].reshape(batch, *node.args[0].shape), [1 + axis for axis in node.attr]
+            return (shaped.sum(axes) if node.op == "sum" else shaped.detach().amax(axes)).reshape(batch, -1)
+        case "gather" | "scatter":
+            rows = args[0].reshape(batch, node.attr if node.op == "gather" else node.args[1].size, -1)
+            index = args[1].long().clamp(0, node.attr - 1)[..., None].expand(-1, -1, rows.shape[2])
+            if node.op == "gather":
+                return rows.gather(1, index).flatten(1)
+            return rows.new_zeros(batch, node.attr, rows.shape[2]).scatter_add(1, index, rows).flatten(1)
+        case "where":
+            return torch.where(args[0] != 0, args[1], args[2])
+        case op:  # the other primitives have PyTorch's names
+            return getattr(torch, op)(*args).to(args[0].dtype)
+
+
+def _surrogate(node: Node, leaves: Any, values: dict[Node, Tensor]) -> Tensor:
+    value, *arguments = _evaluate([node.args[0], *node.args[1::2]], leaves, values)
+    formulas = graph.rewrite(node.args[2::2], lambda n, args: args[0] if n.op == "surrogate" else None)
+
+    def gradients(gradient: Tensor) -> list[Tensor]:
+        return _evaluate(formulas, leaves, values | {graph.cotangent(node): gradient})
+
+    return _Surrogate.apply(gradients, value.detach(), *arguments)
+
+
+class _Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: Any, value: Tensor, *arguments: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradients(gradient)

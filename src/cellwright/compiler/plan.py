@@ -1,8 +1,8 @@
 """The plan of a recurrence: what a back end fills its loop skeleton with.
 
 A back end takes the sequence in chunks of steps. For each chunk it runs `before` on all the chunk's
-rows at once, `loop` step by step, then `after` and `gradients` on all rows. Each phase is a chain of
-stages: products, then sweeps of fused element-wise work over the units of every row.
+rows at once, `loop` step by step, then `after` and `gradients` on all rows. A *row* is one sequence at one
+step. Each phase is a chain of stages: products, then tasks that treat each row alone.
 """
 
 from __future__ import annotations
@@ -14,13 +14,14 @@ from typing import NamedTuple
 from cellwright.compiler import graph
 from cellwright.compiler.differentiate import Recurrence
 from cellwright.compiler.graph import Node
+from cellwright.compiler.views import Shape, View
 
 
 @dataclass(eq=False)
 class Buffer:
-    """One row of floats for each sequence.
+    """`width` floats for each row.
 
-    The spaces `input`, `output`, `vector` and `state` are the caller's tensors, by index. `saved` lives
+    The spaces `input`, `output`, `parameter` and `state` are the caller's tensors, by index. `saved` lives
     from the forward to the backward loop, `chunk` for a chunk and `step` for a step.
     """
 
@@ -28,51 +29,100 @@ class Buffer:
     index: int
     width: int
 
+    def __str__(self) -> str:
+        return f"{self.space}{self.index}"
+
 
 class Place(NamedTuple):
     buffer: Buffer
-    start: int = 0
+    view: View
+
+    @property
+    def start(self) -> int:
+        return self.view.offset
 
     def __str__(self) -> str:
-        return f"{self.buffer.space}{self.buffer.index}" + (f"[{self.start}:]" if self.start else "")
+        steps = "" if self.view.is_dense else f" by {list(self.view.strides)}"
+        return f"{self.buffer}[{self.start}:{steps}]" if self.start or steps else str(self.buffer)
 
 
 class Product(NamedTuple):
-    """`target = source @ matrix`, or `@ matrix.T` when `transposed`."""
+    """`target = source @ matrix`, or `@ matrix.T` when `transposed`, for `height` vectors in each row.
+
+    The source's view is (height, depth), with a last stride of one. The target is a whole buffer.
+    """
 
     target: Place
     source: Place
     operand: int
     transposed: bool
+    height: int = 1
 
 
 class Gradient(NamedTuple):
-    """An operand's gradient grows by `left.T @ right`, or by the sum of `right`'s rows without a `left`."""
+    """An operand's gradient grows by `left.T @ right`, or without a `left` by `right`, for every row.
+
+    Both are laid out as a product's source is.
+    """
 
     operand: int
     left: Place | None
     right: Place
+    height: int = 1
+
+
+class Store(NamedTuple):
+    """Writes a value of the sweep's shape.
+
+    With `combine`, values that meet in one element are combined by `sum` or `max`: the place has a stride
+    of zero along the axes that are reduced. `add` instead adds each value to what is already there.
+    """
+
+    node: Node
+    place: Place
+    combine: str | None = None
 
 
 @dataclass
 class Sweep:
-    """One pass over `width` units. Each unit's loads come before its stores.
+    """One loop nest over `shape`, of fused element-wise work. Each element's loads come before its stores."""
 
-    A stored node is a reduction over the sweep, one number a row, or `width` wide.
-    """
-
-    width: int
-    stores: list[tuple[Node, Place]] = field(default_factory=list)
+    shape: Shape
+    stores: list[Store] = field(default_factory=list)
     loads: dict[Node, Place] = field(default_factory=dict)
 
     def nodes(self) -> list[Node]:
-        return graph.ordered((node for node, _ in self.stores), self.loads.__contains__)
+        return graph.ordered((store.node for store in self.stores), self.loads.__contains__)
+
+    def reads(self) -> list[Place]:
+        return list(self.loads.values())
+
+
+class Lookup(NamedTuple):
+    """A `gather` or a `scatter` of `count` pieces of `width` floats, in a table of `height` such pieces.
+
+    Its places are dense. A scatter clears its target first.
+    """
+
+    op: str
+    target: Place
+    source: Place
+    indices: Place
+    height: int
+    width: int
+    count: int  # type: ignore[assignment]
+
+    def reads(self) -> list[Place]:
+        return [self.source, self.indices]
+
+
+Task = Sweep | Lookup
 
 
 @dataclass
 class Stage:
     products: list[Product] = field(default_factory=list)
-    sweeps: list[Sweep] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
 
 
 @dataclass
@@ -93,30 +143,32 @@ class Plan:
         return (columns, rows) if product.transposed else (rows, columns)
 
     def __str__(self) -> str:
-        """A complete listing: plans that print alike compile alike."""
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
         recurrence = self.recurrence
         yield f"inputs {list(recurrence.input_widths)}, operands {list(recurrence.operand_shapes)}"
         yield (
-            f"states {[node.width for node in recurrence.updates]}, saved {list(recurrence.saved_widths)}, "
-            f"outputs {[node.width for node in recurrence.outputs]}"
+            f"states {[node.size for node in recurrence.updates]}, saved {list(recurrence.saved_widths)}, "
+            f"outputs {[node.size for node in recurrence.outputs]}"
         )
         if self.temporaries:
-            yield "temporaries " + ", ".join(f"{Place(b)}({b.width})" for b in self.temporaries)
+            yield "temporaries " + ", ".join(f"{buffer}({buffer.width})" for buffer in self.temporaries)
         for title, stages in ("before", self.before), ("at each step of", self.loop), ("after", self.after):
             if stages:
                 yield f"{title} the loop:"
             for stage in stages:
-                for target, source, operand, transposed in stage.products:
+                for target, source, operand, transposed, _ in stage.products:
                     yield f"  {target} = {source} @ operand{operand}{'.T' if transposed else ''}"
-                for sweep in stage.sweeps:
-                    yield f"  over {sweep.width} units:"
-                    yield from (f"    {line}" for line in _sweep_lines(sweep))
+                for task in stage.tasks:
+                    if isinstance(task, Lookup):
+                        yield f"  {task.target} = {task.op}({task.source}, {task.indices})"
+                    else:
+                        yield f"  over {list(task.shape)}:"
+                        yield from (f"    {line}" for line in _sweep_lines(task))
         if self.gradients:
             yield "gradients:"
-        for operand, left, right in self.gradients:
+        for operand, left, right, _ in self.gradients:
             yield f"  operand{operand} += " + (f"{left}.T @ {right}" if left else f"sum of rows({right})")
 
 
@@ -130,5 +182,6 @@ def _sweep_lines(sweep: Sweep) -> Iterator[str]:
         else:
             names[node] = f"v{len(names)}"
             yield f"{names[node]} = {node.op}({', '.join(names[arg] for arg in node.args)})"
-    for node, place in sweep.stores:
-        yield f"{place}({node.width}) = {names[node]}"
+    for node, place, combine in sweep.stores:
+        value = names[node] if combine in (None, "add") else f"{combine}({names[node]})"
+        yield f"{place} {'+=' if combine == 'add' else '='} {value}"

@@ -8,18 +8,25 @@ from typing import NamedTuple
 from cellwright.compiler import graph
 from cellwright.compiler.differentiate import Recurrence
 from cellwright.compiler.graph import REDUCTIONS, Node
-from cellwright.compiler.plan import Buffer, Gradient, Place, Plan, Product, Stage, Sweep
+from cellwright.compiler.plan import Buffer, Gradient, Lookup, Place, Plan, Product, Stage, Store, Sweep, Task
+from cellwright.compiler.primitives import ELEMENTWISE
+from cellwright.compiler.views import View, are_disjoint, compose, locate
 
 BEFORE, LOOP, AFTER = range(3)
 # Cheaper to do again than to store and load, when their arguments are in memory anyway.
-_CHEAP = frozenset({"add", "sub", "mul", "neg", "detach"}) | graph.COMPARISONS
-_FREE = frozenset({"constant", "broadcast"})
+_CHEAP = frozenset({"add", "sub", "mul", "neg"}) | graph.COMPARISONS
+_LOOKUPS = frozenset({"gather", "scatter"})
+_PINNED = REDUCTIONS | _LOOKUPS | {"product"}  # done once, at a fixed time, with the result in memory
+_RECORDS = ("step", "chunk", "saved")  # the spaces whose rows are evenly spaced
 
 
 class _Time(NamedTuple):
     phase: int
     stage: int = 0  # products on the longest path here, within the phase
-    sweep: int = 0  # reductions on that path, within the stage
+    turn: int = 0  # trips through memory on that path, within the stage
+
+    def next(self) -> _Time:
+        return self._replace(turn=self.turn + 1)
 
 
 def schedule(recurrence: Recurrence) -> Plan:
@@ -28,178 +35,248 @@ def schedule(recurrence: Recurrence) -> Plan:
 
 class _Planner:
     def __init__(self, recurrence: Recurrence) -> None:
-        self.recurrence = recurrence
-        factors = [side for outer in recurrence.outers for side in (outer.left, outer.right) if side]
-        self.nodes = graph.ordered([*recurrence.updates, *recurrence.outputs, *recurrence.saves, *factors])
-        self.ready = self._earliest_times()
-        self.homes: dict[Node, Place] = {}  # where a sweep reads a value that is already computed
-        self.copies: dict[Node, Place] = {}  # values laid out for a product or for a later phase
+        self.recurrence, self.nodes = recurrence, graph.ordered(recurrence.roots())
+        self.ready: dict[Node, _Time] = {}  # when a sweep can first compute or load it
+        self._find_earliest_times()
+        self.homes: dict[Node, Place] = {}  # of leaves and pinned nodes
+        self.copies: dict[Node, Place] = {}  # of the others that must be in memory, and of states
+        self.late_copies: dict[Node, Place] = {}
+        self.handed_over: dict[Node, Place] = {}  # from the loop to the sweeps after it
         self.temporaries: list[Buffer] = []
-        self.sweeps: defaultdict[_Time, dict[int, Sweep]] = defaultdict(dict)
+        self.tasks: defaultdict[_Time, dict[object, Task]] = defaultdict(dict)
         self.products: defaultdict[_Time, list[Product]] = defaultdict(list)
 
-    def _earliest_times(self) -> dict[Node, _Time]:
+    def _find_earliest_times(self) -> None:
         carried = set(graph.ordered(self.recurrence.updates))
-        ready: dict[Node, _Time] = {}
         for node in self.nodes:
-            time = max((ready[arg] for arg in node.args), default=_Time(LOOP if node.recurrent else BEFORE))
+            when = self._in_memory_at if node.op == "view" or node.op in _LOOKUPS else self.ready.__getitem__
+            time = max(map(when, node.args), default=_Time(LOOP if node.recurrent else BEFORE))
             if node.op == "product":
                 phase = AFTER if node.recurrent and node not in carried else time.phase
                 time = _Time(phase, time.stage + 1 if phase == time.phase else 1)
-            elif node.op in REDUCTIONS:
-                time = time._replace(sweep=time.sweep + 1)
-            ready[node] = time
-        return ready
+            elif node.op in _PINNED or node.op == "assemble":
+                time = time.next()
+            self.ready[node] = time
+
+    def _in_memory_at(self, node: Node) -> _Time:
+        waits = node.op in ELEMENTWISE or node.op in ("view", "constant")
+        return self.ready[node].next() if waits else self.ready[node]
 
     def plan(self) -> Plan:
         recurrence = self.recurrence
-        states = [Buffer("state", index, node.width) for index, node in enumerate(recurrence.updates)]
+        states = [Buffer("state", index, node.size) for index, node in enumerate(recurrence.updates)]
         for node in self.nodes:
             if node.op in graph.LEAVES:
-                buffer = states[node.attr] if node.op == "state" else Buffer(node.op, node.attr, node.width)
-                self.homes[node] = Place(buffer)
-        for index, node in enumerate(recurrence.saves):
-            place = Place(Buffer("saved", index, node.width))
-            if node.op == "product" or node.op in REDUCTIONS:
+                buffer = states[node.attr] if node.op == "state" else Buffer(node.op, node.attr, node.size)
+                self.homes[node] = _whole(buffer, node)
+        saves = [(n, _whole(Buffer("saved", i, n.size), n)) for i, n in enumerate(recurrence.saves)]
+        for node, place in saves:
+            if node.op in _PINNED:
                 self.homes[node] = place
-            else:
-                self._store(node, place, LOOP)
-                if node.recurrent:
-                    self.copies[node] = place
+            elif node.recurrent:
+                self.copies[node] = place
         for node in self.nodes:
-            if node.op == "product" or node.op in REDUCTIONS:
+            if node.op in _PINNED and node not in self.homes:
+                self.homes[node] = self._temporary(node, self.ready[node].phase)
+        for node, place in saves:
+            if self.homes.get(node) != place:
+                self._store(node, place, LOOP)
+        for node in self.nodes:
+            if node.op in _PINNED:
                 self._pin(node)
         for index, node in enumerate(recurrence.outputs):
-            self._store(node, Place(Buffer("output", index, node.width)), LOOP)
-        gradients = [
-            Gradient(
-                o.operand, self._laid_out(o.left, AFTER) if o.left else None, self._laid_out(o.right, AFTER)
-            )
-            for o in recurrence.outers
-        ]
+            self._store(node, _whole(Buffer("output", index, node.size), node), LOOP)
         for node, buffer in zip(recurrence.updates, states, strict=True):
-            self._store(node, Place(buffer), LOOP)
-        self._share_between_sweeps(self._hand_over_from_loop())
+            if self.homes.get(node) != _whole(buffer, node):
+                self._store(node, _whole(buffer, node), LOOP)
+        gradients = self._gradients()
+        self._fill_in_loads()
         self._defer_early_updates()
         before, loop, after = map(self._stages, (BEFORE, LOOP, AFTER))
         return Plan(recurrence, before, loop, after, gradients, self.temporaries)
 
-    def _temporary(self, width: int, phase: int) -> Place:
-        self.temporaries.append(Buffer("step" if phase == LOOP else "chunk", len(self.temporaries), width))
-        return Place(self.temporaries[-1])
+    def _temporary(self, node: Node, phase: int) -> Place:
+        buffer = Buffer("step" if phase == LOOP else "chunk", len(self.temporaries), node.size)
+        self.temporaries.append(buffer)
+        return _whole(buffer, node)
 
-    def _sweep(self, time: _Time, width: int) -> Sweep:
-        return self.sweeps[time].setdefault(width, Sweep(width))
+    def _add(self, time: _Time, store: Store, alone: bool = False) -> None:
+        """To the sweep of that time and shape; or `alone` to a new one, which runs after the others so far."""
+        self._provide(store.node, time.phase)
+        key = len(self.tasks[time]) if alone else store.node.shape
+        sweep = self.tasks[time].setdefault(key, Sweep(store.node.shape))
+        assert isinstance(sweep, Sweep)
+        sweep.stores.append(store)
 
-    def _in_order(self) -> list[tuple[_Time, Sweep]]:
-        return [(time, sweep) for time in sorted(self.sweeps) for sweep in self.sweeps[time].values()]
+    def _provide(self, root: Node, phase: int) -> None:
+        """Puts in memory all that a sweep of `phase` must load to compute `root`."""
+
+        def is_left_behind(node: Node) -> bool:
+            return phase == AFTER and self.ready[node].phase == LOOP
+
+        for node in graph.ordered([root], lambda n: n.op not in ELEMENTWISE or is_left_behind(n)):
+            if is_left_behind(node):  # the states have moved on when the loop ends
+                self.handed_over[node] = self._place(node, phase)
+            elif node.op not in ELEMENTWISE and node.op != "constant":
+                self._place(node, phase)
 
     def _store(self, node: Node, place: Place, not_before: int) -> None:
-        for start, part in graph.segments(node):
-            time = max(self.ready[part], _Time(not_before))
-            self._sweep(time, part.width).stores.append((part, Place(place.buffer, place.start + start)))
+        base, layout = graph.source(node)
+        if base is not node and base.op not in ("view", *graph.LEAVES, *_PINNED) and base.size == node.size:
+            # A mere rearrangement is done as the value is stored.
+            inverse = locate(View.dense(base.shape), layout) if layout.is_injective else None
+            if inverse and (composed := compose(inverse, place.view)):
+                return self._store(base, Place(place.buffer, composed), not_before)
+        if node.op == "assemble" and place.view.is_dense:
+            parts = [(part, Place(place.buffer, at.shifted(place.start))) for part, at in graph.parts(node)]
+            if graph.is_partition(node):
+                for part, at in parts:
+                    self._store(part, at, max(not_before, min(self.ready[node].phase, LOOP)))
+                return None
+            if place.buffer.space != "state":
+                time = max(_Time(not_before), *(self.ready[part] for part in node.args))
+                self._add(time, Store(graph.constant(0, node.shape), place), alone=True)
+                for part, at in parts:
+                    self._add(time, Store(part, at, "add"), alone=True)
+                return None
+        return self._add(max(self.ready[node], _Time(not_before)), Store(node, place))
 
-    def _home(self, node: Node, phase: int) -> Place:
-        base, start = graph.span(node)
-        buffer, offset = self.homes[base]
-        return _kept_until(phase, Place(buffer, offset + start))
+    def _copy(self, node: Node, phase: int, not_before: int = BEFORE) -> Place:
+        # A copy that is put off may come too late for the sweeps that read views of the node.
+        is_late = node not in self.copies and not_before > self.ready[node].phase
+        copies = self.late_copies if is_late else self.copies
+        if node not in copies:
+            copies[node] = self._temporary(node, max(self.ready[node].phase, not_before))
+            self._store(node, copies[node], not_before)
+        return _kept_until(phase, copies[node])
+
+    def _stored(self, node: Node, phase: int) -> Place:
+        """All of the node, dense, where tasks of `phase` can read it."""
+        if node not in self.homes or (node.op == "state" and phase != LOOP):
+            return self._copy(node, phase)
+        return _kept_until(phase, self.homes[node])
+
+    def _place(self, node: Node, phase: int) -> Place:
+        """Where tasks of `phase` can read the node, with any strides."""
+        base, layout = graph.source(node)
+        stored = self._stored(base, phase)
+        return Place(stored.buffer, layout.shifted(stored.start))
+
+    def _matrix(self, node: Node, height: int, phase: int) -> Place:
+        """The node as `height` dense vectors, in evenly spaced rows. The caller's tensors are not that."""
+        (base, layout), shape = graph.source(node), (height, node.size // height)
+        vectors = compose(View.dense(shape), layout)
+        usable = base.op not in ("input", "parameter") and base is not node
+        if vectors and (vectors.strides[1] == 1 or shape[1] == 1) and usable:
+            stored = self._stored(base, phase)
+            return Place(stored.buffer, vectors.shifted(stored.start))
+        if node in self.homes and node.op not in ("input", "parameter"):
+            stored = self._stored(node, phase)
+        else:
+            stored = self._copy(node, phase, min(phase, LOOP))
+        return Place(stored.buffer, View.dense(shape, stored.start))
 
     def _pin(self, node: Node) -> None:
-        """Products and reductions happen once, at a fixed time, and leave their result in memory."""
-        time, (arg,) = self.ready[node], node.args
-        if node not in self.homes:
-            self.homes[node] = self._temporary(node.width, time.phase)
+        time, home, arg = self.ready[node], self.homes[node], node.args[0]
         if node.op == "product":
-            self.products[time].append(Product(self.homes[node], self._laid_out(arg, time.phase), *node.attr))
+            self.products[time].append(Product(home, self._matrix(arg, node.attr[2], time.phase), *node.attr))
+        elif node.op in REDUCTIONS:
+            kept = [1 if axis in node.attr else size for axis, size in enumerate(arg.shape)]
+            place = Place(home.buffer, View.dense(kept).expand(arg.shape))
+            self._add(self.ready[arg], Store(arg, place, node.op))
         else:
-            self._sweep(self.ready[arg], arg.width).stores.append((node, self.homes[node]))
+            source, indices = (
+                (self._place if graph.source(each)[1].is_dense else self._stored)(each, time.phase)
+                for each in node.args
+            )
+            count = node.args[1].size
+            sizes = node.attr, (node.size if node.op == "gather" else arg.size) // count, count
+            self.tasks[time._replace(turn=time.turn - 1)][node] = Lookup(node.op, home, source, indices, *sizes)
 
-    def _laid_out(self, node: Node, phase: int) -> Place:
-        """The value in evenly spaced rows that last until `phase`. The caller's tensors are not that."""
-        base = graph.span(node)[0]
-        if base.op in ("product", "saved") or (base.op == "state" and phase == LOOP):
-            return self._home(node, phase)
-        if node not in self.copies:
-            self.copies[node] = self._temporary(node.width, min(phase, LOOP))
-            self._store(node, self.copies[node], min(phase, LOOP))
-        return _kept_until(phase, self.copies[node])
+    def _gradients(self) -> list[Gradient]:
+        return [
+            Gradient(
+                operand, left and self._matrix(left, height, AFTER), self._matrix(right, height, AFTER), height
+            )
+            for operand, left, right, height in self.recurrence.outers
+        ]
 
-    def _hand_over_from_loop(self) -> dict[Node, Place]:
-        """The states have moved on when the loop ends, so it stores what later sweeps need of them."""
-        late = [n for n in self.nodes if self.ready[n].phase == AFTER and n.op not in ("product", "concat")]
-        args = [arg.args[0] if arg.op == "broadcast" else arg for node in late for arg in node.args]
-        return {arg: self._laid_out(arg, AFTER) for arg in args if self.ready[arg].phase == LOOP}
+    def _in_order(self) -> list[tuple[_Time, Task]]:
+        return [(time, task) for time in sorted(self.tasks) for task in self.tasks[time].values()]
 
-    def _share_between_sweeps(self, handed_over: dict[Node, Place]) -> None:
-        """Fills in each sweep's loads. A value that two sweeps need is stored by the first."""
+    def _fill_in_loads(self) -> None:
+        """A value that two sweeps need is stored by the first, unless it is cheap to compute again."""
         computed_by: dict[Node, tuple[int, Sweep]] = {}
+        written: dict[Node, Place] = {}
 
-        def in_memory(node: Node) -> bool:
-            return graph.span(node)[0] in self.homes
-
-        def worth_keeping(node: Node) -> bool:
-            cheap = node.op in _CHEAP and all(in_memory(arg) or arg.op in _FREE for arg in node.args)
-            return not cheap and node.op not in _FREE
+        def is_worth_keeping(node: Node) -> bool:
+            return node.op not in _CHEAP or any(a.op in ELEMENTWISE and a not in written for a in node.args)
 
         for time, sweep in self._in_order():
-            given = handed_over if time.phase == AFTER else {}
-            known = {n for n in self.nodes if in_memory(n) or (n in computed_by and worth_keeping(n))}
-            known -= {n for n, place in sweep.stores if n.op in REDUCTIONS and self.homes[n] == place}
-            known.update(given)
-            for node in graph.ordered((node for node, _ in sweep.stores), known.__contains__):
-                if node not in known:
+            if not isinstance(sweep, Sweep):
+                continue
+            given = self.handed_over if time.phase == AFTER else {}
+
+            def is_loaded(node: Node, given: dict[Node, Place] = given) -> bool:
+                if node.op not in ELEMENTWISE or node in given:
+                    return node.op != "constant"
+                return node in written or (node in computed_by and is_worth_keeping(node))
+
+            nodes = graph.ordered((store.node for store in sweep.stores), is_loaded)
+            for node, loaded in [(node, is_loaded(node)) for node in nodes]:
+                if not loaded:
                     computed_by.setdefault(node, (time.phase, sweep))
-                    continue
-                if node not in given and not in_memory(node):
-                    phase, first = computed_by[node]
-                    self.homes[node] = self._temporary(node.width, phase)
-                    first.stores.append((node, self.homes[node]))
-                sweep.loads[node] = given.get(node) or self._home(node, time.phase)
-            for node, place in sweep.stores:
-                if (
-                    place.buffer.space not in ("state", "output")
-                    and not in_memory(node)
-                    and worth_keeping(node)
-                ):
-                    self.homes[node] = place
+                elif node in given or node.op not in ELEMENTWISE:
+                    sweep.loads[node] = given.get(node) or self._place(node, time.phase)
+                else:
+                    if node not in written:
+                        phase, first = computed_by[node]
+                        written[node] = self._temporary(node, phase)
+                        first.stores.append(Store(node, written[node]))
+                    sweep.loads[node] = _kept_until(time.phase, written[node])
+            for node, place, combine in sweep.stores:
+                if node.op in ELEMENTWISE and not combine and place.buffer.space in _RECORDS:
+                    if is_worth_keeping(node):
+                        written.setdefault(node, place)
 
     def _defer_early_updates(self) -> None:
         """States are updated in place, so an update must not overwrite what is still to be read."""
-        sweeps = self._in_order()
-        last = max(time for time, _ in sweeps if time.phase == LOOP)
-        for position, (time, sweep) in enumerate(sweeps):
-            # (place, width, whether each unit is read just before the same sweep writes it)
-            reads = [
-                (place, node.width, other is sweep and node.width == sweep.width)
-                for _, other in sweeps[position:]
-                for node, place in other.loads.items()
-            ]
-            reads += [
-                (product.source, self.recurrence.operand_shapes[product.operand][product.transposed], False)
-                for when, products in self.products.items()
-                for product in products
-                if when > time
-            ]
-            for index, (node, place) in enumerate(sweep.stores):
-                if place.buffer.space == "state" and any(
-                    read.buffer is place.buffer
-                    and place.start - width < read.start < place.start + node.width
-                    and not (in_step and read.start == place.start)
-                    for read, width, in_step in reads
-                ):
-                    waiting = self._temporary(node.width, LOOP)
-                    sweep.stores[index] = (node, waiting)
-                    final = self._sweep(last._replace(sweep=last.sweep + 1), node.width)
-                    final.stores.append((node, place))
-                    final.loads[node] = waiting
+        tasks = [(time, task) for time, task in self._in_order() if time.phase == LOOP]
+        readers: defaultdict[Buffer, list[tuple[int, Place]]] = defaultdict(list)
+        for position, (_, task) in enumerate(tasks):
+            for place in task.reads():
+                readers[place.buffer].append((position, place))
+        for position, (time, sweep) in enumerate(tasks):
+            for index, (node, place, _) in enumerate(sweep.stores if isinstance(sweep, Sweep) else ()):
+                if place.buffer.space != "state":
+                    continue
+                # A sweep may write the very element that it has just read.
+                later = [at for i, at in readers[place.buffer] if i > position or (i == position and at != place)]
+                later += [p.source for when, products in self.products.items() if when > time for p in products]
+                if any(at.buffer is place.buffer and not are_disjoint(at.view, place.view) for at in later):
+                    assert isinstance(sweep, Sweep)
+                    waiting = self._temporary(node, LOOP)
+                    sweep.stores[index] = Store(node, waiting)
+                    self._copy_at_the_end(tasks[-1][0], node, waiting, place)
+
+    def _copy_at_the_end(self, last: _Time, node: Node, source: Place, target: Place) -> None:
+        last = max([last, *(when for when in self.products if when.phase == LOOP)]).next()
+        final = self.tasks[last].setdefault(node.shape, Sweep(node.shape))
+        assert isinstance(final, Sweep)
+        final.stores.append(Store(node, target))
+        final.loads[node] = source
 
     def _stages(self, phase: int) -> list[Stage]:
         stages: defaultdict[int, Stage] = defaultdict(Stage)
-        for time in sorted({*self.products, *self.sweeps}):
+        for time in sorted({*self.products, *self.tasks}):
             if time.phase == phase:
                 stages[time.stage].products += self.products[time]
-                stages[time.stage].sweeps += self.sweeps[time].values()
+                stages[time.stage].tasks += self.tasks[time].values()
         return list(stages.values())
+
+
+def _whole(buffer: Buffer, node: Node) -> Place:
+    return Place(buffer, View.dense(node.shape))
 
 
 def _kept_until(phase: int, place: Place) -> Place:
