@@ -137,6 +137,22 @@ def test_a_file_with_resets_and_no_optional_inputs_from_a_float64_layer(tmp_path
     assert b"cellwright/" not in (tmp_path / "layer.onnx").read_bytes()  # no path of this machine
 
 
+def test_resets_go_to_the_initial_state(tmp_path):
+    layer = cw.Recurrent(Remembering, 4, 6)
+    session, _ = exported(layer, tmp_path, states=False, lengths=False, resets=True)
+    x, resets = torch.randn(9, 3, 4), (torch.arange(9) == 4)[:, None].repeat(1, 3)
+    assert_matches(run(session, x=x, resets=resets)[0][4:], layer(x[4:])[0])
+
+
+def test_cifg_is_right_in_a_runtime_that_ignores_input_forget(tmp_path):
+    from onnx.reference import ReferenceEvaluator
+
+    layer, x = shaken(cw.LSTM(4, 6, variant="cifg")), torch.randn(9, 3, 4)
+    session, _ = exported(layer, tmp_path, states=False, lengths=False)
+    evaluated = ReferenceEvaluator(str(tmp_path / "layer.onnx")).run(["y"], {"x": x.numpy()})
+    assert_matches([run(session, x=x)[0], torch.from_numpy(evaluated[0])], [layer(x)[0]] * 2)
+
+
 def test_a_cell_that_is_random_in_eval_mode_stays_random(tmp_path):
     class Noisy(Minimal):
         def forward(self, x, h):

@@ -201,6 +201,18 @@ def test_recompute_changes_no_result(backend, setting):
     assert_matches(*results)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("make", [cw.LSTM, lambda *sizes, **o: cw.Recurrent(torch.nn.GRUCell, *sizes, **o)])
+def test_recompute_notices_a_weight_that_is_edited_before_the_backward_pass(backend, make):
+    layer = make(4, 6, recompute=5)
+    with cw.backend(backend):
+        y = layer(sequence(11, 3, 4))[0]
+    with torch.no_grad():
+        list(layer.parameters())[1].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_recompute_keeps_a_narrow_layers_state_wide():
     layer, x = cw.LSTM(4, 6, dtype=torch.bfloat16), sequence(11, 3, 4).bfloat16()
     whole = layer(x)

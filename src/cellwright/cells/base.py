@@ -65,5 +65,7 @@ class Cell(nn.Module):
         states = tuple(like.new_zeros(batch, width) for width in self.state_widths)
         return states if len(states) > 1 else states[0]
 
+    initial_state.gives_zeros = True  # type: ignore[attr-defined]  # so resets need not read it
+
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"

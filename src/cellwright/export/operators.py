@@ -49,9 +49,13 @@ def operator_for(job: Job) -> Operator | None:
 
 
 def reordered(weights: Tensor, old: str, new: str) -> Tensor:
-    """The blocks of the first axis in another order. One that `old` lacks is never read, and is a copy."""
+    """The blocks of the first axis in another order.
+
+    CIFG has no forget gate of its own. Some runtimes ignore `input_forget` and read that block all the
+    same, so it is the input gate's, negated: sigmoid(-a) = 1 - sigmoid(a).
+    """
     blocks = weights.unflatten(0, (len(old), -1))
-    return torch.cat([blocks[max(old.find(name), 0)] for name in new])
+    return torch.cat([blocks[old.index(name)] if name in old else -blocks[old.index("i")] for name in new])
 
 
 def splice_operator(splices: Splices, operator: Operator, jobs: Sequence[Job]) -> list[list[Tensor]]:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cellwright.layers.forms import Batch
 from cellwright.layers.stack import Options, Stack
-from cellwright.scanning.job import attribute, unpack
+from cellwright.scanning.job import Job, attribute, unpack
 from cellwright.scanning.recurrent_weights import recurrent_entries
+from cellwright.scanning.restarts import with_restarts
 
 
 class Recurrent(Stack):
     """Stacks cells from `make_cell(input_size, hidden_size)`, one for each layer and direction.
 
-    The state starts as zeros of `hidden_size`, unless the cell has a method `initial_state(batch)`.
+    The state starts, and restarts at `resets`, as zeros of `hidden_size`, unless the cell has a method
+    `initial_state(batch)`.
     The other arguments are those of `Stack`.
 
     Example:
@@ -66,6 +69,9 @@ class Recurrent(Stack):
             recurrent_entries(cell, self._input_width(index), self._container, self.state_widths)
             for index, cell in enumerate(self.cells)
         ]
+
+    def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
+        return with_restarts(super().job(index, x, batch, given))
 
     def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
         return initial_states(self.cells[index], x.shape[1], self.hidden_size, x)[1]

@@ -7,6 +7,7 @@ from typing import Any
 
 from cellwright.scanning.checks import check_sequences, checked_lengths, checked_resets
 from cellwright.scanning.job import Job, call_cell, pack, unpack
+from cellwright.scanning.restarts import with_restarts
 from cellwright.scanning.running import run
 
 
@@ -27,7 +28,8 @@ def scan(
         x: a tensor shaped (time, batch, features), or a tuple of them.
         state: a tensor shaped (batch, width), or a tuple of them.
         lengths: integers shaped (batch,). Past its length a sequence outputs zeros and keeps its state.
-        resets: booleans shaped (time, batch). Where true, an episode starts, from a zero state.
+        resets: booleans shaped (time, batch). Where true, an episode starts: from the cell's
+            `initial_state(batch)` if it has that method, and otherwise from zeros.
         reverse: run from the end of each sequence to its start.
         all_states: output every state at every step, not just the first.
 
@@ -48,7 +50,7 @@ def make_job(
     (x_container, inputs), (state_container, states) = unpack(x, "x"), unpack(state, "state")
     check_sequences(inputs, states)
     steps, batch = inputs[0].shape[:2]
-    return Job(
+    job = Job(
         cell,
         call_cell,
         (x_container, state_container),
@@ -59,3 +61,4 @@ def make_job(
         bool(reverse),
         len(states) if all_states else 1,
     )
+    return with_restarts(job)

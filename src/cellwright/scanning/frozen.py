@@ -19,12 +19,12 @@ class FrozenCell:
 
     def __init__(self, precision: str) -> None:
         self.precision = precision
-        self._packed: dict[bool, tuple[Trace, Any]] = {}  # by whether there are resets
+        self._packed: dict[tuple, tuple[Trace, Any]] = {}
         self._runners = Memo()
 
     def packed(self, job: Job) -> tuple[Trace, Any] | None:
         """The trace and the back end's `Frozen`; None where the back end keeps no packed weights."""
-        key = job.resets is not None
+        key = job.call, job.resets is not None
         if key not in self._packed:
             choice = choose(job)
             if choice.trace is None or choice.backend != "cpu":

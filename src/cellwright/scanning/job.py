@@ -20,6 +20,7 @@ class Job(NamedTuple):
     reverse: bool = False
     shown: int = 1  # how many of the states are returned at every step
     weights: Mapping[str, Tensor] = {}  # replace the cell's parameters of these names
+    restarts: Sequence[Tensor] | None = None  # the states that resets go to; None for zeros
 
 
 def as_rows(x: Tensor) -> Tensor:

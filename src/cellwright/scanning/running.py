@@ -13,6 +13,7 @@ from cellwright.scanning.checks import has_values
 from cellwright.scanning.choice import COMPILED_DTYPES, Choice, choose, is_transformed, report
 from cellwright.scanning.eager import run_step
 from cellwright.scanning.job import Job, as_rows, with_weights
+from cellwright.scanning.restarts import restarts_as_inputs
 from cellwright.scanning.segments import Runner, run_in_segments
 from cellwright.scanning.shortcuts import Lookup, look_up
 from cellwright.scanning.watching import watched
@@ -40,6 +41,7 @@ def prepared(job: Job) -> Job:
         following = torch.arange(1, resets.shape[0] + 1, device=resets.device)[:, None]
         ends = resets.shape[0] if job.lengths is None else job.lengths.to(resets.device)
         job = job._replace(resets=resets & (following < ends))
+    job = restarts_as_inputs(job)
     if torch._C._is_any_autocast_enabled() and autocast_dtype(job.states[0].device) is not None:
         job = job._replace(inputs=list(map(widened, job.inputs)), states=list(map(widened, job.states)))
     return job
@@ -92,7 +94,8 @@ def _run_compiled(
         tensors, remember = [*inputs, *states, *operands], lookup.remember if lookup else None
         return run_step(step, tensors, lengths, reverse, backend, precision, remember)
 
-    results = _apply(runner, kernel_inputs(job, trace), list(map(widened, job.states)), job, segment)
+    states = list(map(widened, job.states))
+    results = _apply(runner, kernel_inputs(job, trace), states, operands, job, segment)
     return results if dtype is torch.float32 else [result.to(dtype) for result in results]
 
 
@@ -114,9 +117,9 @@ def _run_reference(job: Job, segment: int | None) -> list[Tensor]:
         resets = inputs[count] if len(inputs) > count else None
         return reference.loop(step, inputs[:count], states, lengths, resets, job.reverse, job.shown, readable)
 
-    return _apply(
-        runner, job.inputs if job.resets is None else [*job.inputs, job.resets], job.states, job, segment
-    )
+    inputs = job.inputs if job.resets is None else [*job.inputs, job.resets]
+    weights = list(cell.parameters()) if segment else []  # not buffers, which a step may itself update
+    return _apply(runner, inputs, job.states, weights, job, segment)
 
 
 def _describe(tensors: Sequence[Tensor]) -> str:
@@ -124,7 +127,12 @@ def _describe(tensors: Sequence[Tensor]) -> str:
 
 
 def _apply(
-    runner: Runner, inputs: Sequence[Tensor], states: Sequence[Tensor], job: Job, segment: int | None
+    runner: Runner,
+    inputs: Sequence[Tensor],
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    job: Job,
+    segment: int | None,
 ) -> list[Tensor]:
     # Checkpoints do not work under torch.func, and would fix the number of steps of an exported program.
     if (
@@ -135,4 +143,4 @@ def _apply(
         or inputs[0].shape[0] <= segment
     ):
         return runner(inputs, states, job.lengths)
-    return run_in_segments(runner, inputs, states, job.lengths, job.reverse, segment)
+    return run_in_segments(runner, inputs, states, weights, job.lengths, job.reverse, segment)
