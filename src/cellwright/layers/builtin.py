@@ -75,6 +75,11 @@ class BuiltIn(Stack):
         """The torch.nn layer with the same equations, if there is one."""
         return None
 
+    def has_stock_equations(self) -> bool:
+        """Whether torch.nn's layer, given these weights, would compute the same in training and in eval."""
+        changed = self.recurrent_dropout or self.weight_dropout or any(self._zoneout_rates())
+        return self.stock_class() is not None and self.merge == "concat" and not changed
+
     def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
         if not cudnn.takes(self, input, lengths, resets):
             return None

@@ -39,14 +39,7 @@ def _refusal(layer: Any, input: Any, lengths: Any, resets: Any) -> str | None:
     x = input.data if isinstance(input, PackedSequence) else input
     if torch.compiler.is_compiling() or not isinstance(x, Tensor) or not accepts(x):
         return "it needs an eager call on a CUDA tensor of a dtype that it supports"
-    options = (
-        layer.recurrent_dropout,
-        layer.weight_dropout,
-        any(layer._zoneout_rates()),
-        layer.recompute,
-        layer.merge != "concat",
-    )
-    if layer.stock_class() is None or any(options):
+    if not layer.has_stock_equations() or layer.recompute:
         return "it has only torch.nn's equations and options"
     if lengths is not None or resets is not None or is_transformed():
         return "it has no lengths, resets or torch.func transforms"

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from cellwright.layers import cudnn
 from cellwright.layers.builtin import BuiltIn
+from cellwright.layers.fast_path import engine_of
 from cellwright.layers.frozen import FrozenLayer
 from cellwright.layers.recurrent import initial_states
 from cellwright.layers.stack import Stack
+from cellwright.layers.stock import is_converted
 from cellwright.scanning.api import make_job
 from cellwright.scanning.explanation import Explanation, explain_jobs
 from cellwright.scanning.job import pack, unpack
@@ -23,7 +25,9 @@ def explain(
     """Tells how `layer(x, state)` or `scan(cell, x, state)` would run. A layer's plan is its first cell's."""
     if isinstance(layer_or_cell, FrozenLayer):
         layer_or_cell = layer_or_cell.snapshot
-    if isinstance(layer_or_cell, nn.RNNBase):
+    if is_converted(layer_or_cell):
+        layer_or_cell = engine_of(layer_or_cell)
+    if isinstance(layer_or_cell, nn.RNNBase) and not isinstance(layer_or_cell, Stack):
         raise TypeError("this is one of torch.nn's layers; explain cw.convert(layer)")
     if isinstance(layer_or_cell, BuiltIn) and cudnn.takes(layer_or_cell, x, lengths, resets):
         return Explanation("cudnn", "it is a stock layer, and our kernels are not measured to be faster")

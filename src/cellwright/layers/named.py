@@ -11,9 +11,10 @@ from cellwright import cells
 from cellwright.layers.bounds import keep_within_bound
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.stack import Options
+from cellwright.layers.stock import StockBase
 
 
-class RNN(BuiltIn):
+class RNN(BuiltIn, StockBase, nn.RNN):  # type: ignore[misc]
     """A drop-in for `torch.nn.RNN`."""
 
     def __init__(
@@ -41,7 +42,7 @@ class RNN(BuiltIn):
         return nn.RNN
 
 
-class LSTM(BuiltIn):
+class LSTM(BuiltIn, StockBase, nn.LSTM):  # type: ignore[misc]
     """A drop-in for `torch.nn.LSTM`.
 
     `variant` is one of Greff et al.'s: np (PyTorch's), vanilla (with peepholes), nig, nfg, nog, niaf, noaf,
@@ -85,7 +86,7 @@ class LSTM(BuiltIn):
         return nn.LSTM if cell.variant == "np" and cell.gain_c is None else None
 
 
-class GRU(BuiltIn):
+class GRU(BuiltIn, StockBase, nn.GRU):  # type: ignore[misc]
     """A drop-in for `torch.nn.GRU`. With `reset_after=False`, the reset gate precedes the product."""
 
     mode = "GRU"
