@@ -162,10 +162,42 @@ def test_weights_that_a_hook_computes(rewire):
     assert_matches(frozen(x), layer(x))
 
 
-def test_int8_gives_no_plausible_answer_to_an_infinite_input():
-    frozen, x = cw.freeze(seeded(cw.GRU, 8, 8), "int8"), data(1, 1, 8)
+def test_int8_takes_an_infinite_input_as_the_layer_does():
+    (ours, theirs), x = twins("GRU", 8, 8), data(1, 1, 8)
     x[..., 3] = torch.inf
-    assert frozen.precision != "int8" or frozen(x)[0].isnan().all()
+    assert_matches(cw.freeze(ours, "int8")(x), theirs(x), TOLERANCES["int8"])
+
+
+@pytest.mark.parametrize("weights_match", [True, False])
+@pytest.mark.parametrize("width", [3, 70])
+@pytest.mark.parametrize("scales", ["one", "several", "all", "offset"])
+def test_int8_with_features_of_different_sizes(scales, width, weights_match):
+    layer, x, sizes = seeded(nn.LSTM, width, 83), data(20, 9, width), torch.ones(width)
+    if scales == "all":
+        sizes = torch.logspace(-3, 3, width)
+    else:
+        sizes[:3] = torch.tensor([1000, 30, 0.001] if scales == "several" else [1000, 1, 1])
+    with torch.no_grad():
+        if weights_match:
+            layer.weight_ih_l0 /= sizes
+        if scales == "offset":  # a reading such as air pressure, whose mean the bias takes off
+            x[..., 0] += 1000
+            layer.bias_ih_l0 -= 1000 * layer.weight_ih_l0[:, 0]
+        else:
+            x *= sizes
+    ours = cw.LSTM(width, 83)
+    ours.load_state_dict(layer.state_dict())
+    assert_matches(cw.freeze(ours, "int8")(x), layer.double()(x.double()), 3e-2)
+
+
+def test_int8_with_states_of_different_sizes():
+    layer, x = seeded(cw.RNN, 16, 40, nonlinearity="relu"), data(20, 3, 16)
+    sizes, expected = torch.logspace(-3, 3, 40), layer(x)[0]
+    with torch.no_grad():  # the same network, with each unit in other units
+        for parameter in layer.parameters():
+            parameter.view(40, -1).mul_(sizes[:, None])
+        layer.weight_hh_l0 /= sizes
+    assert_matches(cw.freeze(layer, "int8")(x)[0] / sizes, expected, 3e-2)
 
 
 def test_sizes_and_explain():

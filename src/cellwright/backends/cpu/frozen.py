@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cellwright.backends import Runner
-from cellwright.backends.cpu import memory
+from cellwright.backends.cpu import memory, products
 from cellwright.backends.cpu.kernel import Kernel, PreparedCall
 from cellwright.backends.cpu.precisions import available_precision
 from cellwright.backends.cpu.programs import Inference
@@ -31,7 +31,11 @@ class Frozen:
         self.stand_ins = [
             o.clone() if o.dim() == 1 else o.new_zeros(o.shape[1]).expand(o.shape) for o in prepared
         ]
-        for operand, transposed in layout.packings:
+        for (operand, transposed), start in layout.packings.items():
+            depth, width = prepared[operand].shape[:: -1 if transposed else 1]
+            start += products.appendix_start(depth, width, layout.precision)
+            appendix = layout.precision.appendix(prepared[operand], transposed)
+            self.packed[start : start + len(appendix)] = appendix
             prepared[operand] = layout.precision.prepare(prepared[operand], transposed)
         given = [*self.example(1, 1), *prepared]
         call = PreparedCall(kernel, given, False, self.packed)

@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from cellwright.backends.cpu import jit
 from cellwright.backends.cpu.builder import Floats, Function, Int
-from cellwright.backends.cpu.precisions import Precision
+from cellwright.backends.cpu.precisions import Int8, Precision
 from cellwright.backends.cpu.target import Target
 from cellwright.compiler.locks import once
 
@@ -30,13 +30,17 @@ def padded(floats: Any) -> Any:
     return (floats + LINE - 1) // LINE * LINE
 
 
-def packed_floats(depth: int, width: int, precision: Precision) -> int:
+def appendix_start(depth: Any, width: Any, precision: Precision) -> Any:
     return (precision.words(depth) + precision.trailer) * padded(width)
+
+
+def packed_floats(depth: int, width: int, precision: Precision) -> int:
+    return appendix_start(depth, width, precision) + padded(precision.appendix_floats(depth, width))
 
 
 def row_stride(depth: Any, precision: Precision) -> Any:
     """Between the narrowed rows that `multiply` keeps in its scratch."""
-    return padded(precision.words(depth) + precision.trailer) | LINE
+    return padded(precision.row_words(depth)) | LINE
 
 
 def multiply_scratch(rows: int, depth: int, precision: Precision) -> int:
@@ -211,10 +215,12 @@ class _Emitter:
         with Function(self.module, "multiply", "piipipiiiiipipii") as code:
             c, c_stride, room, a, a_stride, matrix, stride, height, width, depth, accumulate = code.args[:11]
             ahead, ahead_floats, scratch, member, members = code.args[11:]
+            wide, wide_stride, appendix = a, a_stride, matrix + appendix_start(depth, width, precision)
             if precision.per_word > 1:
                 narrow = row_stride(depth, precision)
                 with code.loop(0, height) as row:
-                    precision.narrow_row(code, scratch + row * narrow, a + row * a_stride, depth, lanes)
+                    target = scratch + row * narrow
+                    precision.narrow_row(code, target, a + row * a_stride, depth, lanes, appendix)
                 a, a_stride, scratch = scratch, narrow, scratch + height * narrow
             words, tiles = precision.words(depth), height.ceil_div(self.tile_rows)
             panel_floats = self.tile_vectors * lanes
@@ -249,6 +255,17 @@ class _Emitter:
                     size = bottom - top, panel.vectors, room - panel.start
                     code.call("clipped_tile", *result, *factors, adds, wanted.get(), pace, *size)
                     wanted.set(wanted.get() + pace * count)
+                    if isinstance(precision, Int8):
+                        extents = depth, width, (width - panel.start).at_most(row_floats)
+                        with code.loop(top, bottom) as row:
+                            rows = (
+                                c + row * c_stride + panel.start,
+                                a + row * a_stride,
+                                wide + row * wide_stride,
+                            )
+                            precision.add_outliers(
+                                *rows, appendix + depth + panel.start, extents, panel_floats
+                            )
 
     def outer(self) -> None:
         """c = left.T @ right, or c += that, summed over `depth` rows."""
