@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from cellwright.layers import GRU, LSTM, RNN, Stack
 from cellwright.layers.arguments import ShapeError
@@ -24,7 +25,7 @@ class Imported(Stack):
     def forward(
         self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, Any]:
-        if lengths is None and isinstance(input, Tensor):
+        if lengths is None and not isinstance(input, PackedSequence):
             lengths = self.sequence_lens
         return super().forward(input, hx, lengths=lengths, resets=resets)
 
@@ -41,8 +42,8 @@ class Imported(Stack):
                 states[position] = stored[index].to(x).expand_as(states[position])
         return states
 
-    def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> None:
-        """cuDNN knows of none of this."""
+    def has_stock_equations(self) -> bool:
+        return False
 
 
 class ImportedRNN(Imported, RNN):

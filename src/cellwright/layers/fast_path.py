@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.named import GRU, LSTM, RNN
-from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES
+from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_exporting_to_onnx
 from cellwright.layers.stock_dtypes import with_stock_dtypes
 from cellwright.scanning.choice import COMPILED_DTYPES, forced, is_transformed
 from cellwright.scanning.job import shallow_copy
@@ -46,28 +47,25 @@ def engine_of(layer: nn.Module) -> BuiltIn:
 
 
 class FastPath:
-    """A converted layer's `forward`. To TorchScript and `inspect`, it looks like the method that it hides."""
+    """Runs a converted layer's calls."""
 
     engine: Any = None
 
     def __init__(self, layer: Any) -> None:
         kind = type(layer)
         stock = next(each for each in STOCK_CLASSES if issubclass(kind, each))
-        self.layer = self.__self__ = layer
+        self.layer = layer
         self.replaces_forward = all(getattr(kind, name) is getattr(stock, name) for name in _FORWARD_METHODS)
         self._built_from: tuple[tuple, Sequence[Tensor], Any] = (), (), None
-        self.__func__ = kind.forward
-        functools.update_wrapper(self, kind.forward.__get__(layer))
-        for name in "__globals__", "__code__", "__closure__":
-            setattr(self, name, getattr(kind.forward, name, None))
-        if self.replaces_forward:
-            self.__signature__ = inspect.signature(self._forward)
 
     def attributes(self) -> dict[str, Any]:
-        """The layer's new attributes. A copy of the layer must get its own, as these refer to the original."""
+        """The layer's new attributes. They refer to this layer, so a copy of it must get its own."""
+        forward = _disguised(
+            _forward if self.replaces_forward else _subclass_forward, type(self.layer).forward
+        )
         own = {
             FAST_PATH: self,
-            "forward": self,
+            "forward": MethodType(forward, self.layer),
             "__reduce_ex__": self._reduce,
             "_replicate_for_data_parallel": self._replicate,
         }
@@ -78,18 +76,16 @@ class FastPath:
     def cell(self, index: int) -> Any:
         return self.refresh().cell(index)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.replaces_forward:
-            return self._forward(*args, **kwargs)
+    def subclass_forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _is_observed():
             return self._original(*args, **kwargs)
         with _Redirection(self):
             return self._original(*args, **kwargs)
 
-    def _original(self, *args: Any, **kwargs: Any) -> Any:
+    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
-    def _forward(self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None) -> Any:
+    def forward(self, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
         if lengths is not None or resets is not None:
             return self._run(self.refresh(), input, hx, lengths, resets)
         return self._try(input, hx) or self._original(input, hx)
@@ -108,10 +104,11 @@ class FastPath:
         if torch.compiler.is_compiling():
             if not torch.compiler.is_exporting():
                 return True
+            from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
             # torch.nn's operator keeps an exported program portable, but fixes its number of steps.
             steps = x.shape[1 if self.layer.batch_first and x.dim() == 3 else 0]
-            dynamic = torch.compiler.is_dynamo_compiling() or isinstance(steps, torch.SymInt)
-            return padded and dynamic and not torch.onnx.is_in_onnx_export()
+            return padded and not has_static_value(steps) and not is_exporting_to_onnx()
         if _is_observed():
             return False
         return (x.dtype in COMPILED_DTYPES and (x.is_cpu or x.is_cuda)) or is_transformed()
@@ -135,11 +132,14 @@ class FastPath:
         return engine
 
     def without_own(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in state.items()
-            if value is not self and not (inspect.ismethod(value) and value.__self__ is self)
-        }
+        """A layer's `state` without `attributes`, but with any that something has since replaced."""
+
+        def is_own(value: Any) -> bool:
+            if not isinstance(value, MethodType):
+                return value is self
+            return value.__self__ is self or getattr(value.__func__, "__code__", None) in _OUR_CODE
+
+        return {name: value for name, value in state.items() if not is_own(value)}
 
     def _reduce(self, protocol: int) -> tuple:
         make, arguments, state, *rest = *type(self.layer).__reduce_ex__(self.layer, protocol), None
@@ -158,6 +158,33 @@ class FastPath:
 
     def __reduce__(self) -> tuple:
         return _path_of, (self.layer, self.engine_structure())
+
+
+# These two use no globals, as `_disguised` gives them another module's.
+def _forward(self: Any, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None) -> Any:
+    return self.__cellwright__.forward(input, hx, lengths, resets)
+
+
+def _subclass_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self.__cellwright__.subclass_forward(*args, **kwargs)
+
+
+_OUR_CODE = _forward.__code__, _subclass_forward.__code__
+
+
+@functools.lru_cache(256)
+def _disguised(ours: Any, original: Any) -> Any:
+    """`ours` with the name, source and globals of `original`, so that TorchScript compiles the latter."""
+    inner = inspect.unwrap(original)
+    scope = getattr(inner, "__globals__", {})
+    if getattr(inner, "__closure__", None):
+        scope = {**scope, **inspect.getclosurevars(inner).nonlocals}
+    function: Any = FunctionType(ours.__code__, scope, argdefs=ours.__defaults__)
+    function.__kwdefaults__ = ours.__kwdefaults__
+    functools.update_wrapper(function, original)
+    if ours is _forward:
+        function.__signature__ = inspect.signature(ours)
+    return function
 
 
 def _path_of(layer: Any, structure: tuple) -> FastPath:

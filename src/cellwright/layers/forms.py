@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from cellwright.layers.arguments import ShapeError
@@ -20,6 +21,14 @@ class Batch(NamedTuple):
     batch_first: bool = False
     packed: PackedSequence | None = None
     places: Tensor | None = None  # of the packed rows among the padded ones
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        """Draws for the rows that torch.nn draws for, so that a seed gives the same mask."""
+        if self.places is None:
+            return functional.dropout(x, rate)
+        rows = x.flatten(0, 1)
+        dropped = functional.dropout(rows.index_select(0, self.places), rate)
+        return rows.index_copy(0, self.places, dropped).view_as(x)
 
     def restore(self, y: Tensor) -> Any:
         """An output in the form of the input."""
@@ -75,7 +84,8 @@ def _unpacked(x: PackedSequence, lengths: Any, resets: Any, batch_first: bool) -
     if lengths is not None:
         raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
     data, counts, order, _ = x
-    steps, batch = len(counts), int(counts[0])
+    # To torch.jit.trace, an int would be a constant.
+    steps, batch = counts.shape[0], counts[0] if torch.jit.is_tracing() else int(counts[0])
     step, rank = (torch.arange(batch, device="cpu") < counts[:, None]).nonzero().unbind(1)
     sequence = rank if order is None else order.cpu()[rank]
     places = (step * batch + sequence).to(data.device)
@@ -92,7 +102,7 @@ def _unpacked(x: PackedSequence, lengths: Any, resets: Any, batch_first: bool) -
     elif resets is not None:
         resets = checked_resets(resets, (batch, steps) if batch_first else (steps, batch), data.device)
         resets = resets.t() if batch_first else resets
-    return Batch(padded(data), torch.bincount(sequence, minlength=batch), resets, packed=x, places=places)
+    return Batch(padded(data), torch.bincount(sequence), resets, packed=x, places=places)
 
 
 def _check_packing(x: PackedSequence, dimensions: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn import functional
 
 from cellwright.layers.arguments import (
@@ -134,15 +135,21 @@ class Stack(nn.Module):
         self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, Any]:
         """Returns the last layer's output at every step, and the final states, shaped as in torch.nn."""
+        if isinstance(input, Proxy):  # torch.fx records the layer as one call, as it does torch.nn's
+            return input.tracer.create_proxy(
+                "call_function", call_stack, (self, input, hx, lengths, resets), {}
+            )  # type: ignore[return-value]
         if result := self._run_whole(input, hx, lengths, resets):
             return result
         batch = time_major(input, lengths, resets, self.input_size, self.batch_first)
         x, given, finals = batch.x, self._given_states(hx, batch), []
         if x.dtype is not torch.float32 and autocast_dtype(x.device):
             x = widened(x)  # states and masks take their dtype from x
+        if torch.is_grad_enabled() or torch.jit.is_tracing():
+            x = x.contiguous()  # as torch.nn does, so the caller may refill theirs before the backward pass
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:
-                x = functional.dropout(x, self.dropout)
+                x = batch.dropout(x, self.dropout)
             outputs = []
             for index in range(layer * self.directions, (layer + 1) * self.directions):
                 output, *states = self._run(index, self.job(index, x, batch, given))
@@ -216,3 +223,8 @@ class Stack(nn.Module):
             if getattr(self, name) != default
         ]
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
+
+
+def call_stack(layer: Stack, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
+    """A node of an fx graph. Hooks, and what a subclass's `forward` adds, are traced around it."""
+    return Stack.forward(layer, input, hx, lengths=lengths, resets=resets)

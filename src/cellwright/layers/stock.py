@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from cellwright.layers.compiling import admit_to_dynamo
@@ -16,6 +17,10 @@ FAST_PATH = "__cellwright__"
 
 def is_converted(module: Any) -> bool:
     return isinstance(module, nn.RNNBase) and FAST_PATH in module.__dict__
+
+
+def is_exporting_to_onnx() -> bool:
+    return (torch.jit.is_tracing() or torch.compiler.is_exporting()) and torch.onnx.is_in_onnx_export()
 
 
 class _CountsConverted(abc.ABCMeta):
