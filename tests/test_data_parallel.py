@@ -11,6 +11,8 @@ from stored_runs import KINDS
 
 from cellwright.tasks import load, model_class
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun's rendezvous needs libuv")
+
 # 5 streams are shared unevenly. SGD shows the size of each gradient, which Adam would hide.
 OPTIONS = {"hidden_size": 16, "batch_size": 5, "optimizer": "sgd", "learning_rate": 0.1, "max_steps": 6}
 
@@ -24,13 +26,20 @@ EVERY_KIND = {
 }
 
 PROGRAM = """
-import json, sys
+import atexit, json, os, sys
+from pathlib import Path
 import torch
 from cellwright.tasks import model_class
 from cellwright.errors import RunError
 from cellwright.tasks.lm import train
 
 text, out = sys.argv[1:3]
+
+@atexit.register  # first, and so run last
+def note_threads():
+    names = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+    Path(out, f"threads-{os.environ['RANK']}").write_text(names)
+
 options = {"hidden_size": 16, "dropout": 0.3, "quiet": True}
 whole = train(text, f"{out}/whole", max_steps=6, **options)
 train(text, f"{out}/paused", max_steps=2, **options)
@@ -89,6 +98,12 @@ def test_processes_resume_exactly_share_errors_and_may_sit_idle(shared_runs, ani
     assert_same_weights(shared_runs / "lone-stream", tmp_path / "one")
     alone = train(animals, shared_runs / "paused", resume=True, max_steps=60, quiet=True)
     assert alone.perplexity(animals) < load(shared_runs / "whole").perplexity(animals)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_process_group_is_left_to_abort_the_exit(shared_runs):
+    for rank in "01":
+        assert "gloo" not in (shared_runs / f"threads-{rank}").read_text()
 
 
 @pytest.mark.parametrize("kind", EVERY_KIND)

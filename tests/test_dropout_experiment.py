@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,10 +9,10 @@ import cellwright as cw
 from cellwright import plots
 from cellwright.errors import InputError
 from cellwright.experiments import dropout
-from cellwright.experiments.dropout_cell import NaiveDropout
+from cellwright.layers.naive_dropout import NaiveDropout
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.model import Files
-from cellwright.tasks.settings.cells import UserCell, resolve
+from cellwright.tasks.settings.cells import resolve
 
 SMALL = "--hidden-size 8 --layers 1 --epochs 2 --unroll 12 --batch-size 16 --lr 0.05"
 
@@ -32,7 +33,7 @@ class Keep(nn.Module):
 
 def test_naive_dropout_masks_every_state_afresh_at_each_step():
     torch.manual_seed(0)
-    cell = NaiveDropout(50, 50, UserCell.of("Keep", Keep), 0.25)
+    cell = NaiveDropout(Keep(50, 50), 50, 0.25)
     x, state = torch.zeros(4, 200, 50), cell.initial_state(200)
     (h, c), _ = cw.scan(cell, x, state, all_states=True)
     for step in range(4):
@@ -72,6 +73,8 @@ def test_the_command_compares_resumes_and_refuses_other_settings(cellwright, ani
     assert fits == sorted(set(fits))  # the more noise, the worse the fit
     model = cw.load("runs/dropout/lstm-zaremba")
     assert model.settings.dropout == 0.3 and model.perplexity(animals) == zaremba["test_perplexity"]
+    moved = shutil.copytree("runs/dropout/lstm-naive", "moved")
+    assert cw.load(moved).perplexity(animals) == naive["test_perplexity"]
 
     monkeypatch.setattr(plots, "render", lambda picture: b"")
     _, printed, progress = cellwright(f"{command} --json")

@@ -4,12 +4,14 @@ import re
 import shutil
 
 import pytest
+import torch
 from stored_runs import EXPERIMENTS, FOLDER, KINDS, STEPS, TESTS, results
 
 import cellwright as cw
 from cellwright.errors import InputError, RunError
 from cellwright.tasks import model_class
 from cellwright.training.learner import Learner
+from cellwright.training.run import BEST, Run
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -39,6 +41,49 @@ def test_a_stored_experiment_gives_its_results_without_training_again(name, tmp_
         for each, parse in [(folder, float), (FOLDER / name, lambda text: pytest.approx(float(text)))]
     )
     assert now == then
+
+
+@pytest.mark.parametrize("scheme", ["none", "zaremba", "naive"])
+def test_each_run_of_the_stored_dropout_experiment_opens(scheme):
+    folder = FOLDER / f"dropout/lstm-{scheme}"
+    weights = cw.load(folder).network.state_dict()
+    torch.testing.assert_close(weights, Run(folder).read_checkpoint(BEST)[0]["weights"], rtol=0, atol=0)
+
+
+def test_a_renamed_naive_run_asks_for_its_cell_and_a_wrong_cell_is_not_called_damage(tmp_path):
+    run, text = shutil.copytree(FOLDER / "dropout/lstm-naive", tmp_path / "run"), FOLDER / "text.txt"
+    with pytest.raises(RunError, match="which cell"):
+        cw.load(run)
+    assert cw.load(run, "lstm").perplexity(text) == cw.load(FOLDER / "dropout/lstm-naive").perplexity(text)
+    with pytest.raises(RunError, match="does not fit the model"):
+        cw.load(run, "gru")
+    with pytest.raises(InputError, match=r"--cell .*TypeError"):
+        cw.load(run, lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        ("adding", "gru-T4-lr0.01/last.safetensors gru-T4-lr0.01/result.json"),
+        ("adding", "gru-T4-lr0.01/experiment.json"),
+        ("adding", "experiment.json"),
+        ("dropout", "lstm-none/last.safetensors"),
+        ("dropout", "lstm-none/run.json"),
+        ("variants", "journal.log"),
+    ],
+)
+def test_an_experiment_that_lost_a_file_keeps_the_others(name, lost, tmp_path, monkeypatch):
+    def contents():
+        return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
+
+    monkeypatch.chdir(TESTS)
+    folder = shutil.copytree(FOLDER / name, tmp_path / name)
+    for file in lost.split():
+        (folder / file).unlink()
+    before = contents()
+    with pytest.raises(RunError):
+        EXPERIMENTS[name](folder, quiet=True)
+    assert contents() == before
 
 
 @each_kind

@@ -1,6 +1,7 @@
 """The loop and the run folder, driven through the language-model task."""
 
 import errno
+import io
 import json
 import math
 import os
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from cellwright.errors import InputError, RunError
 from cellwright.tasks import load
 from cellwright.tasks.lm import train
 from cellwright.tasks.lm.task import LanguageTask
-from cellwright.training import loop
+from cellwright.training import loop, optimizer
 from cellwright.training.display import ProgressBar
 from cellwright.training.optimizer import Optimizer
 from cellwright.training.progress import Progress
@@ -114,10 +116,44 @@ def test_another_seed_gives_another_run(animals, run, unbroken):
     assert train(animals, run, seed=1, **TINY).perplexity(animals) != load(unbroken).perplexity(animals)
 
 
-def test_ctrl_c_finishes_the_step_and_saves_it(animals, run, unbroken, monkeypatch):
-    on_step(monkeypatch, 3, lambda outcome: signal.raise_signal(signal.SIGINT) or outcome)
+class ClosedTerminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def write(self, text):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+
+@pytest.fixture
+def hang_up():
+    """The signal, with its usual action even if the tests run under nohup."""
+    number = getattr(signal, "SIGHUP", None) or signal.SIGBREAK
+    previous = signal.signal(number, signal.SIG_DFL)
+    yield number
+    signal.signal(number, previous)
+
+
+def test_under_nohup_training_outlives_its_terminal(animals, run, unbroken, monkeypatch, hang_up):
+    signal.signal(hang_up, signal.SIG_IGN)
+    on_step(monkeypatch, 3, lambda outcome: signal.raise_signal(hang_up) or outcome)
+    monkeypatch.setattr(sys, "stderr", ClosedTerminal())
+    train(animals, run, **TINY | {"quiet": False})
+    assert_same_checkpoint(run, unbroken)
+
+
+@pytest.mark.parametrize(
+    "names", ["SIGINT", "SIGTERM", "hang-up", "hang-up hang-up", "hang-up SIGTERM hang-up"]
+)
+def test_a_signal_finishes_the_step_and_saves_it(animals, run, unbroken, monkeypatch, hang_up, names):
+    def interrupt(outcome):
+        monkeypatch.setattr(sys, "stderr", ClosedTerminal())
+        for name in names.split():
+            signal.raise_signal(getattr(signal, name, hang_up))
+        return outcome
+
+    on_step(monkeypatch, 3, interrupt)
     with pytest.raises(KeyboardInterrupt):
-        train(animals, run, **TINY)
+        train(animals, run, **TINY | {"quiet": False})
     assert last_step(run) == 3
     assert load(run).perplexity(animals) < 20
     train(animals, run, resume=True, **TINY)
@@ -142,7 +178,7 @@ def test_a_killed_process_resumes_to_the_same_weights(animals, tmp_path, run):
     assert_same_checkpoint(run, tmp_path / "whole")
 
 
-@pytest.mark.parametrize("good_writes", range(8))
+@pytest.mark.parametrize("good_writes", range(9))
 def test_a_full_disk_at_any_write_can_be_resumed(animals, run, unbroken, monkeypatch, good_writes):
     allowance = iter(range(good_writes))
 
@@ -217,6 +253,42 @@ def test_a_folder_of_other_files_is_never_written_to(animals, tmp_path, name):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
 
 
+@pytest.mark.parametrize(
+    ("names", "cut"),
+    [
+        (LAST, False),
+        (f"{LAST} best.safetensors", False),
+        (f"{LAST} metrics.jsonl", False),
+        ("run.json", False),
+        (LAST, True),
+        ("best.safetensors", True),
+        ("run.json", True),
+    ],
+)
+def test_resuming_a_run_with_a_lost_or_cut_file_changes_nothing(animals, run, unbroken, names, cut):
+    def contents():
+        return {path.name: path.read_bytes() for path in run.glob("[!.]*")}
+
+    shutil.copytree(unbroken, run)
+    for path in map(run.joinpath, names.split()):
+        path.write_bytes(path.read_bytes()[:-9]) if cut else path.unlink()
+    before = contents()
+    with pytest.raises(RunError, match=names.split()[0]):
+        train(animals, run, resume=True, **TINY | {"epochs": 4})
+    assert contents() == before
+
+
+def test_an_old_checkpoint_replaces_neither_the_log_nor_better_weights(animals, tmp_path, run, unbroken):
+    train(animals, tmp_path / "early", max_steps=2, **TINY)
+    shutil.copytree(unbroken, run)
+    shutil.copy(tmp_path / "early" / LAST, run)
+    with pytest.raises(RunError, match=r"older than metrics\.jsonl"):
+        train(animals, run, resume=True, **TINY)
+    (run / "metrics.jsonl").rename(run / "earlier.jsonl")
+    train(animals, run, resume=True, max_steps=8, **TINY)
+    assert_same_checkpoint(run, unbroken, "best.safetensors")
+
+
 def test_two_trainers_cannot_share_a_folder(animals, run):
     with Run(run).writing(replace_run=False), pytest.raises(RunError, match="another process"):
         train(animals, run, **TINY)
@@ -263,8 +335,10 @@ def test_the_linear_schedule_warms_up_and_falls():
     assert [rates[step] for step in (0, 2, 100, 199)] == pytest.approx([1 / 3, 1, 1, 0.01])
 
 
+@pytest.mark.parametrize("foreach", [False, True])  # the defaults on the CPU and on CUDA
 @pytest.mark.parametrize("options", [{"weight_decay": 0.1}, {"optimizer": "sgd", "momentum": 0.9}])
-def test_sparse_gradients_give_the_dense_update(options):
+def test_sparse_gradients_give_the_dense_update(options, foreach, monkeypatch):
+    monkeypatch.setattr(optimizer, "sgd", partial(optimizer.sgd, foreach=foreach))
     torch.manual_seed(0)
     sparse, dense = torch.nn.Embedding(9, 4, sparse=True), torch.nn.Embedding(9, 4)
     dense.load_state_dict(sparse.state_dict())

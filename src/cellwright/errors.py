@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A file or an option is wrong."""
 
 
+class CellError(InputError):
+    """A user's cell cannot be built or called."""
+
+
 class RunError(Exception):
     """A run cannot be opened or continued."""
 

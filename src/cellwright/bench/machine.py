@@ -26,7 +26,7 @@ def configure(device: str, threads: int | None, avx2: bool) -> None:
     if avx2:
         os.environ.update(_AVX2)
     if device == "cpu":
-        os.environ.update(JAX_PLATFORMS="cpu", ACCELERATE_USE_CPU="true")
+        os.environ.update(JAX_PLATFORMS="cpu")
         os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
     else:
         # TF32 is off for all: by default cuDNN and JAX would use it, and PyTorch's products would not.

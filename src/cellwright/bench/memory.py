@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 
 from cellwright.backends.cpu import memory as kernel_memory
-from cellwright.backends.cpu import threads as kernel_threads
 from cellwright.bench import contenders
 from cellwright.bench.problem import Problem
 from cellwright.bench.processes import in_fresh_process
@@ -47,7 +46,7 @@ def _on_cuda(case: Case, name: str) -> int:
 def _each_in_a_fork(entries: Sequence[Entry]) -> list[int]:
     """A fork is as clean as a fresh process, and need not import torch again."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # OpenMP's threads would not survive a fork
+    torch.set_num_threads(1)  # each thread's buffers must count, so none may exist yet
     # What a library loads or sets up once for all layers is no part of any one call.
     for case, name in {(replace(case, cell="lstm", shape=Shape(2, 2, 3, 3)), name) for case, name in entries}:
         contenders.build(name, Problem(case)).call()
@@ -64,7 +63,6 @@ def _each_in_a_fork(entries: Sequence[Entry]) -> list[int]:
 def _resident_growth(case: Case, name: str, threads: int) -> int:
     """From before the first call to the peak of the second: what compiling frees again does not count."""
     torch.set_num_threads(threads)
-    kernel_threads._forked = False  # the parent started no pool, and each thread's buffers must count
     call = contenders.build(name, Problem(case)).call
     _release_free_memory()
     before = _status("RssAnon") + _status("RssShmem")

@@ -19,10 +19,10 @@ from cellwright.experiments.last_step import LastStep, published_layers, scored_
 from cellwright.experiments.settings.trials import AddingSettings
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.options import POSITIVE, between, check
+from cellwright.training.process_group import ProcessGroup, refuse_torchrun
 from cellwright.training.progress import Row
 from cellwright.training.recipe import Recipe
 from cellwright.training.task import Outcome, State
-from cellwright.training.team import Team
 
 CELLS = "rnn", "relu", "irnn", "lstm", "indrnn"
 LENGTHS, PAPER_LENGTHS = (20, 100), (100, 500, 1000, 5000)
@@ -52,7 +52,8 @@ def run(
     Returns what `out`/results.json then holds. `options` are fields of `AddingSettings`. The same call
     resumes; one with other cells, lengths or rates adds to the results.
     """
-    settings, team = AddingSettings.choose(paper, options), Team(device)
+    refuse_torchrun("experiment adding")
+    settings, group = AddingSettings.choose(paper, options), ProcessGroup(device)
     lengths = sorted(set(lengths or (PAPER_LENGTHS if paper else LENGTHS)))
     rates = list(dict.fromkeys(learning_rates or (PAPER_RATES if paper else RATES)))
     for length in lengths:
@@ -71,7 +72,7 @@ def run(
     for tasks in plan.values():
         order = rates
         for task in tasks:
-            if solving := _search(folder, task, order, team, quiet):
+            if solving := _search(folder, task, order, group, quiet):
                 order = sorted(rates, key=lambda rate: rate != solving)  # it may suit the next length too
             elif settings.give_up:
                 break
@@ -188,11 +189,13 @@ def _trial(folder: Folder, task: Adding, rate: float) -> trials.Trial:
     return trials.Trial(folder.path / f"{name_of(task.cell)}-T{task.length}-lr{rate:g}", "adding")
 
 
-def _search(folder: Folder, task: Adding, rates: list[float], team: Team, quiet: bool) -> float | None:
+def _search(
+    folder: Folder, task: Adding, rates: list[float], group: ProcessGroup, quiet: bool
+) -> float | None:
     """The first rate that solves the task."""
     for rate in rates:
         result = _trial(folder, task, rate).train(
-            task.cell, task.record(rate), task, task.recipe(rate), team, quiet
+            task.cell, task.record(rate), task, task.recipe(rate), group, quiet
         )
         if result["status"] == "solved":
             return rate

@@ -10,7 +10,6 @@ from typing import Any
 from cellwright.data.corpus import Corpus
 from cellwright.data.text import digest
 from cellwright.errors import Diverged, InputError
-from cellwright.experiments.dropout_cell import NaiveDropout
 from cellwright.experiments.dropout_plot import draw
 from cellwright.experiments.entrants import identity, name_of, resolved
 from cellwright.experiments.folder import Folder
@@ -18,6 +17,7 @@ from cellwright.experiments.settings.dropout import DEFAULTS, FIXED, PAPER_PRESE
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.lm.network import perplexity
 from cellwright.tasks.model import Files, PathLike, Prepared, refuse_unused
+from cellwright.tasks.naive_dropout import with_naive_dropout
 from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.display import note
@@ -96,7 +96,7 @@ def scheme_options(scheme: str, cell: str, rate: float) -> dict[str, Any]:
     """All that differs between the schemes."""
     return {
         "dropout": 0.0 if scheme == "none" else rate,
-        "cell": partial(NaiveDropout, cell=cell, rate=rate) if scheme == "naive" else cell,
+        "cell": with_naive_dropout(cell, rate) if scheme == "naive" else cell,
     }
 
 

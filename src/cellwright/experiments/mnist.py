@@ -24,10 +24,10 @@ from cellwright.experiments.settings.trials import MnistSettings
 from cellwright.layers import DeepIndRNN
 from cellwright.layers.deep_indrnn.norm import SequenceNorm
 from cellwright.tasks.settings.cells import Cell
+from cellwright.training.process_group import ProcessGroup, refuse_torchrun
 from cellwright.training.progress import Row
 from cellwright.training.recipe import Recipe
 from cellwright.training.task import Outcome, State
-from cellwright.training.team import Team
 
 CELLS = "irnn", "lstm", "indrnn"
 
@@ -52,7 +52,8 @@ def run(
 
     `options` are fields of `MnistSettings`. The same call resumes; one with other cells adds to the results.
     """
-    settings, team = MnistSettings.choose(paper, options), Team(device)
+    refuse_torchrun("experiment mnist")
+    settings, group = MnistSettings.choose(paper, options), ProcessGroup(device)
     train, test = _read(Path(data))
     most = len(train.labels) - settings.batch_size
     wanted = f"fewer, to leave a batch of the {len(train.labels):,} training images"
@@ -71,7 +72,7 @@ def run(
     for trial, cell, record, _ in planned:
         trial.check(cell, record)
     for trial, cell, record, task in planned:
-        trial.train(cell, record, task, task.recipe(), team, quiet)
+        trial.train(cell, record, task, task.recipe(), group, quiet)
     with folder.lock:
         results: dict[str, Any] = {
             "experiment": "mnist",

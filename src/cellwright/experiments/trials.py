@@ -15,11 +15,11 @@ from cellwright.experiments.folder import RECORD, Folder
 from cellwright.tasks.settings import cells
 from cellwright.training.display import note
 from cellwright.training.loop import Loop
+from cellwright.training.process_group import ProcessGroup
 from cellwright.training.progress import Row
 from cellwright.training.recipe import Recipe
 from cellwright.training.run import BEST
 from cellwright.training.task import Task
-from cellwright.training.team import Team
 
 Result = dict[str, Any]
 
@@ -49,7 +49,13 @@ class Trial:
         self.folder.begin({"cell": identity(cell), **settings})
 
     def train(
-        self, cell: str, settings: Mapping[str, Any], task: TrialTask, recipe: Recipe, team: Team, quiet: bool
+        self,
+        cell: str,
+        settings: Mapping[str, Any],
+        task: TrialTask,
+        recipe: Recipe,
+        group: ProcessGroup,
+        quiet: bool,
     ) -> Result:
         """Begin, resume, or just return the stored result."""
         self._begin(cell, settings)
@@ -59,12 +65,12 @@ class Trial:
             raise RunError(f"{self.run.folder}: another process is training here; wait for it") from None
         with held:
             if not self.run.has(_RESULT):
-                found = self._train(task, recipe, team, quiet)
+                found = self._train(task, recipe, group, quiet)
                 self.run.write_json(_RESULT, {"trial": self.name, "cell": name_of(cell), **settings, **found})
         return self.run.read_json(_RESULT)
 
-    def _train(self, task: TrialTask, recipe: Recipe, team: Team, quiet: bool) -> Result:
-        loop = Loop(task, recipe, self.run, quiet=True, team=team)
+    def _train(self, task: TrialTask, recipe: Recipe, group: ProcessGroup, quiet: bool) -> Result:
+        loop = Loop(task, recipe, self.run, quiet=True, group=group)
         history, model = loop.progress.history, loop.learner.result
 
         def until(row: Row) -> bool:

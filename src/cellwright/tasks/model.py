@@ -15,14 +15,15 @@ from torch import nn
 
 from cellwright.data.text import digest
 from cellwright.errors import Diverged, InputError, RunError, flag
+from cellwright.tasks.naive_dropout import stored_cell
 from cellwright.tasks.settings import cells
 from cellwright.tasks.settings.base import Settings
 from cellwright.training.display import note
 from cellwright.training.loop import Loop
 from cellwright.training.options import POSITIVE, check, declared, refuse_unknown
+from cellwright.training.process_group import ProcessGroup
 from cellwright.training.run import Run
 from cellwright.training.task import Task
-from cellwright.training.team import Team
 
 PathLike = str | os.PathLike[str]
 
@@ -109,9 +110,9 @@ class Model(ABC):
             check("max_steps", max_steps, POSITIVE)
         if resume and overwrite:
             raise InputError("--resume keeps a run and --overwrite discards it: give only one of them")
-        options, run, team = cls._checked(options), Run(out), Team(device)
-        team.by_leader(lambda: run.check_free(resume or overwrite))  # before the slow reading
-        record = team.by_leader(lambda: run.read_record() if resume and run.exists() else None)
+        options, run, group = cls._checked(options), Run(out), ProcessGroup(device)
+        group.by_leader(lambda: run.check_free(resume or overwrite))  # before the slow reading
+        record = group.by_leader(lambda: run.read_record() if resume and run.exists() else None)
         if record:
             settings = cls._resumed_settings(run, record, preset, options)
             with run.reading():
@@ -126,27 +127,27 @@ class Model(ABC):
             refuse_unused(options, prepared)
         model = cls._untrained(prepared.settings, prepared.schema)  # a faulty cell fails before any writing
         sources = _describe_data(files, prepared)
-        if len({json.dumps([role["sha256"] for role in own.values()]) for own in team.gather(sources)}) > 1:
+        if len({json.dumps([role["sha256"] for role in own.values()]) for own in group.gather(sources)}) > 1:
             raise InputError(f"{file}: the processes read different data; give each machine the same files")
-        note(prepared.summary, quiet or not team.leads)
+        note(prepared.summary, quiet or not group.leads)
         with torch.random.fork_rng(devices=[]), ExitStack() as held:
 
             def begin() -> None:
                 held.enter_context(run.writing(bool(record) or overwrite))
                 cls._write_record(run, prepared, sources, resuming=bool(record))
 
-            team.by_leader(begin)
-            loop = Loop(prepared.task, prepared.settings, run, quiet, team)
+            group.by_leader(begin)
+            loop = Loop(prepared.task, prepared.settings, run, quiet, group)
             try:
                 loop.train(max_steps)
             except (KeyboardInterrupt, Diverged):
-                if team.leads:  # the others may have gone
+                if group.leads:  # the others may have gone
                     loop.draw_curve()
                 raise
-            team.by_leader(loop.draw_curve)
-            team.by_leader(lambda: run.load_weights(model.network))
-        if team.size > 1:
-            model.network.load_state_dict(team.by_leader(model.network.state_dict))
+            group.by_leader(loop.draw_curve)
+            group.by_leader(lambda: run.load_weights(model.network))
+        if group.size > 1:
+            model.network.load_state_dict(group.by_leader(model.network.state_dict))
         return model
 
     @classmethod
@@ -168,6 +169,7 @@ class Model(ABC):
         if resuming:
             run.check_same_data(data)
             run.check_same_task_file(cls.schema_file, prepared.schema)
+            run.checkpoint_to_resume()  # a run that cannot go on keeps its record as it is
         else:
             run.clear(cls.schema_file)
         run.write_record(
@@ -180,7 +182,7 @@ class Model(ABC):
             if record["task"] != cls.task:
                 raise RunError(f"{run.folder}: holds a run of `train {record['task']}`; change --out")
             stored = cls.settings_type(**record["settings"])
-        return replace(stored, cell=cells.named_again(run.folder, stored.cell, cell))
+        return replace(stored, cell=stored_cell(run.folder, stored.cell, cell, stored.dropout))
 
     @classmethod
     def _resumed_settings(
@@ -189,7 +191,7 @@ class Model(ABC):
         """The run's own settings. Only how long it goes on, and where its files are, may change."""
         stored = cls._stored_settings(run, record, options.get("cell"))
         for name, value in {**stored.of_preset(preset), **options}.items():
-            if name not in _CHANGEABLE and value != getattr(stored, name):
+            if name not in (*_CHANGEABLE, "cell") and value != getattr(stored, name):
                 raise InputError(
                     f"{run.folder}: began with {flag(name)} {getattr(stored, name)}, not {value}; "
                     "resume without the preset and options, or start a new run"

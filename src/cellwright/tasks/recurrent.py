@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from cellwright import layers
-from cellwright.errors import InputError
+from cellwright.errors import CellError
 from cellwright.tasks.settings.base import Settings
 from cellwright.tasks.settings.cells import BUILT_IN, UserCell
 
@@ -23,7 +23,7 @@ def named_layers(
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             layer.eval()(torch.zeros(2, 3, input_size))
     except Exception as error:
-        raise InputError(
+        raise CellError(
             f"--cell {cell}: {type(error).__name__}: {error}; a cell is a module that is built from "
             "(input_size, hidden_size), and whose forward(x, state) returns the new state; "
             "one with several states also needs initial_state(batch)"

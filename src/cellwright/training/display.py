@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -12,7 +13,13 @@ import rich.progress
 
 def note(message: str, quiet: bool) -> None:
     if not quiet:
-        print(message, file=sys.stderr, flush=True)
+        with _despite_closed_terminal():
+            print(message, file=sys.stderr, flush=True)
+
+
+def _despite_closed_terminal() -> suppress:
+    """Progress that cannot be shown must not end the training, nor keep it from saving."""
+    return suppress(OSError)
 
 
 class ProgressBar:
@@ -36,12 +43,14 @@ class ProgressBar:
 
     def __enter__(self) -> Self:
         if self._live:
-            self._bar.start()
+            with _despite_closed_terminal():
+                self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._bar.stop()
+            with _despite_closed_terminal():
+                self._bar.stop()
         note(self._unreported, self._quiet or not self._unreported)
 
     def report(self, line: str) -> None:
@@ -60,6 +69,7 @@ class ProgressBar:
             pace = (now - self._origin[1]) / (step - self._origin[0])
             status = f"{status}  {timedelta(seconds=round(pace * (self._last_step - step)))} left"
             if self._live:
-                self._bar.update(self._row, completed=step, description=status, refresh=True)
+                with _despite_closed_terminal():
+                    self._bar.update(self._row, completed=step, description=status, refresh=True)
             else:
                 note(f"step {step}/{self._last_step}  {status}", self._quiet)

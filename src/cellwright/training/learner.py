@@ -7,22 +7,22 @@ from typing import Any
 import torch
 
 from cellwright.training.optimizer import Optimizer, Tensors
+from cellwright.training.process_group import ProcessGroup
 from cellwright.training.recipe import Recipe
 from cellwright.training.task import State, Task, to_device
-from cellwright.training.team import Team
 
 # Averaging is a pass over all the weights, and neighbouring steps add little to it.
 _AVERAGE_EVERY = 4
 
 
 class Learner:
-    def __init__(self, task: Task, recipe: Recipe, team: Team | None = None) -> None:
-        self.task, self.recipe, self.team = task, recipe, team or Team()
-        self.device = self.team.device
+    def __init__(self, task: Task, recipe: Recipe, group: ProcessGroup | None = None) -> None:
+        self.task, self.recipe, self.group = task, recipe, group or ProcessGroup()
+        self.device = self.group.device
         torch.manual_seed(recipe.seed)
         self.model = task.build_model().to(self.device)
-        if not self.team.leads:  # the same weights, but other dropout masks
-            torch.manual_seed(recipe.seed + self.team.rank)
+        if not self.group.leads:  # the same weights, but other dropout masks
+            torch.manual_seed(recipe.seed + self.group.rank)
         # The model that is validated and kept.
         self.result = copy.deepcopy(self.model).requires_grad_(False) if recipe.averaging else self.model
         self.state: State = ()
@@ -42,10 +42,10 @@ class Learner:
             outcome.objective.backward()
             self.state = tuple(tensor.detach() for tensor in outcome.state)
             own_weight, loss, items = outcome.averaged_over, outcome.loss, outcome.items
-        weight, loss, items = self.team.total(own_weight, loss, items)
+        weight, loss, items = self.group.total(own_weight, loss, items)
         if not math.isfinite(loss):
             raise FloatingPointError(f"the loss is {loss}")
-        self.team.join_gradients(self._optimizer.parameters, own_weight / max(weight, 1))
+        self.group.join_gradients(self._optimizer.parameters, own_weight / max(weight, 1))
         self._optimizer.step(learning_rate)
         self.steps += 1
         self._update_average()
@@ -71,20 +71,20 @@ class Learner:
             "unaveraged": self._unaveraged() if self.recipe.averaging else {},
             "optimizer": self._optimizer.moments(),
         }
-        for rank, own in enumerate(self.team.gather({"state": state, "random": random})):
+        for rank, own in enumerate(self.group.gather({"state": state, "random": random})):
             groups |= {_of_rank(name, rank): tensors for name, tensors in own.items()}
         return groups
 
     def restore(self, snapshot: dict[str, Tensors], steps: int) -> None:
-        device, rank = self.device, self.team.rank
+        device, rank = self.device, self.group.rank
         self.steps = steps
         self.result.load_state_dict(snapshot["weights"])
         if self.recipe.averaging:
             self.model.load_state_dict(snapshot["weights"] | snapshot["unaveraged"])
         self._optimizer.restore(snapshot.get("optimizer", {}))
-        if sum(name.startswith("random") for name in snapshot) != self.team.size:
+        if sum(name.startswith("random") for name in snapshot) != self.group.size:
             # Other processes had other shares of each batch, so their carried states are of no use.
-            torch.manual_seed((self.recipe.seed + steps * self.team.size + rank) % 2**63)
+            torch.manual_seed((self.recipe.seed + steps * self.group.size + rank) % 2**63)
             return
         state, random = snapshot.get(_of_rank("state", rank), {}), snapshot[_of_rank("random", rank)]
         self.state = tuple(state[str(i)].to(device) for i in range(len(state)))

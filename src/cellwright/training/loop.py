@@ -1,21 +1,20 @@
 """The one training loop."""
 
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 
 from cellwright.errors import Diverged
 from cellwright.training import curve
 from cellwright.training.display import ProgressBar, note
 from cellwright.training.learner import Learner
-from cellwright.training.progress import Progress, Row
+from cellwright.training.process_group import ProcessGroup
+from cellwright.training.progress import Progress, Row, best_of
 from cellwright.training.recipe import Recipe
 from cellwright.training.run import BEST, CURVE, LAST, Run
+from cellwright.training.signals import deferred_interrupt
 from cellwright.training.task import Task
-from cellwright.training.team import Team
 
 CHECKPOINT_SECONDS = 60.0
 _CURVE_SECONDS = 120.0
@@ -25,18 +24,19 @@ class Loop:
     """Trains a task in a run folder, from that folder's last checkpoint if it has one."""
 
     def __init__(
-        self, task: Task, recipe: Recipe, run: Run, quiet: bool = False, team: Team | None = None
+        self, task: Task, recipe: Recipe, run: Run, quiet: bool = False, group: ProcessGroup | None = None
     ) -> None:
         self.task, self.recipe, self.run = task, recipe, run
-        self.learner = Learner(task, recipe, team)
-        self.team = self.learner.team
-        self.quiet = quiet or not self.team.leads
+        self.learner = Learner(task, recipe, group)
+        self.group = self.learner.group
+        self.quiet = quiet or not self.group.leads
         self.progress = Progress(recipe.learning_rate)
-        if checkpoint := self.team.by_leader(lambda: run.read_checkpoint(LAST) if run.has(LAST) else None):
+        if checkpoint := self.group.by_leader(run.checkpoint_to_resume):
             with run.reading(LAST):
                 self.progress = Progress(**checkpoint[1])
                 self.learner.restore(checkpoint[0], self.progress.step)
             note(f"resuming after step {self.progress.step}", self.quiet)
+        self._has_checkpoint = checkpoint is not None
         self._planned_steps = recipe.epochs * task.steps_per_epoch
         self._saved_at = self._drawn_at = time.monotonic()
 
@@ -59,10 +59,10 @@ class Loop:
             note("nothing is left to train; raise --epochs or --max-steps to go on", self.quiet)
         stopped = False
         try:
-            with _deferred_interrupt() as stop, ProgressBar(progress.step, last_step, self.quiet) as bar:
+            with deferred_interrupt() as stop, ProgressBar(progress.step, last_step, self.quiet) as bar:
                 while not (stopped or finished()):
                     self._train_epoch(last_step, bar, stop)
-                    stopped = any(self.team.total(stop.is_set()))
+                    stopped = any(self.group.total(stop.is_set()))
         except FloatingPointError as error:
             kept = "the last good checkpoint is kept" if self.run.has(LAST) else "nothing was saved yet"
             raise Diverged(
@@ -87,13 +87,16 @@ class Loop:
         if first == 0:
             self.learner.state = ()
         started = time.perf_counter(), time.process_time()
-        for batch in self.task.batches(epoch, first, self.team.share):
+        for batch in self.task.batches(epoch, first, self.group.share):
+            if progress.step + 1 == last_step and not self._has_checkpoint:
+                self._save()  # so that no kill leaves a validation's files without a checkpoint to resume
+                started = time.perf_counter(), time.process_time()
             progress.begin_step(self.recipe, self._planned_steps)
             loss, items = self.learner.step(batch, progress.learning_rate)
             progress.end_step(loss, items, time.perf_counter() - started[0], time.process_time() - started[1])
             bar.update(progress.step, self._status(epoch))
             # Clocks and signals differ between processes, so they agree on what to do next.
-            stopping, save_is_due = self.team.total(
+            stopping, save_is_due = self.group.total(
                 stop.is_set(), time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
             )
             if progress.step == last_step:
@@ -115,7 +118,7 @@ class Loop:
 
     def _validate(self, epoch: int, bar: ProgressBar) -> None:
         progress = self.progress
-        scores = self.team.by_leader(self.learner.validate)
+        scores = self.group.by_leader(self.learner.validate)
         row = {
             "epoch": epoch + 1,
             "step": progress.step,
@@ -126,15 +129,15 @@ class Loop:
             f"{self.task.item_name}_per_second": progress.items / progress.seconds,
         } | {f"valid_{name}": score for name, score in scores.items()}
         progress.history.append(row)
-        self.team.by_leader(self._record_validation)
+        self.group.by_leader(self._record_validation)
         listed = ", ".join(f"{name.replace('_', ' ')} {score:.5g}" for name, score in scores.items())
         bar.report(f"{self._status(epoch)}  lr {progress.learning_rate:.3g}  valid: {listed}")
         if progress.step % self.task.steps_per_epoch == 0:
             progress.end_epoch(epoch + 1, scores[self.task.criterion], self.recipe)
 
     def _record_validation(self) -> None:
-        history = self.progress.history
-        if self.progress.best(self.task.criterion) is history[-1]:
+        history, kept = self.progress.history, self.run.best_row()  # which may be newer than the checkpoint
+        if kept is None or best_of([kept, history[-1]], self.task.criterion) is not kept:
             self.run.write_checkpoint(BEST, {"weights": self.learner.result.state_dict()}, history[-1])
         self.run.write_metrics(history)
         if time.monotonic() - self._drawn_at >= _CURVE_SECONDS:
@@ -143,25 +146,5 @@ class Loop:
     def _save(self) -> None:
         # Written after the other files: a run killed before this point repeats the steps that made them.
         snapshot = self.learner.snapshot()
-        self.team.by_leader(lambda: self.run.write_checkpoint(LAST, snapshot, asdict(self.progress)))
-        self._saved_at = time.monotonic()
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn a first Ctrl-C or SIGTERM into an event, so that the step can finish. A second acts at once."""
-    stop = threading.Event()
-
-    def handle(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    previous = {number: signal.signal(number, handle) for number in signals}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        self.group.by_leader(lambda: self.run.write_checkpoint(LAST, snapshot, asdict(self.progress)))
+        self._saved_at, self._has_checkpoint = time.monotonic(), True

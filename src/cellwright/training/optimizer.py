@@ -59,7 +59,10 @@ class Optimizer:
             else:
                 self._adamw(parameters, rate, 0.0 if is_vector else self._recipe.weight_decay)
         for parameter, rows in touched.items():
-            self._zeros[parameter].index_fill_(0, rows, 0)
+            if self._recipe.optimizer == "sgd":  # with `foreach`, it adds the momentum to every row in place
+                self._zeros[parameter].zero_()
+            else:
+                self._zeros[parameter].index_fill_(0, rows, 0)
         for parameter in self.parameters:
             parameter.grad = None
 

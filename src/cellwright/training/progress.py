@@ -10,6 +10,11 @@ _LEAST_RELATIVE_GAIN = 1e-3
 _WARM_UP_SHARE = 0.03
 
 
+def best_of(rows: list[Row], criterion: str) -> Row:
+    """The first of equals."""
+    return min(rows, key=lambda row: (row[f"valid_{criterion}"], row["valid_loss"]))
+
+
 @dataclass
 class Progress:
     """Stored as JSON in the last checkpoint."""
@@ -29,7 +34,7 @@ class Progress:
     history: list[Row] = field(default_factory=list)
 
     def best(self, criterion: str) -> Row:
-        return min(self.history, key=lambda row: (row[f"valid_{criterion}"], row["valid_loss"]))
+        return best_of(self.history, criterion)
 
     def has_stalled(self, recipe: Recipe) -> bool:
         return recipe.patience is not None and self.stale_epochs >= recipe.patience

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from cellwright.errors import RunError
+from cellwright.errors import CellError, RunError
 from cellwright.version import __version__
 
 FORMAT_VERSION = 1
@@ -24,6 +25,7 @@ FORMAT_VERSION = 1
 BEST, LAST, CURVE = "best.safetensors", "last.safetensors", "curve.png"
 _RECORD, _METRICS = "run.json", "metrics.jsonl"
 _LOCK, _PARTIAL = ".lock", ".partial"
+_REPLACE_RETRIES = 100
 
 _SIGNS_OF_DAMAGE = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError),
@@ -51,6 +53,10 @@ class Run:
                     f"{self.folder}: already holds a run; add --resume or --overwrite, or change --out"
                 )
             self.read_record()  # another program's run.json is not ours to replace
+        elif self.has(LAST) or self.has(BEST):
+            raise RunError(
+                f"{self.folder}: has checkpoints but no {_RECORD}; restore a copy, or change --out"
+            )
         elif self.folder.is_file() or {path.name for path in self.folder.glob("*")} - {_LOCK, _PARTIAL}:
             raise RunError(f"{self.folder}: exists and is not a run; give --out a new or empty folder")
 
@@ -161,6 +167,28 @@ class Run:
                 groups.setdefault(group, {})[key] = tensor
             return groups, json.loads(about["notes"])
 
+    def checkpoint_to_resume(self) -> tuple[Groups, dict[str, Any]] | None:
+        """None if training has yet to begin. Raise if going on would replace the results of later steps."""
+        results = " and ".join(filter(self.has, (BEST, _METRICS)))
+        if not self.has(LAST):
+            if results:
+                raise RunError(
+                    f"{self.folder / LAST}: is missing, and starting again would replace {results}; "
+                    "restore a copy, or change --out"
+                )
+            return None
+        groups, notes = self.read_checkpoint(LAST)
+        self.best_row()  # a damaged file is named now, not after an epoch
+        with self.reading(LAST):
+            validations = len(notes["history"])
+        # A kill between a validation and its checkpoint leaves one more line, which is then made again.
+        if self.has(_METRICS) and len((self.folder / _METRICS).read_bytes().splitlines()) > validations + 1:
+            raise RunError(
+                f"{self.folder / LAST}: is older than {_METRICS}, whose later lines would be lost; "
+                "restore the newest checkpoint, or rename that log to go on from this one"
+            )
+        return groups, notes
+
     def best_row(self) -> dict[str, float] | None:
         """The line of the metrics log that belongs to the best checkpoint."""
         if not self.has(BEST):
@@ -174,17 +202,26 @@ class Run:
         if not self.has(name):
             raise RunError(f"{self.folder}: has no checkpoint yet; continue its training with --resume")
         with self.reading(name):
-            model.load_state_dict(self.read_checkpoint(name)[0]["weights"])
+            weights = self.read_checkpoint(name)[0]["weights"]
+        try:
+            model.load_state_dict(weights)
+        except RuntimeError as error:
+            raise RunError(
+                f"{self.folder / name}: does not fit the model ({_cause(error)}); "
+                "give the cell that the run was trained with, and keep the run's files together"
+            ) from error
 
     @contextmanager
     def reading(self, name: str = _RECORD) -> Iterator[None]:
         """Blame the named file for whatever goes wrong while its content is put to use."""
         try:
             yield
+        except CellError:
+            raise
         except _SIGNS_OF_DAMAGE as error:
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             raise RunError(
-                f"{self.folder / name}: is missing or damaged ({cause}); restore a copy, or train again"
+                f"{self.folder / name}: is missing or damaged ({_cause(error)}); "
+                "restore a copy, or train again"
             ) from error
 
     def write(self, name: str, content: bytes) -> None:
@@ -194,7 +231,7 @@ class Run:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self.folder / name)
+            _replace(partial, self.folder / name)
         except OSError as error:
             raise RunError(
                 f"{self.folder / name}: cannot be written ({error.strerror}); earlier checkpoints are "
@@ -202,6 +239,21 @@ class Run:
             ) from error
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200]
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while another process, such as `evaluate` or a virus scanner, has either file open."""
+    for _ in range(_REPLACE_RETRIES if sys.platform == "win32" else 0):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(0.1)
+    source.replace(target)
 
 
 def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

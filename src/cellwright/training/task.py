@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 State = tuple[torch.Tensor, ...]
 
@@ -42,6 +43,4 @@ class Task(Protocol):
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
-    from accelerate.utils import send_to_device
-
-    return send_to_device(batch, device)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import optuna
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
-from optuna.storages.journal import JournalFileBackend
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
@@ -28,10 +28,11 @@ class Slot(NamedTuple):
 
 
 def open_journal(file: Path) -> optuna.storages.BaseStorage:
+    lock = JournalFileOpenLock(str(file))  # the default is a symbolic link, a privilege on Windows
     try:
-        return optuna.storages.JournalStorage(JournalFileBackend(str(file)))
+        return optuna.storages.JournalStorage(JournalFileBackend(str(file), lock))
     except (ValueError, KeyError, TypeError):
-        raise RunError(f"{file}: is damaged; restore a copy, or delete it to run the trials again") from None
+        raise RunError(f"{file}: is damaged; restore a copy, or change --out") from None
 
 
 def connect(url: str, retries: int = 2) -> optuna.storages.BaseStorage:

@@ -16,8 +16,8 @@ from cellwright.tasks.model import Files, Prepared, refuse_unused
 from cellwright.training.curve import headline
 from cellwright.training.loop import Loop
 from cellwright.training.options import refuse_unknown
+from cellwright.training.process_group import ProcessGroup
 from cellwright.training.run import BEST, Groups, Run
-from cellwright.training.team import Team
 
 # Saturated units keep the loss finite long after the weights have blown up.
 _BLOWN_UP = 2.0  # times the untrained model's validation loss
@@ -48,7 +48,7 @@ class Problem:
             for name, path in ("valid", files.valid), ("test", test):
                 require(path is None, name, path, f"none, as {files.train} holds all three parts")
         self.files, self.test = files, files.train if task == CHORALES else test
-        self._options, self._team = options, Team(device)
+        self._options, self._group = options, ProcessGroup(device)
         self.settings = self._model_class.settings_type.choose(None, options)
 
     def check(self, cells: list[str], point: Point) -> Prepared:
@@ -79,7 +79,7 @@ class Problem:
         `seed` gives the weights and the noise. The study's own seed splits the data, the same way each time.
         """
         started, prepared, run = time.process_time(), self._prepare(cell, point), _Unsaved("trial")
-        loop = Loop(prepared.task, replace(prepared.settings, seed=seed), run, quiet=True, team=self._team)
+        loop = Loop(prepared.task, replace(prepared.settings, seed=seed), run, quiet=True, group=self._group)
         try:
             untrained = loop.learner.validate()["loss"]
             loop.train()
@@ -128,5 +128,5 @@ class Problem:
 
     def _untrained(self, prepared: Prepared) -> Any:
         model = self._model_class(prepared.settings, prepared.schema)
-        model.network.eval().to(self._team.device)
+        model.network.eval().to(self._group.device)
         return model

@@ -11,9 +11,9 @@ from typing import Any
 
 import optuna
 
-from cellwright.errors import InputError
+from cellwright.errors import RunError
 from cellwright.experiments.entrants import identity, name_of, resolved
-from cellwright.experiments.folder import Folder
+from cellwright.experiments.folder import RESULTS, Folder
 from cellwright.experiments.settings.variants import CHORALES, VARIANTS, Search, paper_options, search_type
 from cellwright.experiments.variants import comparison, report
 from cellwright.experiments.variants.ledger import Ledger, Result, Slot, connect, open_journal
@@ -23,6 +23,7 @@ from cellwright.tasks.model import Files, PathLike
 from cellwright.tasks.settings.cells import Cell
 from cellwright.training.display import note
 from cellwright.training.options import declared
+from cellwright.training.process_group import refuse_torchrun
 
 JOURNAL = "journal.log"
 
@@ -47,8 +48,7 @@ def run(
     `task` is "jsb", or one that `cellwright train` knows. `options` are fields of `Search` and of the task's
     settings. Calls with the same `out` or `storage`, at once or later, share the trials between them.
     """
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("a study's workers do not train together; start each on its own, without torchrun")
+    refuse_torchrun("experiment variants")
     options = (paper_options(task) if paper else {}) | options
     options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
     search = search_type(task)(**{name: options.pop(name) for name in declared(Search) if name in options})
@@ -66,6 +66,11 @@ def run(
         # Named by its settings, so that trials under other settings never mix with these.
         name = f"variants-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]}"
         with folder.lock:
+            if storage is None and folder.run.has(RESULTS) and not folder.run.has(JOURNAL):
+                raise RunError(
+                    f"{folder.path / JOURNAL}: is missing, and new trials would replace {RESULTS}; "
+                    "restore a copy, give the study's --storage, or change --out"
+                )
             shared = open_journal(folder.path / JOURNAL) if storage is None else connect(storage)
         note(f"study {name}: {search.trials} trials for each of {len(named)} cells", quiet)
 
