@@ -13,7 +13,7 @@ from layer_tools import assert_matches, sequence, twins, with_gradients
 from random_cells import threads as thread_count
 
 import cellwright as cw
-from cellwright.backends import disk_cache
+from cellwright.backends import disk_cache, forks
 from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory, products, skeleton, threads
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares
@@ -112,7 +112,7 @@ def test_avx2_uses_whole_registers(monkeypatch):
 
 def test_threads_without_openmp(monkeypatch, unprepared):
     threads.runtime(host())
-    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(forks, "openmp", lambda: None)
     monkeypatch.setattr(kernel, "divide", lambda *_: Shares(2, 2, 2, 2))
     problem = cell_problem("gru", batch=7)
     assert_close(problem.on("cpu"), problem.expected())
@@ -190,6 +190,7 @@ def test_idle_memory_is_bounded(monkeypatch):
     assert 0 < sum(block.size for block in memory._Lease.pool.idle.values()) <= 1 << 20
 
 
+@pytest.mark.subprocess
 def test_a_second_process_compiles_nothing(tmp_path):
     script = (
         "import torch, cellwright as cw; from cellwright.backends.cpu import jit; compile = jit.machine_code;"

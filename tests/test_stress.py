@@ -90,6 +90,27 @@ fork_during(llvm.parse_assembly("").close, 6)  # as a finaliser does
 """
 
 
+# The pool of threads exists, and nothing has been compiled.
+FORK_AFTER_THREADS = """
+import signal
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()
+if not (child := os.fork()):
+    signal.alarm(60)
+    import cellwright as cw
+    layer, x = cw.GRU(64, 96), torch.randn(10, 16, 64)
+    with torch.no_grad():
+        y = layer(x)[0]
+    torch.ones(1 << 20).exp()
+    assert torch.get_num_threads() == {threads}
+    with cw.backend("reference"):
+        os._exit(not torch.allclose(y, layer(x)[0], atol=1e-5))
+assert os.waitpid(child, 0)[1] == 0
+torch.ones(1 << 20).exp()
+assert torch.get_num_threads() == 2
+"""
+
+
 def start(tmp_path, program, **environment):
     (tmp_path / "program.py").write_text(PRELUDE + program)
     environment = os.environ | {"CELLWRIGHT_CACHE": str(tmp_path / "cache")} | environment
@@ -108,6 +129,13 @@ def test_spawned_and_forked_workers(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
 def test_a_fork_inherits_no_lock_of_another_thread(tmp_path):
     assert start(tmp_path, FORK_WHILE_HELD).wait(200) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
+@pytest.mark.parametrize(("first", "threads"), [("import cellwright", 2), ("", 1)])
+def test_a_fork_after_the_parent_used_threads(first, threads):
+    program = f"import os, torch\n{first}" + FORK_AFTER_THREADS.format(threads=threads)
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=200)
 
 
 def test_two_processes_fill_an_empty_cache_and_then_mend_truncated_files(tmp_path):

@@ -14,11 +14,15 @@ import torch
 from torch import Tensor
 
 from cellwright.backends import Runner
+from cellwright.backends.failures import BuildError
 from cellwright.compiler.locks import cached_property
 from cellwright.compiler.step import Step, parse
+from cellwright.scanning import fallback
 from cellwright.scanning.programs import derive, load_backend, program
 
 _MAX_REMEMBERED = 1024
+# Why a step's kernels failed. Kept for good: a backward kernel cannot follow the loop's forward pass.
+_failures: dict[Hashable, str] = {}
 
 
 class Call(NamedTuple):
@@ -100,18 +104,25 @@ def result_shapes(step: Step, like: Tensor) -> list[tuple[int, ...]]:
 
 
 class Bound:
-    """`forward` is a back end's runner."""
+    """`forward` is a back end's runner, or the plain loop if its kernels cannot be built."""
 
     def __init__(self, call: Call, tensors: Sequence[Tensor]) -> None:
         self.call, self.device = call, tensors[0].device
         step, inputs, states, _ = call.split(tensors)
         shapes, count = tensor_shapes(step, tensors[0]), len(inputs)
-        self.variant_now = functools.partial(load_backend(call.backend).variant, call.precision, self.device)
-        self.variant = self.variant_now()
-        self.kernels = program(step, call.backend, self.variant, call.derived())
-        self.forward = checked_runner(
-            lambda example: self.kernels.forward(example, call.reverse), tensors, shapes
-        )
+        self._key = call.step, call.backend, call.precision, tuple(call.wanted)
+        self.variant_now: Callable[[], Hashable] = lambda: None
+        try:
+            variant = load_backend(call.backend).variant
+            self.variant = variant(call.precision, self.device)
+            self.variant_now = functools.partial(variant, call.precision, self.device)
+            self.kernels = program(step, call.backend, self.variant, call.derived())
+            self._forward = checked_runner(
+                lambda example: self.kernels.forward(example, call.reverse), tensors, shapes
+            )
+        except BuildError as error:
+            _failures[self._key], self.variant = str(error), self.variant_now()
+            checked_runner(lambda _: self.forward, tensors, shapes)
         self.result_shapes = result_shapes(step, tensors[0])
         if call.wanted:
             backward, first_operand = derive(step, call.derived())[1], count + len(states)
@@ -129,6 +140,15 @@ class Bound:
             ]
             self._backwards = Memo()
 
+    def forward(self, tensors: Sequence[Tensor], lengths: Tensor | None, saved: Any) -> tuple[list, Any]:
+        if not (_failures and self._key in _failures):
+            try:
+                return self._forward(tensors, lengths, saved)
+            except BuildError as error:  # Triton builds a kernel at its first launch
+                _failures[self._key] = str(error)
+        fallback.report_failure(_failures[self._key])
+        return fallback.forward(self.call, tensors, lengths), saved
+
     @cached_property
     def zero_gradients(self) -> list[Tensor]:
         """An unused result has no gradient; one row of zeros stands in for all of it."""
@@ -142,6 +162,17 @@ class Bound:
         self, tensors: Sequence[Tensor], gradients: Sequence[Tensor], lengths: Tensor | None, saved: Tensor
     ) -> list[Any]:
         """A gradient or None for each tensor. After the results' `gradients` come the recalled states."""
+        if not (_failures and self._key in _failures):
+            try:
+                return self._backward(tensors, gradients, lengths, saved)
+            except BuildError as error:
+                _failures[self._key] = str(error)
+                fallback.report_failure(error)
+        return fallback.backward(self.call, tensors, lengths, gradients[: len(self.result_shapes)])
+
+    def _backward(
+        self, tensors: Sequence[Tensor], gradients: Sequence[Tensor], lengths: Tensor | None, saved: Tensor
+    ) -> list[Any]:
         given = [*tensors[self._inputs], *gradients, *tensors[self._operands]]
         key = layouts(given)
         runner = self._backwards.get(key) or self._backwards.keep(

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cellwright.backends.failures import BuildError
 from cellwright.compiler.tracing import Trace, Untraceable
-from cellwright.scanning import forcing, traces
+from cellwright.scanning import fallback, forcing, traces
 from cellwright.scanning.checks import check_device
 from cellwright.scanning.job import Job
 from cellwright.scanning.programs import load_backend
@@ -90,7 +91,7 @@ def _dynamo() -> Any:
 
 def _unavailable(backend: str, device: torch.device) -> str | None:
     if backend == "cpu":
-        return None if device.type == "cpu" else f"its tensors are on {device}"
+        return _obstacle("cpu", None) if device.type == "cpu" else f"its tensors are on {device}"
     if backend == "cudnn":
         return "it runs only stock RNN, LSTM and GRU layers"
     if device.type not in ("cpu", "cuda"):
@@ -99,15 +100,21 @@ def _unavailable(backend: str, device: torch.device) -> str | None:
         return "Triton is not installed"
     if device.type == "cpu":
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "CPU tensors need TRITON_INTERPRET=1"
-    return _triton_obstacle(device.index)
+    return _obstacle("triton", device.index)
 
 
-def _triton_obstacle(index: int) -> str | None:
-    return load_backend("triton").obstacle(torch.device("cuda", index))
+def _obstacle(backend: str, gpu: int | None) -> str | None:
+    try:
+        loaded = load_backend(backend)
+        return None if backend == "cpu" else loaded.obstacle(torch.device("cuda", gpu))
+    except BuildError as error:
+        if not forcing.forced():  # which `report` answers with an error
+            fallback.report_failure(error)
+        return f"its kernels cannot be built: {error}"
 
 
 # `torch.compiler.assume_constant_result`, without its slow import.
-_triton_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _refusal(job: Job) -> Choice | None:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cellwright.backends.failures import BuildError, building
 from cellwright.scanning.choice import is_plain_call
+from cellwright.scanning.fallback import report_failure
 from cellwright.scanning.higher_order import gradients_of, needs_a_graph
 from cellwright.scanning.programs import load_backend
 
@@ -29,7 +31,11 @@ def cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor)
     if outside.any():
         raise IndexError(f"targets must lie between 0 and {len(weight) - 1}; got {targets[outside][0]}")
     narrow = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    kernels = _kernels(load_backend("cpu").variant("bfloat16" if narrow else "float32", hidden.device))
+    try:
+        kernels = _kernels(load_backend("cpu").variant("bfloat16" if narrow else "float32", hidden.device))
+    except BuildError as error:
+        report_failure(error)
+        return _unfused(*tensors)
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return _Fused.apply(kernels, keep, *(tensor.resolve_neg().contiguous() for tensor in tensors))
 
@@ -45,7 +51,8 @@ def _unfused(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> T
 
 @functools.cache
 def _kernels(variant: Any) -> Any:
-    return load_backend("cpu").CrossEntropy(variant)
+    with building(key=("cross-entropy", variant)):
+        return load_backend("cpu").CrossEntropy(variant)
 
 
 class _Fused(torch.autograd.Function):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from cellwright.backends.failures import BuildError
 from cellwright.compiler.schedule import schedule
 from cellwright.scanning.choice import choose
 from cellwright.scanning.job import Job
-from cellwright.scanning.programs import derive, load_backend
+from cellwright.scanning.programs import derive, load_backend, program
 from cellwright.scanning.running import precision_of, prepared
 
 
@@ -37,7 +38,11 @@ def explain_jobs(jobs: Sequence[Job]) -> Explanation:
     of_inputs = [index < len(job.inputs) for index in range(len(step.input_widths))]
     wanted = (*of_inputs, *[True] * len(step.operand_shapes))
     loops = dict(zip(("forward", "backward"), derive(step, wanted), strict=True))
-    variant = backend.variant(precision_of(job), job.states[0].device)
+    try:
+        variant = backend.variant(precision_of(job), job.states[0].device)
+        program(step, choice.backend, variant, wanted)
+    except BuildError as error:
+        return Explanation("reference", f"its kernels cannot be built: {error}")
     plan = "\n\n".join(f"{name} plan\n{schedule(loop)}" for name, loop in loops.items())
     code = "\n\n".join(f"{name} code\n{backend.listing(loop, variant)}" for name, loop in loops.items())
     return Explanation(choice.backend, choice.reason, plan, code)

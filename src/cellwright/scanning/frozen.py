@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cellwright.backends.failures import BuildError, building
 from cellwright.compiler.tracing import Trace
 from cellwright.scanning.binding import Memo, checked_runner, layouts, tensor_shapes
 from cellwright.scanning.choice import choose, is_plain_call
@@ -19,7 +20,7 @@ class FrozenCell:
 
     def __init__(self, precision: str) -> None:
         self.precision = precision
-        self._packed: dict[tuple, tuple[Trace, Any]] = {}
+        self._packed: dict[tuple, tuple[Trace, Any] | None] = {}
         self._runners = Memo()
 
     def packed(self, job: Job) -> tuple[Trace, Any] | None:
@@ -33,8 +34,12 @@ class FrozenCell:
             operands = [o.resolve_neg() for o in kernel_operands(choice.trace, choice.tensors, device)]
             if tuple(operand.shape for operand in operands) != step.operand_shapes:
                 raise ValueError(f"the cell needs weights of the shapes {step.operand_shapes}")
-            kernels = program(step, "cpu", backend.variant(self.precision, device), None)
-            self._packed[key] = choice.trace, backend.Frozen(kernels, operands)
+            try:
+                kernels = program(step, "cpu", backend.variant(self.precision, device), None)
+                with building():
+                    self._packed[key] = choice.trace, backend.Frozen(kernels, operands)
+            except BuildError:  # the ordinary path reports it
+                self._packed[key] = None
         return self._packed[key]
 
     def run(self, job: Job) -> list[Tensor]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from cellwright.backends import reference
 from cellwright.compiler.interpret import interpret
-from cellwright.scanning.binding import Call
+
+if TYPE_CHECKING:
+    from cellwright.scanning.binding import Call
 
 
 def needs_a_graph(gradients: Sequence[Tensor | None]) -> bool:
@@ -31,8 +33,14 @@ def backward_with_graph(
     with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         # Aliases keep a tensor that is passed twice, or made from another of them, from being counted twice.
         aliases = [tensor.view_as(tensor) for tensor in tensors]
-        step, inputs, states, operands = call.split(aliases)
-        results = reference.loop(
+        return gradients_of(interpreted(call, aliases, lengths), aliases, gradients, create_graph)
+
+
+def interpreted(call: Call, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+    """The outputs, then the final states."""
+    step, inputs, states, operands = call.split(tensors)
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return reference.loop(
             lambda x, previous: interpret(step, x, previous, operands),
             inputs,
             states,
@@ -41,7 +49,6 @@ def backward_with_graph(
             call.reverse,
             step.shown,
         )
-        return gradients_of(results, aliases, gradients, create_graph)
 
 
 def gradients_of(

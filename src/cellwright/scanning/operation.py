@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cellwright.backends.failures import BuildError
 from cellwright.compiler.step import parse
 from cellwright.scanning.binding import Call, bind, result_shapes
 from cellwright.scanning.checks import check_range
@@ -36,9 +37,11 @@ def _blank_saved(call: Call, like: Tensor) -> Tensor:
     if not call.wanted:
         return like.new_zeros(0)
     widths = derive(parse(call.step), call.derived())[0].saved_widths
-    return like.new_zeros(
-        load_backend(call.backend).Training.saved_floats(widths, like.shape[0] * like.shape[1])
-    )
+    try:
+        backend = load_backend(call.backend)
+    except BuildError:  # the plain loop saves nothing
+        return like.new_zeros(0)
+    return like.new_zeros(backend.Training.saved_floats(widths, like.shape[0] * like.shape[1]))
 
 
 def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:

@@ -65,6 +65,7 @@ class CrossEntropy:
 
     def __init__(self, variant: Variant) -> None:
         self.target, self.precision = variant
+        threads.runtime(self.target)  # so that a launch has nothing left to build
         imports = {name: products.runtime(*variant)[name] for name in products.EXPORTS}
         emit = functools.partial(emit_module, *variant)
         self.library = jit.load(

@@ -25,17 +25,25 @@ _library_numbers = itertools.count()
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # Intel's tuning would split 512-bit vectors in two.
-    features = target.features + (",-prefer-256-bit" if target.is_x86 else "")
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    # Intel's tuning would split 512-bit vectors in two. A model that LLVM does not know implies no features.
+    features = [target.features, "-prefer-256-bit,+64bit,+sse2" if target.is_x86 else ""]
+    # RuntimeDyld places sections and imported functions at any distance from each other.
+    reloc, codemodel = ("static", "large") if target.is_windows else ("pic", "small")
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(
+        cpu=target.cpu, features=",".join(filter(None, features)), opt=2, reloc=reloc, codemodel=codemodel
     )
 
 
+def _triple(target: Target) -> str:
+    """Windows gets its own calling convention in an ELF object: RuntimeDyld can fail on COFF relocations."""
+    return target.triple + "-elf" if target.is_windows else target.triple
+
+
 @functools.cache
-def _linker() -> Any:
+def _linker(on_windows: bool) -> Any:
+    """llvmlite refuses JITLink on Windows, which leaves the older RuntimeDyld."""
     llvm.initialize_native_target()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=not on_windows)
 
 
 @functools.cache
@@ -48,7 +56,7 @@ def _emitter_version() -> str:
 def optimise(module: ir.Module, target: Target) -> Any:
     with COMPILING:
         machine = _machine(target)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.triple, module.data_layout = _triple(target), str(machine.target_data)
         parsed = llvm.parse_assembly(str(module))
         parsed.verify()
         # Emitters write their own vectors and unrolling; what is left is to tidy up after them.
@@ -80,12 +88,13 @@ def load(
     with COMPILING:
         key = f"{description}\n{target}\n{_emitter_version()}"
         code = disk_cache.fetch(key, lambda: machine_code(emit(), target))
+        # The process supplies memcpy and memset, and on Windows the stack probe __chkstk, from ntdll.
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        return builder.link(_linker(), f"cellwright{next(_library_numbers)}")
+        return builder.link(_linker(target.is_windows), f"cellwright{next(_library_numbers)}")
 
 
 def address_of(function: Any) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from cellwright.backends.failures import BuildError, building
 from cellwright.compiler.locks import TAKEN_BY_FORKS, cached_property
 
 # Every call into LLVM holds it, even those of finalisers, which run on any thread at any time.
@@ -28,6 +29,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
     @cached_property
     def lanes(self) -> int:
@@ -60,9 +65,13 @@ def host() -> Target:
 
 @functools.cache
 def _host(limit: str) -> Target:
-    target = Target(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    )
+    with building():
+        target = Target(
+            llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        )
+    # LLVM would end the process at an instruction that the processor lacks.
+    if target.triple.partition("-")[0] not in ("x86_64", "aarch64", "arm64"):
+        raise BuildError(f"they need x86-64 or 64-bit Arm, and this is {target.triple}")
     if not limit:
         return target
     if limit != "avx2" or not (target.has("avx2") and target.has("fma")):

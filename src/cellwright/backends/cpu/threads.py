@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from cellwright.backends import forks
 from cellwright.backends.cpu import jit
 from cellwright.backends.cpu.builder import I32, I64, Function, Int
 from cellwright.backends.cpu.target import Target
@@ -28,31 +27,9 @@ Entry = ctypes.CFUNCTYPE(
 BARRIER_WORDS = 16  # each barrier's counter has cache lines of its own
 _SPINS_BEFORE_YIELDING = 200
 
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_note_fork)
-
 
 def available() -> int:
-    """OpenMP's pool does not survive a fork, so a forked child uses one thread."""
-    return 1 if _forked else torch.get_num_threads()
-
-
-@functools.cache
-def _openmp() -> Any:
-    library = ctypes.CDLL(torch._C.__file__)  # symbols are looked up in what it links to as well
-    if not hasattr(library, "GOMP_parallel"):
-        return None
-    library.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    library.GOMP_parallel.restype = None
-    return library
+    return 1 if forks.pool_is_lost else torch.get_num_threads()
 
 
 def emit_runtime(target: Target) -> ir.Module:
@@ -90,7 +67,7 @@ def runtime(target: Target) -> Any:
         yield_core = ctypes.CDLL(None).sched_yield
     imports = {"yield_core": jit.address_of(yield_core)}
     for name in "omp_get_thread_num", "omp_get_num_threads":
-        imports[name] = jit.address_of(getattr(_openmp(), name, yield_core))  # unused without OpenMP
+        imports[name] = jit.address_of(getattr(forks.openmp(), name, yield_core))  # unused without OpenMP
     return jit.load("threads", lambda: emit_runtime(target), target, ["enter", "barrier"], imports)
 
 
@@ -98,7 +75,7 @@ def launch(entry: Any, arguments: int, threads: int, target: Target) -> None:
     """Calls `entry` on `threads` threads at once. The first word of `arguments` is the entry's address."""
     if threads == 1:
         entry(arguments, 0, 1)
-    elif openmp := _openmp():
+    elif openmp := forks.openmp():
         openmp.GOMP_parallel(runtime(target)["enter"], arguments, threads, 0)
     else:
         others = [threading.Thread(target=entry, args=(arguments, i, threads)) for i in range(1, threads)]

@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from triton.runtime.errors import OutOfResources
 
+from cellwright.backends.failures import building
 from cellwright.backends.triton import functions
 from cellwright.backends.triton.source import Source
 from cellwright.backends.triton.stepwise import Steps
@@ -30,7 +32,8 @@ def kernel_of(text: str) -> Any:
 def launch(source: Source, rows: int, arguments: Mapping[str, Any]) -> None:
     """On the current device and stream."""
     grid = -(-rows // source.rows), source.programs
-    kernel_of(source.text)[grid](*(arguments[name] for name in source.parameters), **source.options)
+    with building(OutOfResources, torch.OutOfMemoryError):
+        kernel_of(source.text)[grid](*(arguments[name] for name in source.parameters), **source.options)
 
 
 class Stepper:
