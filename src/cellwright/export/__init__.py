@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,18 +18,24 @@ _EXTRA = "onnx", "onnx_ir", "onnxruntime", "onnxscript"
 def export_onnx(
     layer: Any,
     path: str | os.PathLike[str],
+    inputs: Any = None,
     *,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     states: bool = True,
     lengths: bool = True,
     resets: bool = False,
     optional: bool = True,
 ) -> None:
-    """Writes a layer, or a model from `load`, to an ONNX file that has been checked in onnxruntime.
+    """Writes a layer, your own module or a model from `load` to an ONNX file, checked in onnxruntime.
 
     The file computes what eval mode does, in float32, for any number of steps and sequences. A layer's
     inputs are `x`, its initial states and `lengths`; its outputs are `y` and its final states.
 
     Args:
+        inputs: for your own module, an example of its arguments: a tensor, a tuple, or a dict by name.
+            Their tensors are the file's inputs, and the last four options do not apply.
+        dynamic_axes: with `inputs`, the axes of any size, as in `{"x": {0: "time", 1: "batch"}}`.
+            By default, those that set the time and batch of a recurrent layer.
         states, lengths: False leaves these inputs out of the file.
         resets: adds the boolean input `resets` to a layer.
         optional: False makes the states and lengths ordinary inputs, which must be given.
@@ -40,7 +47,7 @@ def export_onnx(
     from cellwright.export.exporting import export
     from cellwright.export.interface import Wishes
 
-    export(layer, path, Wishes(states, lengths, resets, optional))
+    export(layer, path, Wishes(states, lengths, resets, optional), inputs, dynamic_axes)
 
 
 def import_onnx(path: str | os.PathLike[str], node: str | int | None = None) -> Stack:

@@ -16,7 +16,6 @@ from cellwright.errors import ExportError
 from cellwright.export.interface import FINAL, INITIAL, LENGTHS, Interface
 from cellwright.scanning import backend
 
-_SIZES = (11, 3, 37, 4), (1, 1, 1, 1)  # for the named axes, in order
 TOLERANCE = 1e-3  # of each value; a tenth as much of the output's largest is allowed besides
 
 _STEADY = 0.25  # stands in for every random draw
@@ -35,13 +34,12 @@ def session_of(model: bytes) -> onnxruntime.InferenceSession:
 def check(model: bytes, interface: Interface) -> None:
     """Each shape runs without the optional inputs, then with ragged lengths and the states it ended in."""
     onnx.checker.check_model(model)
-    steadied, random = _steadied(model), np.random.default_rng(1)
+    steadied = _steadied(model)
     session = session_of(steadied or model)
     # The plain loop shares nothing with the export. Only kernels draw a cell's noise as the file does.
     manner: Any = _SteadyNoise() if steadied else backend("reference")
     with manner, torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
-        for sizes in _SIZES:
-            feeds = interface.draw(sizes, random)
+        for feeds in interface.checked_inputs():
             defaults, outputs = _compare(session, interface, feeds)
             for name, default in defaults.items():
                 if name == LENGTHS:

@@ -14,20 +14,28 @@ import torch
 from torch import nn
 
 from cellwright.errors import ExportError
+from cellwright.export.axes import Axes
 from cellwright.export.checking import check
 from cellwright.export.interface import Interface, Wishes
 from cellwright.export.layers import RecurrentInterface, layer_interface
+from cellwright.export.modules import ModuleInterface
 from cellwright.export.translating import translate
 from cellwright.layers.frozen import FrozenLayer, snapshot_of
 
 
-def export(model: Any, path: str | os.PathLike[str], wishes: Wishes) -> None:
+def export(
+    model: Any, path: str | os.PathLike[str], wishes: Wishes, inputs: Any, dynamic_axes: Axes | None
+) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", os.fspath(path))
     if target.exists() and not target.is_file():
         raise FileExistsError(errno.EEXIST, "Exists, and is not a file", os.fspath(path))
-    interface = _interface(model, wishes)
+    if inputs is None and dynamic_axes is not None:
+        raise ValueError("dynamic_axes names axes of inputs, so give those too")
+    interface = (
+        _interface(model, wishes) if inputs is None else ModuleInterface(model, wishes, inputs, dynamic_axes)
+    )
     if wishes.resets and not isinstance(interface, RecurrentInterface):
         raise ValueError(f"resets is for recurrent layers, not a {type(model).__name__}")
     if (size := 4 * sum(weight.numel() for weight in interface.parameters())) > onnx.checker.MAXIMUM_PROTOBUF:
@@ -35,6 +43,7 @@ def export(model: Any, path: str | os.PathLike[str], wishes: Wishes) -> None:
     with torch.inference_mode(False), torch.device("cpu"):
         interface = snapshot_of(interface).to("cpu", torch.float32)
         try:
+            interface.prepare()
             content = ir.to_proto(translate(interface)).SerializeToString()
             check(content, interface)
         except (ExportError, MemoryError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 LENGTHS, INITIAL, FINAL = "lengths", "initial_", "final_"
+_TRACED_SIZES, _CHECKED_SIZES = (5, 2, 6, 7), [(11, 3, 37, 4), (1, 1, 1, 1)]  # for the named axes, in order
 
 
 class Caller(Protocol):
@@ -68,7 +69,19 @@ class Interface(nn.Module):
         self.metadata: dict[str, Any] = {}
         self.least_steps = 1
 
-    def draw(self, sizes: Sequence[int], random: np.random.Generator) -> dict[str, np.ndarray]:
+    def prepare(self) -> None:
+        """Called on the float32 copy that is exported, which it may run and alter."""
+
+    def traced_inputs(self) -> dict[str, np.ndarray]:
+        """What torch.export is shown."""
+        return self._draw(_TRACED_SIZES, np.random.default_rng(0))
+
+    def checked_inputs(self) -> Iterator[dict[str, np.ndarray]]:
+        """What the file is checked on."""
+        random = np.random.default_rng(1)
+        return (self._draw(sizes, random) for sizes in _CHECKED_SIZES)
+
+    def _draw(self, sizes: Sequence[int], random: np.random.Generator) -> dict[str, np.ndarray]:
         """Random inputs. The named axes take `sizes` in the order of their appearance."""
         names = dict.fromkeys(a for each in self.inputs.values() for a in each.axes if isinstance(a, str))
         by_name = dict(zip(names, sizes, strict=False))

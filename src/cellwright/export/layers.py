@@ -60,8 +60,8 @@ def layer_interface(layer: nn.Module, wishes: Wishes) -> Interface:
     if isinstance(layer, layers.CRF):
         return DecodingInterface(layer, wishes)
     raise TypeError(
-        f"export_onnx takes a cellwright layer or a model from cw.load, not {type(layer).__name__}; "
-        "see cw.convert and cw.Recurrent"
+        f"{type(layer).__name__} is no cellwright layer or model from cw.load, so export_onnx needs "
+        "an example of its arguments: export_onnx(module, path, inputs)"
     )
 
 

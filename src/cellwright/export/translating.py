@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
@@ -31,7 +30,6 @@ from cellwright.scanning.watching import Run, watching
 from cellwright.version import __version__
 
 OPSET, ML_DOMAIN, ML_OPSET = 18, "ai.onnx.ml", 3
-_TRACED_SIZES = 5, 2, 6, 7
 
 
 class _Traced(nn.Module):
@@ -87,7 +85,7 @@ class _Traced(nn.Module):
 
 def translate(interface: Interface) -> ir.Model:
     traced = _Traced(interface).eval()
-    examples = list(interface.tensors(interface.draw(_TRACED_SIZES, np.random.default_rng(0))).values())
+    examples = list(interface.tensors(interface.traced_inputs()).values())
     names = [
         {i: a for i, a in enumerate(each.axes) if isinstance(a, str)} for each in interface.inputs.values()
     ]
