@@ -91,7 +91,7 @@ def _dynamo() -> Any:
 
 def _unavailable(backend: str, device: torch.device) -> str | None:
     if backend == "cpu":
-        return _obstacle("cpu", None) if device.type == "cpu" else f"its tensors are on {device}"
+        return _obstacle("cpu") if device.type == "cpu" else f"its tensors are on {device}"
     if backend == "cudnn":
         return "it runs only stock RNN, LSTM and GRU layers"
     if device.type not in ("cpu", "cuda"):
@@ -103,7 +103,7 @@ def _unavailable(backend: str, device: torch.device) -> str | None:
     return _obstacle("triton", device.index)
 
 
-def _obstacle(backend: str, gpu: int | None) -> str | None:
+def _obstacle(backend: str, gpu: int = 0) -> str | None:
     try:
         loaded = load_backend(backend)
         return None if backend == "cpu" else loaded.obstacle(torch.device("cuda", gpu))
