@@ -142,8 +142,8 @@ def test_bad_arguments_are_named(x, hx, named):
 
 
 def test_bad_layers_and_precisions_are_named():
-    with pytest.raises(TypeError, match=r"cw\.convert"):
-        cw.freeze(nn.LSTM(3, 5))
+    with pytest.raises(TypeError, match="not type"):
+        cw.freeze(nn.LSTM)
     with pytest.raises(ValueError, match="precision must"):
         cw.freeze(cw.LSTM(3, 5), "int4")
 

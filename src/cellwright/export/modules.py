@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 from cellwright.errors import ExportError
 from cellwright.export.axes import Arrays, Axes, Extents, find_axes, resized
 from cellwright.export.interface import Caller, Input, Interface, Wishes
-from cellwright.layers.convert import convert
+from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.scanning.job import Job
 from cellwright.scanning.watching import Run, watching
 
@@ -40,7 +41,8 @@ class ModuleInterface(Interface):
         self._sizes: dict[str, int] = {}
 
     def prepare(self) -> None:
-        convert(self.module)
+        with warnings.catch_warnings(action="ignore", category=NotConvertedWarning):
+            convert(self.module)  # torch.nn's layers would fix the number of steps
         if not self._run(self._example):
             raise ExportError("it runs no recurrent layer or scan; use torch.onnx.export")
         if self._axes is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cellwright.errors import InputError
-from cellwright.layers.frozen import FrozenLayer, snapshot_of
+from cellwright.layers.snapshots import snapshot_of
 from cellwright.scanning.job import Job
 from cellwright.scanning.watching import Run, watching
 
@@ -73,7 +73,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _widened_copy(module: nn.Module) -> nn.Module:
-    twin = snapshot_of(module.snapshot if isinstance(module, FrozenLayer) else module)
+    twin = snapshot_of(module)
     for attributes in map(vars, twin.modules()):  # `to` passes over tensors that are not registered
         attributes.update({name: _widened(v) for name, v in attributes.items() if isinstance(v, Tensor)})
     return twin.to("cpu", torch.float64)

@@ -5,7 +5,7 @@ from cellwright.layers.crf import CRF
 from cellwright.layers.deep_indrnn import DeepIndRNN
 from cellwright.layers.dropout import Dropout
 from cellwright.layers.explain import explain
-from cellwright.layers.frozen import FrozenLayer, freeze
+from cellwright.layers.frozen import freeze
 from cellwright.layers.loss import linear_cross_entropy
 from cellwright.layers.named import GRU, IRNN, LSTM, RNN, SLSTM, SRU, IndRNN, MinGRU
 from cellwright.layers.recurrent import Recurrent
@@ -24,7 +24,6 @@ __all__ = [
     "DeepIndRNN",
     "Dropout",
     "Explanation",
-    "FrozenLayer",
     "Highway",
     "IndRNN",
     "MinGRU",

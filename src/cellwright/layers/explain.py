@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from cellwright.layers import cudnn
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.fast_path import engine_of
-from cellwright.layers.frozen import FrozenLayer
 from cellwright.layers.recurrent import initial_states
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import is_converted
@@ -23,8 +22,6 @@ def explain(
     layer_or_cell: Any, x: Any, state: Any = None, *, lengths: Any = None, resets: Any = None
 ) -> Explanation:
     """Tells how `layer(x, state)` or `scan(cell, x, state)` would run. A layer's plan is its first cell's."""
-    if isinstance(layer_or_cell, FrozenLayer):
-        layer_or_cell = layer_or_cell.snapshot
     if is_converted(layer_or_cell):
         layer_or_cell = engine_of(layer_or_cell)
     if isinstance(layer_or_cell, nn.RNNBase) and not isinstance(layer_or_cell, Stack):

@@ -13,26 +13,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
 from cellwright.layers.builtin import BuiltIn
+from cellwright.layers.forms import time_major
 from cellwright.layers.named import GRU, LSTM, RNN
 from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_exporting_to_onnx
 from cellwright.layers.stock_dtypes import with_stock_dtypes
+from cellwright.layers.subclasses import Redirection
 from cellwright.scanning.choice import COMPILED_DTYPES, forced, is_transformed
 from cellwright.scanning.job import shallow_copy
 
 _STRUCTURE = "mode", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size"
 _settings_of = operator.attrgetter(*_STRUCTURE, "batch_first", "dropout", "training")
-_OPERATORS = {"LSTM": torch.lstm, "GRU": torch.gru, "RNN_TANH": torch.rnn_tanh, "RNN_RELU": torch.rnn_relu}
-# The methods of torch.nn's forward pass. A subclass that overrides one must still have it called.
-_FORWARD_METHODS = "forward", "check_forward_args", "check_input", "check_hidden_size", "permute_hidden"
+_STOCK_FORWARDS = tuple(kind.forward for kind in STOCK_CLASSES)
+# What those call. A subclass that overrides one must still have it called.
+_HELPERS = "check_forward_args", "check_input", "check_hidden_size", "permute_hidden"
 
 
 def attach(layer: Any) -> None:
-    """Raises TypeError or ValueError, and changes nothing, if the layer is not built as torch.nn builds it."""
-    path = FastPath(layer)
-    path.refresh()
+    """Raises TypeError or ValueError, and changes nothing, unless the layer is built as torch.nn's are."""
+    path = FastPath(layer, _structure_of(layer))
+    if list(path.engine._parameters) != layer._flat_weights_names:
+        raise ValueError("its list of weights differs")
     vars(layer).update(path.attributes())
     if type(layer) in STOCK_CLASSES and not hasattr(layer, "output_size"):
         layer.output_size = path.engine.output_size
@@ -49,23 +51,24 @@ def engine_of(layer: nn.Module) -> BuiltIn:
 class FastPath:
     """Runs a converted layer's calls."""
 
-    engine: Any = None
-
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, structure: tuple) -> None:
+        """The layer may still be empty, as while it is unpickled."""
         kind = type(layer)
         stock = next(each for each in STOCK_CLASSES if issubclass(kind, each))
-        self.layer = layer
-        self.replaces_forward = all(getattr(kind, name) is getattr(stock, name) for name in _FORWARD_METHODS)
+        self.layer, self.structure, self.engine = layer, structure, _blank_engine(*structure)
+        self._has_stock_helpers = all(getattr(kind, name) is getattr(stock, name) for name in _HELPERS)
         self._built_from: tuple[tuple, Sequence[Tensor], Any] = (), (), None
+
+    @property
+    def replaces_forward(self) -> bool:
+        """Whether the layer's forward pass is torch.nn's. Its class may have changed since the last call."""
+        return self._has_stock_helpers and type(self.layer).forward in _STOCK_FORWARDS
 
     def attributes(self) -> dict[str, Any]:
         """The layer's new attributes. They refer to this layer, so a copy of it must get its own."""
-        forward = _disguised(
-            _forward if self.replaces_forward else _subclass_forward, type(self.layer).forward
-        )
         own = {
             FAST_PATH: self,
-            "forward": MethodType(forward, self.layer),
+            "forward": MethodType(_disguised(type(self.layer).forward), self.layer),
             "__reduce_ex__": self._reduce,
             "_replicate_for_data_parallel": self._replicate,
         }
@@ -76,19 +79,16 @@ class FastPath:
     def cell(self, index: int) -> Any:
         return self.refresh().cell(index)
 
-    def subclass_forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_observed():
-            return self._original(*args, **kwargs)
-        with _Redirection(self):
-            return self._original(*args, **kwargs)
-
-    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
-        return type(self.layer).forward(self.layer, *args, **kwargs)
-
-    def forward(self, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
+    def forward(self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None) -> Any:
         if lengths is not None or resets is not None:
             return self._run(self.refresh(), input, hx, lengths, resets)
-        return self._try(input, hx) or self._original(input, hx)
+        return self._try(input, hx) or type(self.layer).forward(self.layer, input, hx)
+
+    def subclass_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_observed():
+            return type(self.layer).forward(self.layer, *args, **kwargs)
+        with Redirection(self.layer, self._try):
+            return type(self.layer).forward(self.layer, *args, **kwargs)
 
     def _try(self, input: Any, hx: Any, weights: Sequence[Tensor] | None = None) -> Any:
         """The result of a call that torch.nn could run too, or None if torch.nn should."""
@@ -101,34 +101,50 @@ class FastPath:
             return None  # torch.nn takes a few more forms of call, and raises the errors that callers expect
 
     def _is_worthwhile(self, x: Tensor, padded: bool) -> bool:
-        if torch.compiler.is_compiling():
-            if not torch.compiler.is_exporting():
-                return True
-            from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+        if x.dtype not in COMPILED_DTYPES or not (x.is_cpu or x.is_cuda):
+            return is_transformed()  # our plain loop is slower than torch.nn, but works under torch.func
+        if not torch.compiler.is_compiling():
+            return not _is_observed()
+        if not torch.compiler.is_exporting():
+            return True
+        from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
-            # torch.nn's operator keeps an exported program portable, but fixes its number of steps.
-            steps = x.shape[1 if self.layer.batch_first and x.dim() == 3 else 0]
-            return padded and not has_static_value(steps) and not is_exporting_to_onnx()
-        if _is_observed():
-            return False
-        return (x.dtype in COMPILED_DTYPES and (x.is_cpu or x.is_cuda)) or is_transformed()
+        # torch.nn's operator keeps an exported program portable, but fixes its number of steps.
+        steps = x.shape[1 if self.layer.batch_first and x.dim() == 3 else 0]
+        return padded and not has_static_value(steps) and not is_exporting_to_onnx()
 
     def _run(self, engine: BuiltIn, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
-        result = engine.forward(input, hx, lengths=lengths, resets=resets)
+        if type(input) is Tensor and input.is_cpu:  # spares a small call the hand-overs to other libraries
+            batch = time_major(input, lengths, resets, engine.input_size, engine.batch_first)
+            result = engine.run_cells(batch, hx)
+        else:
+            result = engine.forward(input, hx, lengths=lengths, resets=resets)
         return with_stock_dtypes(result, engine, input, hx) if torch._C._is_any_autocast_enabled() else result
 
     def refresh(self, weights: Sequence[Tensor] | None = None) -> BuiltIn:
         """The engine for the layer as it is now. An engine never changes, so threads may share it."""
         layer = self.layer
         if torch.compiler.is_compiling():  # nothing may be kept of the stand-ins for the weights
-            return _configured(self.engine, layer, [getattr(layer, n) for n in layer._flat_weights_names])
+            structure = _structure_of(layer)
+            blank = self.engine if structure == self.structure else _blank_engine(*structure)
+            return _configured(blank, layer, _traced_weights(layer))
+        settings, (old_settings, old_weights, engine) = _settings_of(layer), self._built_from
         if weights is None:
-            weights = _weights_of(layer)
-        settings = _settings_of(layer)
-        old_settings, old_weights, engine = self._built_from
+            # torch.nn's own check for new weights would be a tenth of a small call.
+            registered = tuple(map(layer._parameters.get, layer._flat_weights_names))
+            if (
+                settings == old_settings
+                and all(map(operator.is_, registered, old_weights))
+                and all(map(operator.is_, registered, layer._flat_weights))
+            ):
+                return engine
+            layer._update_flat_weights()
+            weights = layer._flat_weights
         if settings != old_settings or not all(map(operator.is_, weights, old_weights)):
-            engine = _configured(_blank_engine(*settings[: len(_STRUCTURE)]), layer, weights)
-            self._built_from, self.engine = (settings, tuple(weights), engine), engine
+            structure = _structure_of(layer)
+            engine = _configured(_blank_engine(*structure), layer, weights)
+            self._built_from = settings, tuple(weights), engine
+            self.structure, self.engine = structure, _blank_engine(*structure)
         return engine
 
     def without_own(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -137,78 +153,57 @@ class FastPath:
         def is_own(value: Any) -> bool:
             if not isinstance(value, MethodType):
                 return value is self
-            return value.__self__ is self or getattr(value.__func__, "__code__", None) in _OUR_CODE
+            return value.__self__ is self or getattr(value.__func__, "__code__", None) is _forward.__code__
 
         return {name: value for name, value in state.items() if not is_own(value)}
 
     def _reduce(self, protocol: int) -> tuple:
-        make, arguments, state, *rest = *type(self.layer).__reduce_ex__(self.layer, protocol), None
-        if not isinstance(state, dict):
-            return make, arguments, state, *rest[:-1]
-        return _remade, (make, arguments, self.engine_structure()), self.without_own(state), *rest[:-1]
-
-    def engine_structure(self) -> tuple:
-        return _settings_of(self.layer)[: len(_STRUCTURE)]
+        """Stands in for the layer's `__reduce_ex__`, which pickling and both kinds of copy use."""
+        make, arguments, state, *rest = type(self.layer).__reduce_ex__(self.layer, protocol)
+        state = self.without_own(state) if isinstance(state, dict) else state
+        return _remade, (make, arguments, self.structure), state, *rest
 
     def _replicate(self) -> nn.Module:
         replica = type(self.layer)._replicate_for_data_parallel(self.layer)
         replica.__dict__ = self.without_own(replica.__dict__)
-        _attach_copy(replica, self.engine_structure())
-        return replica
+        return _attached_to_copy(replica, self.structure)
 
     def __reduce__(self) -> tuple:
-        return _path_of, (self.layer, self.engine_structure())
+        return FastPath, (self.layer, self.structure)
 
 
-# These two use no globals, as `_disguised` gives them another module's.
-def _forward(self: Any, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None) -> Any:
-    return self.__cellwright__.forward(input, hx, lengths, resets)
+def _remade(make: Callable[..., Any], arguments: tuple, structure: tuple) -> nn.Module:
+    """Pickles name this function."""
+    return _attached_to_copy(make(*arguments), structure)
 
 
-def _subclass_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return self.__cellwright__.subclass_forward(*args, **kwargs)
+def _attached_to_copy(layer: nn.Module, structure: tuple) -> nn.Module:
+    for name, value in FastPath(layer, structure).attributes().items():
+        vars(layer).setdefault(name, value)
+    return layer
 
 
-_OUR_CODE = _forward.__code__, _subclass_forward.__code__
+def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Uses no globals, as `_disguised` gives it another module's.
+    path = self.__cellwright__
+    return (path.forward if path.replaces_forward else path.subclass_forward)(*args, **kwargs)
 
 
 @functools.lru_cache(256)
-def _disguised(ours: Any, original: Any) -> Any:
-    """`ours` with the name, source and globals of `original`, so that TorchScript compiles the latter."""
+def _disguised(original: Any) -> Any:
+    """`_forward` with the name, source and globals of `original`, which TorchScript then compiles."""
     inner = inspect.unwrap(original)
     scope = getattr(inner, "__globals__", {})
     if getattr(inner, "__closure__", None):
         scope = {**scope, **inspect.getclosurevars(inner).nonlocals}
-    function: Any = FunctionType(ours.__code__, scope, argdefs=ours.__defaults__)
-    function.__kwdefaults__ = ours.__kwdefaults__
-    functools.update_wrapper(function, original)
-    if ours is _forward:
-        function.__signature__ = inspect.signature(ours)
+    function: Any = functools.update_wrapper(FunctionType(_forward.__code__, scope), original)
+    if original in _STOCK_FORWARDS:
+        function.__signature__ = inspect.signature(FastPath.forward)
     return function
 
 
-def _path_of(layer: Any, structure: tuple) -> FastPath:
-    """The layer may still be empty, as while it is unpickled."""
-    if FAST_PATH in vars(layer):
-        return vars(layer)[FAST_PATH]
-    path = FastPath(layer)
-    path.engine = _blank_engine(*structure)
-    return path
-
-
-def _attach_copy(layer: Any, structure: tuple) -> None:
-    for name, value in _path_of(layer, structure).attributes().items():
-        vars(layer).setdefault(name, value)
-
-
-def _remade(make: Callable[..., Any], arguments: tuple, structure: tuple) -> nn.Module:
-    layer = make(*arguments)
-    _attach_copy(layer, structure)
-    return layer
-
-
 def _is_observed() -> bool:
-    """Whether a tracer, a FLOP counter or the like is at work: it knows torch.nn's operators, and not ours."""
+    """Whether a tracer or a FLOP counter is at work: they know torch.nn's operators, and not ours."""
     return bool(
         torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
@@ -217,11 +212,18 @@ def _is_observed() -> bool:
     )
 
 
-def _weights_of(layer: Any) -> list[Tensor]:
-    """The tensors that torch.nn would use. Its own check for new ones is a tenth of a small call."""
-    if not all(map(operator.is_, map(layer._parameters.get, layer._flat_weights_names), layer._flat_weights)):
-        layer._update_flat_weights()
-    return layer._flat_weights
+def _structure_of(layer: Any) -> tuple:
+    return tuple([getattr(layer, name) for name in _STRUCTURE])
+
+
+def _traced_weights(layer: Any) -> Sequence[Tensor]:
+    """The tensors that torch.nn would use, found without changing the layer. Some code sets its list."""
+    weights = [getattr(layer, name) for name in layer._flat_weights_names]
+    if torch.compiler.is_exporting() or all(
+        a is b for a, b in zip(weights, layer._flat_weights, strict=True)
+    ):
+        return weights
+    return weights if layer._weights_have_changed() else layer._flat_weights
 
 
 @functools.lru_cache(256)
@@ -244,30 +246,5 @@ def _configured(engine: Any, layer: Any, weights: Sequence[Tensor]) -> BuiltIn:
         batch_first=layer.batch_first,
         dropout=layer.dropout,
         training=layer.training,
+        _run_packed=getattr(layer, "_run_packed", None),
     )
-
-
-class _Redirection(TorchFunctionMode):
-    """While a subclass's own `forward` runs, takes over the operator that torch.nn's ends in."""
-
-    def __init__(self, path: FastPath) -> None:
-        super().__init__()
-        self.path = path
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if func is _OPERATORS[self.path.layer.mode] and not kwargs and (result := self._redirected(*args)):
-            output, finals = result
-            output = output.data if isinstance(output, PackedSequence) else output
-            return (output, *finals) if isinstance(finals, tuple) else (output, finals)
-        return func(*args, **kwargs or {})
-
-    def _redirected(self, input: Any, *others: Any) -> Any:
-        layer = self.path.layer
-        expected = [layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional]
-        if isinstance(others[2], (list, tuple)):  # the weights come one place later, after the batch sizes
-            input, others = PackedSequence(input, others[0]), others[1:]
-        else:
-            expected.append(layer.batch_first)
-        hx, weights, *settings = others
-        same_shapes = [w.shape for w in weights] == [w.shape for w in layer._flat_weights]
-        return self.path._try(input, hx, weights) if settings == expected and same_shapes else None

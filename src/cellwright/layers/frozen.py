@@ -1,121 +1,228 @@
-"""Inference-only snapshots of layers, for serving and streaming."""
+"""Inference-only snapshots of models, layers and cells, for serving and streaming.
+
+A frozen module keeps its class, since users' code and PyTorch's tools branch on it. Attributes of the
+instance redirect its calls. They are partials of the module, and so follow it into copies and pickles.
+"""
 
 from __future__ import annotations
 
-import copy
-from typing import Any, TypeVar
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils._pytree import tree_map_only
 
+from cellwright.cells import Cell
+from cellwright.layers.convert import NotConvertedWarning, convert
+from cellwright.layers.fast_path import engine_of
+from cellwright.layers.packed_weights import PackedWeights, forget, packed_weights
+from cellwright.layers.snapshots import FROZEN, Module, snapshot_of
 from cellwright.layers.stack import Stack
+from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_converted
+from cellwright.scanning import has_hooks
+from cellwright.scanning.api import make_job
 from cellwright.scanning.choice import is_plain_call
 from cellwright.scanning.forcing import backend
-from cellwright.scanning.frozen import FrozenCell
-from cellwright.scanning.job import pack, shallow_copy
+from cellwright.scanning.job import Job, pack, unpack
 from cellwright.scanning.programs import load_backend
-
-Module = TypeVar("Module", bound=nn.Module)
+from cellwright.scanning.running import run
 
 PRECISIONS = ("float32", "bfloat16", "int8")
-_SIZES = ("input_size", "hidden_size", "output_size", "num_layers", "bidirectional", "batch_first")
 
 
-def freeze(layer: Stack, precision: str = "float32") -> FrozenLayer:
-    """A snapshot of `layer` in eval mode, called like it, with its weights packed once. No gradient flows.
+def freeze(model: Module, precision: str = "float32") -> Module:
+    """A copy of a model, layer or cell in eval mode, with its recurrent weights packed once.
 
-    `precision` is that of the matrix products: float32, bfloat16 or int8. Inputs, states and gates stay
+    No gradient flows through what is frozen: our layers, torch.nn's and their subclasses, and cells.
+
+    `precision` is that of their matrix products: float32, bfloat16 or int8. Inputs, states and gates stay
     as they are. A processor without instructions for a narrow precision uses float32.
     """
-    if not isinstance(layer, Stack):
-        raise TypeError(f"freeze takes a cellwright layer, not {type(layer).__name__}; see cw.convert")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"freeze takes a torch.nn.Module, not {type(model).__name__}")
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}; got {precision!r}")
-    return FrozenLayer(snapshot_of(layer), precision)
+    snapshot = snapshot_of(model)
+    layers = [each for each in snapshot.modules() if isinstance(each, (Stack, *STOCK_CLASSES))]
+    within = {module for layer in layers if isinstance(layer, Stack) for module in layer.modules()}
+    cells = [m for m in snapshot.modules() if isinstance(m, (nn.RNNCellBase, Cell)) and m not in within]
+    if not layers and snapshot not in cells and _takes_a_state(snapshot):
+        cells.append(snapshot)
+    if not layers and not cells:
+        message = f"{type(model).__name__} holds no recurrent layer or cell that can be frozen"
+        warnings.warn(message, NotConvertedWarning, stacklevel=2)
+    for layer in layers:
+        _freeze_layer(layer, precision)
+    for cell in cells:
+        _redirect(cell, precision, _call_cell, _run_cell)
+    return snapshot
 
 
-def snapshot_of(layer: Module) -> Module:
-    """A copy in eval mode that needs no gradients."""
-    # Pruning and the older weight norm keep a computed tensor, which deepcopy refuses.
-    values = [value for module in layer.modules() for value in vars(module).values()]
-    computed = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor)}
-    return copy.deepcopy(layer, computed).eval().requires_grad_(False)
+def FrozenLayer(snapshot: Stack, precision: str) -> Stack:
+    """The name under which pickles of versions up to 0.2 ask for a frozen layer."""
+    return freeze(snapshot, precision)
 
 
-class FrozenLayer(nn.Module):
-    """What `freeze` returns. It has no parameters to change; `precision` is the one really in use."""
+def _takes_a_state(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    try:
+        inspect.signature(module.forward).bind("x", "state")
+    except (TypeError, ValueError):
+        return False
+    return True
 
-    def __init__(self, snapshot: Stack, precision: str) -> None:
-        super().__init__()
-        cells = [FrozenCell(precision) for _ in range(snapshot.num_layers * snapshot.directions)]
-        layer = shallow_copy(snapshot, _run=lambda index, job: cells[index].run(job))
-        self._layers = snapshot, layer  # in a tuple, out of reach of `to` and `load_state_dict`
-        self._asked = precision
-        vars(self).update({name: getattr(snapshot, name) for name in _SIZES})
 
-        hooked = layer._forward_hooks or layer._forward_pre_hooks or type(layer).forward is not Stack.forward
-        # A hook may compute the weights, so the first call packs those. A spare cell tells the precision.
-        eager = [FrozenCell(precision)] if hooked else cells
-        like = next(snapshot.parameters(), torch.zeros(()))
-        jobs = layer.example_jobs(like.new_zeros(1, 1, layer.input_size), None, None, None)
-        with (
-            torch.autocast(like.device.type, enabled=False),
-            torch.random.fork_rng(devices=[]),
-            backend("cpu"),
-        ):
-            packed = [found for cell, job in zip(eager, jobs, strict=False) if (found := cell.packed(job))]
-        self.precision: str = packed[0][1].precision if packed else str(like.dtype).removeprefix("torch.")
+def _freeze_layer(layer: Any, precision: str) -> None:
+    _redirect(layer, precision, _call_layer, _run_layer)
+    if not isinstance(layer, Stack):
+        convert(layer)
+    if isinstance(layer, Stack) or is_converted(layer):
+        _chain_of_layer(layer, packed_weights(layer, precision))  # now, so that no request has to wait
 
-        simple = like.dtype == torch.float32 and not (layer.bidirectional or layer._outputs_only)
-        self._chain = None
-        if (
-            simple
-            and not hooked
-            and len(packed) == len(cells)
-            and not any(trace.noise for trace, _ in packed)
-        ):
-            starts = [torch.stack(states) for states in zip(*(job.states for job in jobs), strict=True)]
-            chain = load_backend("cpu").Chain([frozen for _, frozen in packed])
-            self._chain = chain, layer._container, layer.batch_first, not any(map(torch.any, starts))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        # nn.Module's own call is a tenth of a streaming step, and does nothing without hooks.
-        if (
-            self._forward_hooks
-            or self._forward_pre_hooks
-            or _global_forward_hooks
-            or _global_forward_pre_hooks
-        ):
-            return super().__call__(*args, **kwargs)
-        return self.forward(*args, **kwargs)
+def _redirect(module: nn.Module, precision: str, call: Callable, run_packed: Callable) -> None:
+    attributes: dict[str, Any] = {
+        "_call_impl": functools.partial(call, module, precision),
+        "_run_packed": functools.partial(run_packed, module, precision),
+        "train": functools.partial(_stay_in_eval_mode, module),
+    }
+    if not hasattr(module, "precision"):
+        attributes["precision"] = str(_first_weight(module).dtype).removeprefix("torch.")
+    vars(module).update(attributes, **{FROZEN: tuple(attributes)})
+    module.register_load_state_dict_post_hook(forget)
 
-    def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
-    ) -> tuple[Any, Any]:
-        # A streaming step takes a few microseconds, so its plain form has a short way of its own.
-        if self._chain and lengths is None and resets is None and type(input) is Tensor and is_plain_call():
-            chain, container, batch_first, starts_at_zero = self._chain
+
+def _first_weight(module: nn.Module) -> Tensor:
+    return next(module.parameters(), torch.zeros(()))
+
+
+def _stay_in_eval_mode(module: Module, mode: bool = True) -> Module:
+    return module
+
+
+def _pack(module: nn.Module, packed: PackedWeights, index: int, job: Job) -> Any:
+    """The job's trace and its packed form, or None. Tells the module which precision is really in use."""
+    found = packed.cell(index, job.weights).packed(job)
+    if found and "precision" in vars(module)[FROZEN]:
+        vars(module)["precision"] = found[1].precision
+    return found
+
+
+def _chain(found: Sequence[Any], dtype: torch.dtype) -> Any:
+    if dtype == torch.float32 and all(each and not each[0].noise for each in found):
+        return load_backend("cpu").Chain([frozen for _, frozen in found])
+    return None
+
+
+def _run_layer(layer: nn.Module, precision: str, index: int, job: Job) -> list[Tensor]:
+    with torch.no_grad():
+        if not is_plain_call():
+            return run(job)
+        return packed_weights(layer, precision).cell(index, job.weights).run(job)
+
+
+def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any:
+    # A streaming step takes a few microseconds, so its plain form has a short way of its own.
+    x, hx = args if len(args) == 2 and not kwargs else _input_and_state(args, kwargs)
+    own = layer.__dict__  # a module's attributes are slow to read
+    if (
+        type(x) is Tensor
+        and is_plain_call()
+        and not (own["_forward_hooks"] or own["_forward_pre_hooks"])
+        and not (_global_forward_hooks or _global_forward_pre_hooks)
+    ):
+        packed = packed_weights(layer, precision)
+        if short := packed.chains[None] if packed.chains else _chain_of_layer(layer, packed):
+            chain, container, starts_at_zero = short
             if (type(hx) is (container or Tensor) and (container is None or hx)) or (
                 hx is None and starts_at_zero
             ):
-                x = input.transpose(0, 1) if batch_first and input.dim() == 3 else input
-                if results := chain.run(x, (hx,) if type(hx) is Tensor else hx or ()):
+                batch_first = own["batch_first"] and x.dim() == 3
+                states = (hx,) if type(hx) is Tensor else hx or ()
+                if results := chain.run(x.transpose(0, 1) if batch_first else x, states):
                     y, finals = results
                     return y.transpose(0, 1) if batch_first else y, pack(container, finals)
-        given = {"hx": hx, "lengths": lengths, "resets": resets}  # a subclass's forward may take fewer
-        with torch.no_grad():
-            return self._layers[1](
-                input, **{name: value for name, value in given.items() if value is not None}
-            )
+    with torch.no_grad():
+        return type(layer)._call_impl(layer, *args, **kwargs)
 
-    @property
-    def snapshot(self) -> Stack:
-        """The layer as it was frozen. It must not be changed."""
-        return self._layers[0]
 
-    def __reduce__(self) -> tuple:
-        return FrozenLayer, (self._layers[0], self._asked)
+def _input_and_state(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Both are None if the call gives anything else."""
+    given = dict(zip(("input", "hx"), args, strict=False))
+    given |= {name: value for name, value in kwargs.items() if value is not None}
+    plain = len(args) <= 2 and given.keys() <= {"input", "hx"}
+    return (given.get("input"), given.get("hx")) if plain else (None, None)
 
-    def extra_repr(self) -> str:
-        return f"{self._layers[0]}, precision={self.precision!r}"
+
+def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type | None, bool] | None:
+    """Packs each cell. Returns any short way, its states' container, and whether they start at zero."""
+    if is_converted(layer):
+        stack, own_forward = engine_of(layer), not vars(layer)[FAST_PATH].replaces_forward
+    elif isinstance(layer, Stack):
+        stack, own_forward = layer, type(layer).forward is not Stack.forward or "forward" in vars(layer)
+    else:
+        return None
+    like = _first_weight(layer)
+    with (
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        backend("cpu"),
+    ):
+        jobs = stack.example_jobs(like.new_zeros(1, 1, stack.input_size), None, None, None)
+        found = [_pack(layer, packed, index, job) for index, job in enumerate(jobs)]
+    # A hook may yet compute other weights.
+    simple = not (own_forward or layer._forward_pre_hooks or stack.bidirectional or stack._outputs_only)
+    short = None
+    if simple and (chain := _chain(found, like.dtype)):
+        short = chain, stack._container, not any(state.any() for job in jobs for state in job.states)
+    packed.chains[None] = short
+    return short
+
+
+def _run_cell(cell: nn.Module, precision: str, job: Job) -> list[Tensor]:
+    """What `cw.scan` calls."""
+    with torch.no_grad():
+        if not is_plain_call() or has_hooks(cell):
+            return run(job)
+        return packed_weights(cell, precision).cell(0, {}).run(job)
+
+
+def _call_cell(cell: nn.Module, precision: str, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 2 and not kwargs and is_plain_call() and not has_hooks(cell):
+        result = _step(cell, packed_weights(cell, precision), *args)
+        if result is not None:
+            return result
+    # A step that calls this cell would not compile with `no_grad` around PyTorch's in-place operations.
+    return tree_map_only(Tensor, Tensor.detach, type(cell)._call_impl(cell, *args, **kwargs))
+
+
+def _step(cell: nn.Module, packed: PackedWeights, x: Any, state: Any) -> Any:
+    """The new state, or None unless this is a step of a batch that a packed kernel can take."""
+    states = state if isinstance(state, (tuple, list)) else (state,)
+    if not states or any(type(t) is not Tensor or t.dim() != 2 or not t.numel() for t in (x, *states)):
+        return None
+    if any(t.dtype is not torch.float32 or len(t) != len(x) or not t.is_cpu for t in (x, *states)):
+        return None
+    key = type(state), *[tensor.shape[1] for tensor in (x, *states)]
+    if key not in packed.chains:
+        packed.chains[key] = _chain_of_cell(cell, packed, x, state)
+    if (short := packed.chains[key]) is None:
+        return None
+    chain, container = short
+    results = chain.run(x.contiguous().unsqueeze(0), [each.contiguous().unsqueeze(0) for each in states])
+    return results and pack(container, [final.squeeze(0) for final in results[1]])
+
+
+def _chain_of_cell(cell: nn.Module, packed: PackedWeights, x: Tensor, state: Any) -> tuple | None:
+    """The short way, and the container that the cell returns, which may not be the one that it is given."""
+    job = make_job(cell, x.unsqueeze(0), state, None, None, False, False)
+    if chain := _chain([_pack(cell, packed, 0, job)], x.dtype):
+        return chain, unpack(cell.forward(x, state), "the cell's result")[0]
+    return None

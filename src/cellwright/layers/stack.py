@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +71,7 @@ class Stack(nn.Module):
     _container: type | None  # of a cell's state
     _outputs_only = 0  # leading states that a cell never reads, and that hx leaves out
     _main_states: int  # of the others, those that a single zoneout rate applies to
+    _run_packed: Callable[[int, Job], list[Tensor]] | None = None  # set by `freeze`
 
     def __init__(
         self,
@@ -122,10 +123,11 @@ class Stack(nn.Module):
         raise NotImplementedError
 
     def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
-        return [x.new_zeros(x.shape[1], width) for width in self.state_widths]
+        batch = x.shape[1]
+        return [x.new_zeros(batch, width) for width in self.state_widths]
 
     def _run(self, index: int, job: Job) -> list[Tensor]:
-        return run(job, self.recompute)
+        return self._run_packed(index, job) if self._run_packed else run(job, self.recompute)
 
     def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
         """The call's result, where another library runs the whole stack."""
@@ -136,30 +138,29 @@ class Stack(nn.Module):
     ) -> tuple[Any, Any]:
         """Returns the last layer's output at every step, and the final states, shaped as in torch.nn."""
         if isinstance(input, Proxy):  # torch.fx records the layer as one call, as it does torch.nn's
-            return input.tracer.create_proxy(
-                "call_function", call_stack, (self, input, hx, lengths, resets), {}
-            )  # type: ignore[return-value]
+            call = self, input, hx, lengths, resets
+            return cast(Any, input.tracer.create_proxy("call_function", call_stack, call, {}))
         if result := self._run_whole(input, hx, lengths, resets):
             return result
-        batch = time_major(input, lengths, resets, self.input_size, self.batch_first)
-        x, given, finals = batch.x, self._given_states(hx, batch), []
+        return self.run_cells(time_major(input, lengths, resets, self.input_size, self.batch_first), hx)
+
+    def run_cells(self, batch: Batch, hx: Any) -> tuple[Any, Any]:
+        x, given, finals = batch.x, () if hx is None else self._given_states(hx, batch), []
         if x.dtype is not torch.float32 and autocast_dtype(x.device):
             x = widened(x)  # states and masks take their dtype from x
         if torch.is_grad_enabled() or torch.jit.is_tracing():
             x = x.contiguous()  # as torch.nn does, so the caller may refill theirs before the backward pass
-        for layer in range(self.num_layers):
-            if layer and self.training and self.dropout:
+        for index in range(self.num_layers * self.directions):
+            second = self.bidirectional and index % 2
+            if index and not second and self.training and self.dropout:
                 x = batch.dropout(x, self.dropout)
-            outputs = []
-            for index in range(layer * self.directions, (layer + 1) * self.directions):
-                output, *states = self._run(index, self.job(index, x, batch, given))
-                outputs.append(output)
-                finals.append(states[self._outputs_only :])
-            x = MERGES[self.merge](*outputs) if self.bidirectional else outputs[0]
-        stacked = [
-            torch.stack(states) if batch.batched else torch.cat(states)
-            for states in zip(*finals, strict=True)
-        ]
+            results = self._run(index, self.job(index, x, batch, given))
+            finals.append(results[1 + self._outputs_only :])
+            if self.bidirectional and not second:
+                ahead = results[0]
+            else:
+                x = MERGES[self.merge](ahead, results[0]) if second else results[0]
+        stacked = list(map(torch.stack if batch.batched else torch.cat, zip(*finals)))  # noqa: B905 (quicker)
         return batch.restore(x), pack(None if self._outputs_only else self._container, stacked)
 
     def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
@@ -169,7 +170,8 @@ class Stack(nn.Module):
         elif not (x.is_floating_point() or x.is_complex()):
             raise ShapeError(f"x has dtype {x.dtype}, but a layer needs floats; convert it with .to()")
         states = [] if len(given) == len(self.state_widths) else self._initial_states(index, x)
-        states[self._outputs_only : self._outputs_only + len(given)] = [state[index] for state in given]
+        if given:
+            states[self._outputs_only : self._outputs_only + len(given)] = [state[index] for state in given]
         inputs = [x]
         if self.training and self.recurrent_dropout:
             mask = functional.dropout(torch.ones_like(states[0]), self.recurrent_dropout)

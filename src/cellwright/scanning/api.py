@@ -37,7 +37,8 @@ def scan(
         >>> outputs, h = scan(torch.nn.GRUCell(8, 16), torch.randn(100, 4, 8), torch.zeros(4, 16))
     """
     job = make_job(cell, x, state, lengths, resets, reverse, all_states)
-    results, container = run(job), job.options[1]
+    # A frozen cell runs its own jobs.
+    results, container = getattr(cell, "_run_packed", run)(job), job.options[1]
     outputs = pack(container, results[: job.shown]) if all_states else results[0]
     return outputs, pack(container, results[job.shown :])
 

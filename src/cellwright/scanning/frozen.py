@@ -25,7 +25,9 @@ class FrozenCell:
 
     def packed(self, job: Job) -> tuple[Trace, Any] | None:
         """The trace and the back end's `Frozen`; None where the back end keeps no packed weights."""
-        key = job.call, job.resets is not None
+        forms = [(tensor.shape[2:], tensor.dtype) for tensor in job.inputs]
+        forms += [(tensor.shape[1:], tensor.dtype) for tensor in job.states]
+        key = job.call, job.options, job.shown, job.resets is not None, job.states[0].device, *forms
         if key not in self._packed:
             choice = choose(job)
             if choice.trace is None or choice.backend != "cpu":
@@ -48,7 +50,7 @@ class FrozenCell:
             return run(job)
         trace, frozen = packed
         tensors = [*kernel_inputs(ready, trace), *map(widened, ready.states)]
-        key = job.reverse, layouts(tensors)
+        key = frozen, job.reverse, layouts(tensors)
         tensors += frozen.stand_ins
         if (runner := self._runners.get(key)) is None:
             shapes = tensor_shapes(trace.step, tensors[0])
