@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cellwright.backends.failures import BuildError, building
 from cellwright.compiler.tracing import Trace
 from cellwright.scanning.binding import Memo, checked_runner, layouts, tensor_shapes
 from cellwright.scanning.choice import choose, is_plain_call
@@ -19,12 +20,14 @@ class FrozenCell:
 
     def __init__(self, precision: str) -> None:
         self.precision = precision
-        self._packed: dict[bool, tuple[Trace, Any]] = {}  # by whether there are resets
+        self._packed: dict[tuple, tuple[Trace, Any] | None] = {}
         self._runners = Memo()
 
     def packed(self, job: Job) -> tuple[Trace, Any] | None:
         """The trace and the back end's `Frozen`; None where the back end keeps no packed weights."""
-        key = job.resets is not None
+        forms = [(tensor.shape[2:], tensor.dtype) for tensor in job.inputs]
+        forms += [(tensor.shape[1:], tensor.dtype) for tensor in job.states]
+        key = job.call, job.options, job.shown, job.resets is not None, job.states[0].device, *forms
         if key not in self._packed:
             choice = choose(job)
             if choice.trace is None or choice.backend != "cpu":
@@ -33,8 +36,12 @@ class FrozenCell:
             operands = [o.resolve_neg() for o in kernel_operands(choice.trace, choice.tensors, device)]
             if tuple(operand.shape for operand in operands) != step.operand_shapes:
                 raise ValueError(f"the cell needs weights of the shapes {step.operand_shapes}")
-            kernels = program(step, "cpu", backend.variant(self.precision, device), None)
-            self._packed[key] = choice.trace, backend.Frozen(kernels, operands)
+            try:
+                kernels = program(step, "cpu", backend.variant(self.precision, device), None)
+                with building():
+                    self._packed[key] = choice.trace, backend.Frozen(kernels, operands)
+            except BuildError:  # the ordinary path reports it
+                self._packed[key] = None
         return self._packed[key]
 
     def run(self, job: Job) -> list[Tensor]:
@@ -43,7 +50,7 @@ class FrozenCell:
             return run(job)
         trace, frozen = packed
         tensors = [*kernel_inputs(ready, trace), *map(widened, ready.states)]
-        key = job.reverse, layouts(tensors)
+        key = frozen, job.reverse, layouts(tensors)
         tensors += frozen.stand_ins
         if (runner := self._runners.get(key)) is None:
             shapes = tensor_shapes(trace.step, tensors[0])
