@@ -99,7 +99,7 @@ class Sweep:
 
 
 class Lookup(NamedTuple):
-    """A `gather` or a `scatter` of `count` pieces of `width` floats, in a table of `height` such pieces.
+    """A `gather` or a `scatter` of some `pieces` of `width` floats, in a table of `height` such pieces.
 
     Its places are dense. A scatter clears its target first.
     """
@@ -110,7 +110,7 @@ class Lookup(NamedTuple):
     indices: Place
     height: int
     width: int
-    count: int  # type: ignore[assignment]
+    pieces: int
 
     def reads(self) -> list[Place]:
         return [self.source, self.indices]

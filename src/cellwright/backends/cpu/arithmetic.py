@@ -91,10 +91,12 @@ def sigmoid(x: Floats) -> Floats:
 
 def log(x: Floats) -> Floats:
     root_half = int(np.float32(math.sqrt(0.5)).view(np.int32))
-    shifted = x.as_ints() - root_half
+    denormal = x < 2.0**-126
+    shifted = denormal.select(x * 2.0**24, x).as_ints() - root_half
     mantissa = ((shifted & 0x7FFFFF) + root_half).as_floats()
     ratio = (mantissa - 1) / (mantissa + 1)
-    result = (shifted >> 23).to_floats() * _LN2 + ratio * _LOG_SERIES(ratio * ratio)
+    doublings = (shifted >> 23).to_floats() - denormal.select(x.same(24), 0)
+    result = doublings * _LN2 + ratio * _LOG_SERIES(ratio * ratio)
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, special)
 
@@ -138,6 +140,15 @@ def power(x: Floats, y: Floats) -> Floats:
     return (y.equals(0) | x.equals(1)).select(1, _is_whole(y).select(signed, fractional))
 
 
+def fmod(a: Floats, b: Floats) -> Floats:
+    """Exact for quotients up to 2**82, as a fused multiply-add in float64 loses nothing of a remainder."""
+    rest, divisor = (x.intrinsic("fabs").converted(ir.DoubleType()) for x in (a, b))
+    for _ in range(2):
+        rest = (-(rest / divisor).intrinsic("floor")).intrinsic("fma", divisor, rest)
+    rest = (rest < 0).select(rest + divisor, rest).converted(FLOAT).intrinsic("copysign", a)
+    return (a.intrinsic("fabs") < b.intrinsic("fabs")).select(a, rest)
+
+
 def maximum(a: Floats, b: Floats) -> Floats:
     return b.is_nan().select(b, a.at_least(b))
 
@@ -152,7 +163,7 @@ PRIMITIVES: dict[str, Callable[..., Floats]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
-    "detach": lambda x: x,
+    "fmod": fmod,
     "abs": lambda x: x.intrinsic("fabs"),
     "relu": lambda x: x.at_least(0),
     "sqrt": lambda x: x.intrinsic("sqrt"),

@@ -24,7 +24,9 @@ class Value:
         self.code, self.value = code, value
 
     def _like(self, other: Value | float) -> Any:
-        return other.value if isinstance(other, Value) else ir.Constant(self.value.type, other)
+        if isinstance(other, Value):
+            return other.value
+        return ir.Constant(self.value.type, int(other) if isinstance(other, int) else other)
 
     def _binary(self, name: str, other: Value | float, **options: Any) -> Self:
         return type(self)(self.code, getattr(self.code.ir, name)(self.value, self._like(other), **options))
@@ -233,12 +235,25 @@ class Pointer(Value):
     def store(self, floats: Floats) -> None:
         self.code.ir.store(floats.value, self.value, align=4)
 
-    def _mask(self, lanes: int, count: Int) -> Any:
-        limit = self.code.ir.trunc(count.at_most(lanes).at_least(0).value, I32)
-        limits = Int(self.code, self.code.ir.bitcast(limit, ir.VectorType(I32, 1))).as_floats().splat(lanes)
-        return (
-            limits.as_ints() > Int(self.code, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
-        ).value
+    def _lane_places(self, lanes: int, count: Int | int, stride: Int | int) -> list[Pointer]:
+        """With a `count` that is not yet known, the lanes past it repeat the last one's place."""
+        if isinstance(count, Int):
+            return [self + (count - 1).at_most(lane) * stride for lane in range(lanes)]
+        return [self + stride * lane for lane in range(count)]
+
+    def load_strided(self, lanes: int, count: Int | int, stride: Int | int) -> Floats:
+        vector = self.code.floats(0.0, lanes).value
+        for lane, place in enumerate(self._lane_places(lanes, count, stride)):
+            number = self.code.ir.load(place.value, typ=FLOAT, align=4)
+            vector = self.code.ir.insert_element(vector, number, I32(lane))
+        return Floats(self.code, vector)
+
+    def store_strided(self, floats: Floats, count: Int | int, stride: Int | int) -> None:
+        for lane, place in reversed(list(enumerate(self._lane_places(floats.lanes, count, stride)))):
+            self.code.ir.store(self.code.ir.extract_element(floats.value, I32(lane)), place.value, align=4)
+
+    def clear(self, floats: Int | int) -> None:
+        self.code.call("llvm.memset.p0.i64", self, ir.IntType(8)(0), 4 * floats, ir.IntType(1)(0))
 
     def load_first(self, lanes: int, count: Int) -> Floats:
         """Touches only the first `count` lanes, which may be none; the others are zero."""
@@ -248,7 +263,7 @@ class Pointer(Value):
                 result.set(self.load(lanes))
             with part:
                 zero = self.code.floats(0.0, lanes).value
-                args = self.value, I32(4), self._mask(lanes, count), zero
+                args = self.value, I32(4), self.code.first_lanes(lanes, count).value, zero
                 result.set(
                     Floats(
                         self.code,
@@ -262,7 +277,7 @@ class Pointer(Value):
             with whole:
                 self.store(floats)
             with part:
-                args = floats.value, self.value, I32(4), self._mask(floats.lanes, count)
+                args = floats.value, self.value, I32(4), self.code.first_lanes(floats.lanes, count).value
                 self.code.call(f"llvm.masked.store.v{floats.lanes}f32.p0", *args)
 
     def prefetch(self) -> None:
@@ -323,6 +338,11 @@ class Function:
 
     def floats(self, value: float, lanes: int) -> Floats:
         return Floats(self, ir.Constant(ir.VectorType(FLOAT, lanes), value))
+
+    def first_lanes(self, lanes: int, count: Int) -> Condition:
+        limit = self.ir.trunc(count.at_most(lanes).at_least(0).value, I32)
+        limits = Int(self, self.ir.bitcast(limit, ir.VectorType(I32, 1))).as_floats().splat(lanes)
+        return limits.as_ints() > Int(self, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
 
     def stack(self, kind: Any) -> Any:
         slot = self.entry.alloca(kind)

@@ -6,12 +6,13 @@ sums weight gradients of its own. Giving them columns of each product reverses b
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cellwright.backends.cpu.layout import Layout
 from cellwright.backends.cpu.products import NEAR_FLOATS
-from cellwright.compiler.plan import Stage
+from cellwright.compiler.plan import Stage, Sweep
 
 _MAX_SLOTS = 96  # more sequences than this in a team push a step's rows out of the near caches
 _MAX_CHUNK_ROWS = 384
@@ -38,44 +39,51 @@ class Work(NamedTuple):
     barriers: int
     loop_operations: int
     other_operations: int
+    loop_reuse: float  # how many vectors of a row each weight meets
+    other_reuse: float
+    useful_slots: int  # more sequences in a team would crowd the cache, and use its weights no better
 
     @classmethod
     def of(cls, layout: Layout) -> Work:
         plan, narrowing = layout.plan, layout.precision.per_word
         in_loop = [product for stage in plan.loop for product in stage.products]
         loop_weights = sum(layout.elements(product.operand) for product in in_loop)
+        loop_arithmetic = sum(layout.elements(product.operand) * product.height for product in in_loop)
         weights = _weights(layout)
+        arithmetic = sum(layout.elements(p.operand) * p.height for p in (*plan.products(), *plan.gradients))
+        matrices = sum(layout.elements(product.operand) for product in plan.products())
 
         def operations(stages: list[Stage]) -> int:
-            return sum(3 * node.width for stage in stages for sweep in stage.sweeps for node in sweep.nodes())
+            sweeps = [task for stage in stages for task in stage.tasks if isinstance(task, Sweep)]
+            return sum(3 * math.prod(sweep.shape) * len(sweep.nodes()) for sweep in sweeps)
 
         return cls(
             loop_weights // narrowing,
             (weights - loop_weights) // narrowing,
             layout.partials.stride,
-            sum(sum(layout.plan.sizes(product)) for product in in_loop),
+            sum(sum(plan.sizes(product)) * product.height for product in in_loop),
             2 * sum(bool(stage.products) for stage in plan.loop),
             operations(plan.loop),
             operations(plan.before + plan.after),
+            loop_arithmetic / max(loop_weights, 1),
+            (arithmetic - loop_arithmetic) / max(weights - loop_weights, 1),
+            max(1, max(NEAR_FLOATS, 4 * matrices) // layout.group_floats(1, 1)),
         )
 
 
 def _weights(layout: Layout) -> int:
-    """The multiply-adds for one row."""
-    plan = layout.plan
-    return sum(layout.elements(item.operand) for item in plan.products()) + sum(
-        layout.elements(gradient.operand) for gradient in plan.gradients
-    )
+    """The floats of weights and of their gradients that one row meets."""
+    return sum(layout.elements(item.operand) for item in (*layout.plan.products(), *layout.plan.gradients))
 
 
 def divide(
     works: Sequence[Work], steps: int, batch: int, threads: int, lanes: int, teams: int | None = None
 ) -> Shares:
     """The best division for running all of `works`. A backward pass gives its forward pass's `teams`."""
-    options = []
+    options, useful_slots = [], min(work.useful_slots for work in works)
     for groups in range(1, min(threads, teams or batch) + 1):
         for members in {1, threads // groups}:
-            slots = _MAX_SLOTS * members if steps > 1 else _MAX_CHUNK_ROWS * members
+            slots = members * min(_MAX_SLOTS if steps > 1 else _MAX_CHUNK_ROWS, useful_slots)
             own_teams = teams or min(groups * -(-batch // (groups * slots)), batch)
             options += [Shares(own_teams, groups, members, loop_members) for loop_members in {1, members}]
     return min(options, key=lambda shares: sum(_cycles(work, shares, steps, batch, lanes) for work in works))
@@ -85,7 +93,7 @@ def _cycles(work: Work, shares: Shares, steps: int, batch: int, lanes: int) -> f
     teams, groups, members, loop_members = shares
     slots, rate = -(-batch // teams), 2 * lanes
 
-    def products(weights: float, rows: int) -> float:
+    def products(weights: float, rows: float) -> float:
         arithmetic, reading = (
             rows * weights / rate,
             weights / (_NEAR_RATE if weights <= NEAR_FLOATS else _FAR_RATE),
@@ -93,13 +101,13 @@ def _cycles(work: Work, shares: Shares, steps: int, batch: int, lanes: int) -> f
         return max(arithmetic, reading) + min(arithmetic, reading) / 4
 
     step = (
-        products(work.loop_weights / loop_members, slots)
+        products(work.loop_weights / loop_members, slots * work.loop_reuse)
         + -(-slots // loop_members) * work.loop_operations / rate
     )
     if loop_members > 1:
         step += work.barriers * _BARRIER + -(-slots // loop_members) * work.exchanged / _EXCHANGE_RATE
     rest = (
-        products(work.other_weights / members, steps * slots)
+        products(work.other_weights / members, steps * slots * work.other_reuse)
         + steps * slots * work.other_operations / rate / members
     )
     if members > 1:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,13 +16,14 @@ from cellwright.backends.cpu import jit, memory, products, threads
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares, Work, chunk_steps, divide
 from cellwright.backends.cpu.layout import Header, Layout
+from cellwright.backends.cpu.lowering import Program, lower, without_sizes
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.skeleton import emit_kernel
 from cellwright.backends.cpu.target import Target
 from cellwright.compiler.plan import Plan
 
-_SCRATCH, _PACKED, _SAVED, _ORDER, _LENGTHS = map(
-    Header._fields.index, ("scratch", "packed", "saved", "order", "lengths")
+_SCRATCH, _PACKED, _SAVED, _ORDER, _LENGTHS, _STEP_STARTS = map(
+    Header._fields.index, ("scratch", "packed", "saved", "order", "lengths", "step_starts")
 )
 _ADDRESSES = len(Header._fields)
 
@@ -30,12 +33,19 @@ class Kernel:
         self.layout = layout = Layout(plan, precision, target.lanes)
         self.target = target
         self.works = [Work.of(layout)]  # of every kernel that must share this one's teams
-        imports = {name: products.runtime(target, precision)[name] for name in products.EXPORTS}
-        imports["barrier"] = threads.runtime(target)["barrier"]
-        emit = functools.partial(emit_kernel, layout, target)
-        self._library = jit.load(f"{plan}\n{precision.name}", emit, target, ["kernel"], imports)
+        program, sizes = without_sizes(lower(layout)) if plan.recurrence.resizable else (lower(layout), [])
+        self.sizes = array("q", sizes)
+        self._library = _load(program, target, precision)
         self.address: int = self._library["kernel"]
         self.entry = threads.Entry(self.address)
+
+
+@functools.lru_cache(maxsize=64)
+def _load(program: Program, target: Target, precision: Precision) -> Any:
+    imports = {name: products.runtime(target, precision)[name] for name in products.EXPORTS}
+    imports["barrier"] = threads.runtime(target)["barrier"]
+    emit = functools.partial(emit_kernel, program, target)
+    return jit.load(f"{program}\n{precision.name}", emit, target, ["kernel"], imports)
 
 
 class Division(NamedTuple):
@@ -59,20 +69,25 @@ class PreparedCall:
         kernel: Kernel,
         given: Sequence[Tensor],
         reverse: bool,
+        packed_steps: int | None = None,
         packed: Tensor | None = None,
         packs: bool = True,
     ) -> None:
         self.kernel, layout = kernel, kernel.layout
-        self.steps, self.batch, _ = given[0].shape
-        self.result_shapes = layout.result_shapes(self.steps, self.batch)
+        rows = given[0].shape[0], given[0].shape[1]
+        self.steps, self.batch = packed_steps or rows[0], given[layout.first_tensor["initial"]].shape[0]
+        self.rows, self.is_packed = rows[0] * rows[1], packed_steps is not None
+        self.result_shapes = layout.result_shapes(rows, self.batch)
         self.order = array("q", range(self.batch))
         self.packed_floats = layout.packed_floats if packed is None else 0
         packed_address = 0 if packed is None else packed.data_ptr()
-        self.header = [kernel.address, 0, packed_address, 0, self.order.buffer_info()[0], 0, packs, reverse]
+        order, sizes = self.order.buffer_info()[0], kernel.sizes.buffer_info()[0]
+        self.header = [kernel.address, 0, packed_address, 0, order, 0, 0, sizes, packs, reverse]
         strides = [tensor.stride() for tensor in given]
-        strides += [
-            (shape[1] * shape[2], shape[2]) if len(shape) == 3 else shape[-1:] for shape in self.result_shapes
-        ]
+        strides += [(s[1] * s[2], s[2], 1) if len(s) == 3 else s[-1:] for s in self.result_shapes]
+        if self.is_packed:  # a row's number is its step's start plus its sequence's
+            stacks = [len(s) == 3 and (i >= len(given) or given[i].shape[1] == 1) for i, s in enumerate(strides)]
+            strides = [(s[0], s[0]) if stack else s for s, stack in zip(strides, stacks, strict=True)]
         self.strides = [word for stride in strides for word in (0, *stride, 0)[:3]]
         self.addresses = slice(_ADDRESSES, _ADDRESSES + len(self.strides), 3)
         self.allocators: list[Callable[[], Tensor]] = list(map(memory.allocator, self.result_shapes))
@@ -95,7 +110,7 @@ class PreparedCall:
         layout = self.kernel.layout
         slots, count = -(-self.batch // shares.teams), shares.groups * shares.members
         chunk = chunk_steps(layout, self.steps, slots)
-        of_group, of_thread = layout.group_scratch(slots, chunk)["end"], layout.thread_scratch(slots * chunk)
+        of_group, of_thread = layout.group_floats(slots, chunk), layout.thread_scratch(slots * chunk)
         floats = count * of_thread + shares.groups * of_group + (shares.groups - 1) * layout.partials.stride
         sizes = self.steps, self.batch, *shares, slots, chunk, of_group, of_thread
         barriers = [0] * (threads.BARRIER_WORDS * (shares.groups + 2))
@@ -126,6 +141,11 @@ class PreparedCall:
             order = array("q", [sequence for team in range(teams) for sequence in longest_first[team::teams]])
             sorted_lengths = array("q", map(length_of, order))
             arguments[_ORDER], arguments[_LENGTHS] = order.buffer_info()[0], sorted_lengths.buffer_info()[0]
+            if self.is_packed:
+                ended = Counter(sorted_lengths)
+                running = itertools.accumulate((-ended[step] for step in range(1, self.steps)), initial=self.batch)
+                starts = array("q", itertools.accumulate(running, initial=0))
+                arguments[_STEP_STARTS] = starts.buffer_info()[0]
         threads.launch(self.kernel.entry, arguments.buffer_info()[0], division.threads, self.kernel.target)
 
     def run(

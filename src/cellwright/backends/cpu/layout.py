@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from cellwright.backends.cpu import products
 from cellwright.backends.cpu.precisions import Precision
-from cellwright.backends.cpu.products import LINE, padded
+from cellwright.backends.cpu.products import LINE, NEAR_FLOATS, padded
 from cellwright.compiler.plan import Plan
+
+BLOCK_VECTORS = 192  # of one row's vectors, so many go into one call of a product
 
 
 class Header(NamedTuple):
@@ -26,6 +28,8 @@ class Header(NamedTuple):
     saved: Any
     order: Any  # the sequences, team after team, longest first within each
     lengths: Any  # in that order; null when all are `steps` long
+    step_starts: Any  # of a packed batch, each step's first row; null if it is padded
+    sizes: Any  # the table of a resizable kernel
     packs: Any  # whether `packed` is still to be filled
     reverse: Any
     steps: Any
@@ -40,7 +44,7 @@ class Header(NamedTuple):
     thread_floats: Any
 
 
-TENSOR_KINDS = ("input", "initial", "operand", "output", "final", "gradient")
+TENSOR_KINDS = ("input", "initial", "parameter", "output", "final", "gradient")
 
 
 class Record:
@@ -57,7 +61,8 @@ class Layout:
     def __init__(self, plan: Plan, precision: Precision, lanes: int) -> None:
         recurrence = plan.recurrence
         self.plan, self.precision, self.shapes = plan, precision, recurrence.operand_shapes
-        self.state_widths = [node.width for node in recurrence.updates]
+        self.lanes = lanes
+        self.state_widths = [node.size for node in recurrence.updates]
         self.records = {
             "state": Record(enumerate(self.state_widths)),
             **{
@@ -67,8 +72,8 @@ class Layout:
             "saved": Record(enumerate(recurrence.saved_widths)),
         }
         # A large matrix that is used once a chunk is packed block by block, which saves a copy of it.
-        once = [p for stage in plan.after for p in stage.products if not p.transposed]
-        unpacked = [p for p in once if self.elements(p.operand) > products.NEAR_FLOATS]
+        once = [p for stage in plan.after for p in stage.products if plan.gradients]
+        unpacked = [p for p in once if not p.transposed and p.height == 1 and self.elements(p.operand) > NEAR_FLOATS]
         matrices = {
             (p.operand, p.transposed): products.packed_floats(*self.plan.sizes(p), precision)
             for p in plan.products()
@@ -80,7 +85,7 @@ class Layout:
         self.gradients = sorted({gradient.operand for gradient in plan.gradients})
         self.partials = Record((operand, self.elements(operand)) for operand in self.gradients)
         # Vectors run along a gradient's rows, so one with very short rows is computed transposed.
-        self.turned = {
+        self.transposed_gradients = {
             operand
             for operand in self.gradients
             if len(shape := self.shapes[operand]) == 2
@@ -95,33 +100,33 @@ class Layout:
         shape = self.shapes[operand]
         return shape[0] * shape[-1] if len(shape) == 2 else shape[0]
 
-    def result_shapes(self, steps: int, batch: int) -> list[tuple[int, ...]]:
+    def result_shapes(self, rows: tuple[int, int], batch: int) -> list[tuple[int, ...]]:
+        """`rows` are the leading axes of the inputs."""
         return [
-            *((steps, batch, node.width) for node in self.plan.recurrence.outputs),
+            *((*rows, node.size) for node in self.plan.recurrence.outputs),
             *((batch, width) for width in self.state_widths),
-            *(self.shapes[operand][:: -1 if operand in self.turned else 1] for operand in self.gradients),
+            *(self.shapes[i][:: -1 if i in self.transposed_gradients else 1] for i in self.gradients),
         ]
 
-    def word(self, kind: str, index: int) -> int:
-        """Where a tensor's address is among the arguments."""
-        return len(Header._fields) + 3 * (self.first_tensor[kind] + index)
-
-    def group_scratch(self, slots: Any, chunk_steps: Any) -> dict[str, Any]:
-        """Offsets in a group's scratch, as numbers or as kernel values."""
-        state, step, chunk = (self.records[space].stride for space in ("state", "step", "chunk"))
-        chunks = slots * (state + step)
-        return {
-            "state": 0,
-            "step": slots * state,
-            "chunk": chunks,
-            "end": chunks + slots * chunk_steps * chunk,
-        }
+    def group_floats(self, slots: int, chunk_steps: int) -> int:
+        strides = [self.records[space].stride for space in ("state", "step", "chunk")]
+        return group_scratch(strides, slots, chunk_steps)["end"]
 
     def thread_scratch(self, rows: int) -> int:
         """What the products need for a chunk of `rows`."""
-        needs = [products.outer_scratch(rows, max(self.shapes[i]), self.precision) for i in self.gradients]
+        if any(product.height > 1 for product in (*self.plan.products(), *self.plan.gradients)):
+            rows = max(rows, BLOCK_VECTORS)
+        matrices = [self.shapes[i] for i in self.gradients if len(self.shapes[i]) == 2]
+        needs = [products.outer_scratch(rows, max(shape), self.precision) for shape in matrices]
         needs += [
             products.multiply_scratch(rows, self.plan.sizes(p)[0], self.precision)
             for p in self.plan.products()
         ]
         return max(needs, default=0)
+
+
+def group_scratch(strides: Sequence[Any], slots: Any, chunk_steps: Any) -> dict[str, Any]:
+    """Offsets in a group's scratch, as numbers or as kernel values, from the strides of its records."""
+    state, step, chunk = strides
+    chunks = slots * (state + step)
+    return {"state": 0, "step": slots * state, "chunk": chunks, "end": chunks + slots * chunk_steps * chunk}

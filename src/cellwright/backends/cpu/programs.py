@@ -12,6 +12,7 @@ from cellwright.backends import Runner
 from cellwright.backends.cpu import jit, memory
 from cellwright.backends.cpu.kernel import Kernel, PreparedCall
 from cellwright.backends.cpu.layout import Layout, Record
+from cellwright.backends.cpu.lowering import lower
 from cellwright.backends.cpu.precisions import Precision, available_precision
 from cellwright.backends.cpu.products import LINE
 from cellwright.backends.cpu.skeleton import emit_kernel
@@ -20,6 +21,8 @@ from cellwright.compiler.differentiate import Recurrence
 from cellwright.compiler.schedule import schedule
 
 Variant = tuple[Target, Precision]
+
+READS_PACKED = True
 
 
 def variant(precision: str, device: torch.device) -> Variant:
@@ -33,15 +36,19 @@ def listing(recurrence: Recurrence, variant: Variant) -> str:
     """The generated code, as LLVM IR."""
     target, precision = variant
     layout = Layout(schedule(recurrence), precision, target.lanes)
-    return str(jit.optimise(emit_kernel(layout, target), target))
+    return str(jit.optimise(emit_kernel(lower(layout), target), target))
+
+
+def saved_floats(widths: Sequence[int], rows: int) -> int:
+    return LINE + rows * Record(enumerate(widths)).stride
 
 
 class Inference:
     def __init__(self, recurrence: Recurrence, variant: Variant) -> None:
         self.kernel = Kernel(schedule(recurrence), *variant)
 
-    def forward(self, example: Sequence[Tensor], reverse: bool) -> Runner:
-        return PreparedCall(self.kernel, example, reverse).infer
+    def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
+        return PreparedCall(self.kernel, example, reverse, packed_steps).infer
 
 
 class Training:
@@ -52,17 +59,11 @@ class Training:
         self.ahead.works += self.back.works
         self.row_floats = self.ahead.layout.records["saved"].stride
 
-    @staticmethod
-    def saved_floats(widths: Sequence[int], rows: int) -> int:
-        return LINE + rows * Record(enumerate(widths)).stride
-
     def _floats_used(self, call: PreparedCall, lengths: Tensor | None) -> int:
-        return LINE + self.row_floats * (
-            call.steps * call.batch if lengths is None else sum(lengths.tolist())
-        )
+        return LINE + self.row_floats * (call.rows if lengths is None else sum(lengths.tolist()))
 
-    def forward(self, example: Sequence[Tensor], reverse: bool) -> Runner:
-        call = PreparedCall(self.ahead, example, reverse)
+    def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
+        call = PreparedCall(self.ahead, example, reverse, packed_steps)
 
         def run(tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor | None) -> tuple:
             saved = memory.borrow(self._floats_used(call, lengths)) if saved is None else saved
@@ -72,12 +73,12 @@ class Training:
 
         return run
 
-    def backward(self, example: Sequence[Tensor], reverse: bool) -> Runner:
-        call, layout = PreparedCall(self.back, example, not reverse), self.back.layout
-        turned = [
+    def backward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
+        call, layout = PreparedCall(self.back, example, not reverse, packed_steps), self.back.layout
+        transposed = [
             i - len(layout.gradients)
             for i, operand in enumerate(layout.gradients)
-            if operand in layout.turned
+            if operand in layout.transposed_gradients
         ]
 
         def run(tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor) -> tuple:
@@ -86,7 +87,7 @@ class Training:
             if not 1 <= teams <= call.batch:
                 raise ValueError("saved is not what the forward pass returned")
             results = call.run(call.divided(int(teams)), tensors, lengths, address + 4 * LINE)
-            for position in turned:
+            for position in transposed:
                 results[position] = results[position].t()
             return results, saved
 

@@ -1,4 +1,4 @@
-"""The loops of a kernel over teams, chunks, steps and rows, filled in from a plan.
+"""The loops of a kernel over teams, chunks, steps and rows, filled in from a lowered plan.
 
 Within a team the sequences are sorted longest first, so those still running at a step are its first
 slots. Only those rows exist in `chunk` and `saved`, step after step: padding costs nothing.
@@ -8,21 +8,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from cellwright.backends.cpu.builder import I64, Function, Int, Pointer
-from cellwright.backends.cpu.layout import Header, Layout
-from cellwright.backends.cpu.products import NEAR_FLOATS, NEXT_PANEL, padded
-from cellwright.backends.cpu.sweeps import emit_sweep
+from cellwright.backends.cpu.layout import BLOCK_VECTORS, Header, group_scratch
+from cellwright.backends.cpu.lowering import Address, Multiply, Phase, Program, TableEntry, Vectors, mapped
+from cellwright.backends.cpu.products import NEAR_FLOATS, NEXT_PANEL
+from cellwright.backends.cpu.sweeps import emit_task
 from cellwright.backends.cpu.target import Target
 from cellwright.backends.cpu.threads import BARRIER_WORDS, flushing_denormals
-from cellwright.compiler.plan import Place, Product, Stage
 
 
 class _Rows(NamedTuple):
-    """The first of some consecutive rows, in each space."""
+    """The first of some consecutive rows, in each record."""
 
     state: Pointer
     step: Pointer
@@ -36,12 +36,22 @@ class _Tensor(NamedTuple):
     inner_stride: Int
 
 
-def emit_kernel(layout: Layout, target: Target) -> ir.Module:
+class _Block(NamedTuple):
+    """Evenly spaced vectors for one call of a product: some of one row's, or the same one of every row."""
+
+    row: Int | int
+    vector: Int | int
+    size: Int
+    within_row: Any = None  # a condition; None if it cannot hold
+
+
+def emit_kernel(program: Program, target: Target) -> ir.Module:
     """A module with the function `kernel(arguments, thread, threads)`."""
     module = ir.Module("kernel")
     _emit_rows_before(module)
-    with Function(module, "kernel", "pii") as code, flushing_denormals(code, target):
-        _Skeleton(code, layout, target).emit()
+    with Function(module, "kernel", "pii") as code:
+        with contextlib.nullcontext() if program.keeps_denormals else flushing_denormals(code, target):
+            _Skeleton(code, program, target).emit()
     return module
 
 
@@ -55,10 +65,22 @@ def _emit_rows_before(module: ir.Module) -> None:
         code.ir.ret(total.get().value)
 
 
+def _with_sizes(tree: Any, arguments: Pointer) -> Any:
+    table = arguments.pointer_at(Header._fields.index("sizes"))
+    return mapped(tree, TableEntry, lambda entry: table.index_at(entry.position))
+
+
 class _Skeleton:
-    def __init__(self, code: Function, layout: Layout, target: Target) -> None:
-        self.code, self.layout, self.plan, self.target = code, layout, layout.plan, target
+    def __init__(self, code: Function, program: Program, target: Target) -> None:
+        self.code, self.target = code, target
         self.arguments, thread, threads = code.args
+        # Tasks run in functions of their own, which read their sizes themselves.
+        self.unsized = program
+        emptied = {
+            name: phase._replace(stages=tuple(stage._replace(tasks=()) for stage in phase.stages))
+            for name, phase in zip(program._fields, program[:3], strict=False)
+        }
+        self.program: Program = _with_sizes(program._replace(**emptied), self.arguments)  # type: ignore[arg-type]
         header = code.read_fields(Header, addresses=Header._fields.index("packs"))
         # OpenMP may give fewer threads than were asked for; the first then does everything.
         whole = threads.equals(header.groups * header.members)
@@ -71,7 +93,7 @@ class _Skeleton:
         self.scratch = header.scratch + thread * header.thread_floats
         groups_scratch = header.scratch + self.threads * header.thread_floats
         own = groups_scratch + self.group * header.group_floats
-        offsets = layout.group_scratch(header.slots, header.chunk_steps)
+        offsets = group_scratch(self.program.strides[:3], header.slots, header.chunk_steps)
         self.base = _Rows(own + offsets["state"], own + offsets["step"], own + offsets["chunk"], header.saved)
         self.partials = groups_scratch + header.groups * header.group_floats
         self.accumulates = code.variable(code.index(0))
@@ -83,12 +105,16 @@ class _Skeleton:
                 self._pack()
             with code.loop(self.group, header.teams, header.groups) as team:
                 self._run_team(team)
-            if self.plan.gradients:
+            if self.program.accumulations:
                 with code.when(header.groups > 1):
                     self._add_partials()
 
+    def _word(self, kind: str, index: int) -> int:
+        """Where a tensor's address is among the arguments."""
+        return len(Header._fields) + 3 * (dict(self.program.first_tensor)[kind] + index)
+
     def _tensor(self, kind: str, index: int, arguments: Pointer | None = None) -> _Tensor:
-        arguments, word = arguments or self.arguments, self.layout.word(kind, index)
+        arguments, word = arguments or self.arguments, self._word(kind, index)
         return _Tensor(arguments.pointer_at(word), arguments.index_at(word + 1), arguments.index_at(word + 2))
 
     def _wait_for_all(self) -> None:
@@ -99,38 +125,24 @@ class _Skeleton:
         self.code.call("barrier", self._counter(self.group + 1), members)
 
     def _counter(self, number: Int | int) -> Pointer:
-        return self.arguments + 2 * (self.layout.word("end", 0) + (number + 1) * BARRIER_WORDS)
+        return self.arguments + 2 * (self._word("end", 0) + (number + 1) * BARRIER_WORDS)
 
     def _pack(self) -> None:
-        precision = self.layout.precision
-        for (operand, transposed), offset in self.layout.packings.items():
-            depth, width = self.layout.shapes[operand][:: -1 if transposed else 1]
-            if precision.trailer:
-                depth = precision.words(depth) + precision.trailer
-            matrix, stride, _ = self._tensor("operand", operand)
-            packed = self.header.packed + offset
-            self.code.call(
-                "pack", packed, matrix, stride, depth, width, transposed, self.thread, self.threads
-            )
+        for operand, transposed, offset, depth, width in self.program.packings:
+            matrix, stride, _ = self._tensor("parameter", operand)
+            sizes = stride, depth, width, transposed
+            self.code.call("pack", self.header.packed + offset, matrix, *sizes, self.thread, self.threads)
         self._wait_for_all()
 
     def _add_partials(self) -> None:
         self._wait_for_all()
-        partials = self.layout.partials
-        for position, operand in enumerate(self.layout.gradients):
-            others = self.partials + partials.offsets[operand], partials.stride
-            sizes = self.layout.elements(operand), self.header.groups - 1
-            self.code.call(
-                "add_partials",
-                self._tensor("gradient", position).start,
-                *others,
-                *sizes,
-                self.thread,
-                self.threads,
-            )
+        for number, (offset, floats) in enumerate(self.program.partials):
+            others = self.partials + offset, self.program.partial_stride, floats, self.header.groups - 1
+            total = self._tensor("gradient", number).start
+            self.code.call("add_partials", total, *others, self.thread, self.threads)
 
     def _run_team(self, team: Int) -> None:
-        code, header = self.code, self.header
+        code, header, program = self.code, self.header, self.program
         first, end = header.batch.share(team, header.teams)
         ragged = header.lengths.is_set()
         self.count, self.order = end - first, header.order + first * 2
@@ -140,8 +152,8 @@ class _Skeleton:
         with code.when(ragged):
             steps.set(self.lengths.index_at(0))
 
-        if self.plan.recurrence.outputs:
-            with code.when(ragged):
+        if program.output_widths:
+            with code.when(ragged & ~header.step_starts.is_set()):
                 self._clear_padding()
         self._copy_states("initial")
         # Even a team of empty sequences runs one chunk, which sets its group's gradients to zero.
@@ -150,11 +162,11 @@ class _Skeleton:
             self.end_step = (self.first_step + header.chunk_steps).at_most(steps.get())
             self.first_row = self._rows_before(self.first_step)
             self.row_count = self._rows_before(self.end_step) - self.first_row
-            saved = self.base.saved + (earlier_rows + self.first_row) * self.layout.records["saved"].stride
+            saved = self.base.saved + (earlier_rows + self.first_row) * program.strides.saved
             self.chunk = self.base._replace(saved=saved)
-            self._run_at_once(self.plan.before, 0)
+            self._run_at_once(program.before, self.unsized.before, 0)
             self._run_loop()
-            self._run_at_once(self.plan.after, 1)
+            self._run_at_once(program.after, self.unsized.after, 1)
             self._add_gradients()
         self._copy_states("final")
         self._wait(header.members)
@@ -172,155 +184,151 @@ class _Skeleton:
         with code.loop(self.member, self.count, header.members) as slot:
             sequence = self.order.index_at(slot)
             with code.loop(self.lengths.index_at(slot), header.steps) as step:
-                for index, output in enumerate(self.plan.recurrence.outputs):
+                for index, width in enumerate(self.program.output_widths):
                     start, step_stride, sequence_stride = self._tensor("output", index)
-                    row = start + (step * step_stride + sequence * sequence_stride)
-                    code.call("llvm.memset.p0.i64", row, ir.IntType(8)(0), 4 * output.width, ir.IntType(1)(0))
+                    (start + (step * step_stride + sequence * sequence_stride)).clear(width)
 
     def _copy_states(self, kind: str) -> None:
         """Each slot is copied by the member that updates it."""
-        code, members, record = self.code, self.header.loop_members, self.layout.records["state"]
+        code, members = self.code, self.header.loop_members
         with code.when(self.member < members), code.loop(self.member, self.count, members) as slot:
-            for index, width in enumerate(self.layout.state_widths):
+            for index, (offset, width) in enumerate(self.program.states):
                 tensor = self._tensor(kind, index)
                 theirs = tensor.start + self.order.index_at(slot) * tensor.outer_stride
-                ours = self.base.state + slot * record.stride + record.offsets[index]
+                ours = self.base.state + slot * self.program.strides.state + offset
                 source, target = (theirs, ours) if kind == "initial" else (ours, theirs)
                 code.call("llvm.memcpy.p0.p0.i64", target, source, 4 * width, ir.IntType(1)(0))
 
     def _step(self, step: Int) -> tuple[_Rows, Int, Int]:
         """A step's rows, the number of the first within the chunk, and how many there are."""
-        before = self._rows_before(step)
-        row, records = before - self.first_row, self.layout.records
+        before, strides = self._rows_before(step), self.program.strides
+        row = before - self.first_row
         rows = self.chunk._replace(
-            **{s: getattr(self.chunk, s) + row * records[s].stride for s in ("chunk", "saved")}
+            chunk=self.chunk.chunk + row * strides.chunk, saved=self.chunk.saved + row * strides.saved
         )
         return rows, row, self._rows_before(step + 1) - before
 
     def _run_loop(self) -> None:
-        code, members = self.code, self.header.loop_members
+        code, members, phase = self.code, self.header.loop_members, self.program.loop
         with code.when(self.member < members), self._in_direction(self.first_step, self.end_step) as step:
             rows, _, count = self._step(step)
-            ahead = self._wanted(self.plan.loop, members, rows, count, 1)
-            for stage in self.plan.loop:
+            ahead = self._to_prefetch(phase, members, rows, count, 1)
+            for stage, (_, tasks) in zip(phase.stages, self.unsized.loop.stages, strict=True):
                 if stage.products:
                     self._wait(members)
                     self._multiply(stage.products, rows, count, members, ahead)
                     ahead = ahead[0], ahead[1].at_most(0)
                     self._wait(members)
-                self._sweep(stage, rows, step, self.member, count, members)
+                self._run_tasks(tasks, rows, step, self.member, count, members)
         self._wait(self.header.members)
 
-    def _wanted(
-        self, stages: list[Stage], members: Int, rows: _Rows, count: Int, skip: int
-    ) -> tuple[Pointer, Int]:
+    def _to_prefetch(self, phase: Phase, members: Int, rows: _Rows, count: Int, skip: int) -> tuple[Pointer, Int]:
         """What products fetch as they run: their weights if those outgrow the cache, else saved rows.
 
-        With `skip`, it is about as many rows again, further on in the direction of running.
+        With a `skip` of one, these are not the `count` rows in hand but the ones that will be run next.
         """
-        layout = self.layout
-        weights = sum(layout.elements(product.operand) for stage in stages for product in stage.products)
-        floats = members.equals(1).select(count * layout.records["saved"].stride, 0)
-        if stages is not self.plan.loop and any(stage.products for stage in self.plan.loop):
+        floats = members.equals(1).select(count * self.program.strides.saved, 0)
+        if phase is not self.program.loop and any(stage.products for stage in self.program.loop.stages):
             floats = self.code.index(0)  # the loop fetches them just in time
         start = rows.saved + (self.header.reverse > 0).select(0 - floats, floats) * skip
-        return start, (members * NEAR_FLOATS < layout.precision.words(weights)).select(NEXT_PANEL, floats)
+        return start, (members * NEAR_FLOATS < phase.weight_words).select(NEXT_PANEL, floats)
 
-    def _run_at_once(self, stages: list[Stage], skip: int) -> None:
+    def _run_at_once(self, phase: Phase, unsized: Phase, skip: int) -> None:
         code, members = self.code, self.header.members
-        for stage in stages:
+        for stage, (_, tasks) in zip(phase.stages, unsized.stages, strict=True):
             if stage.products:
-                ahead = self._wanted(stages, members, self.chunk, self.row_count, skip)
+                ahead = self._to_prefetch(phase, members, self.chunk, self.row_count, skip)
                 self._multiply(stage.products, self.chunk, self.row_count, members, ahead)
                 self._wait(members)
-            if stage.sweeps:
+            if tasks:
                 with code.loop(self.first_step, self.end_step) as step:
                     rows, row, count = self._step(step)
-                    self._sweep(stage, rows, step, (self.member + row) % members, count, members)
+                    self._run_tasks(tasks, rows, step, (self.member + row) % members, count, members)
                 self._wait(members)
 
-    def _located(self, place: Place, rows: _Rows) -> tuple[Pointer, int]:
-        """A place's address in the first row, and the stride to the next."""
-        record = self.layout.records[place.buffer.space]
-        return getattr(rows, place.buffer.space) + (
-            record.offsets[place.buffer.index] + place.start
-        ), record.stride
+    @contextlib.contextmanager
+    def _blocks(self, count: Int, height: Any) -> Iterator[_Block]:
+        """Covers `height` vectors in each of `count` rows, along whichever of the two is longer."""
+        code = self.code
+        if height is None:
+            yield _Block(0, 0, count)
+            return
+        within_row, one = (count > 0) & (count < height), code.index(1)
+        with (
+            code.loop(0, within_row.select(count, 1)) as row,
+            code.loop(0, (count > 0).select(height, one), within_row.select(BLOCK_VECTORS, one)) as vector,
+        ):
+            size = within_row.select((height - vector).at_most(BLOCK_VECTORS), count)
+            yield _Block(row, vector, size, within_row)
 
-    def _multiply(self, products: list[Product], rows: _Rows, count: Int, members: Int, ahead: tuple) -> None:
-        for product in products:
-            depth, width = self.layout.plan.sizes(product)
-            offset = self.layout.packings.get((product.operand, product.transposed))
-            matrix = (
-                self._tensor("operand", product.operand)[:2]
-                if offset is None
-                else (self.header.packed + offset, 0)
-            )
-            factors = (
-                *self._located(product.target, rows),
-                padded(width),
-                *self._located(product.source, rows),
-            )
-            sizes, share = (count, width, depth), (self.scratch, self.member, members)
-            self.code.call("multiply", *factors, *matrix, *sizes, 0, *ahead, *share)
+    def _located(self, vectors: Vectors, rows: _Rows, block: _Block) -> tuple[Pointer, Any]:
+        """The address of a block's first vector, and the stride to the next."""
+        (space, _, offset), stride = vectors
+        start, row_stride = getattr(rows, space) + offset, getattr(self.program.strides, space)
+        if block.within_row is None:
+            return start, row_stride
+        start += block.row * row_stride + block.vector * stride
+        return start, block.within_row.select(self.code.index(stride), row_stride)
+
+    def _multiply(
+        self, products: tuple[Multiply, ...], rows: _Rows, count: Int, members: Int, ahead: tuple
+    ) -> None:
+        for target, source, operand, packed_at, height, room, width, depth in products:
+            if packed_at is None:
+                matrix: tuple = self._tensor("parameter", operand)[:2]
+            else:
+                matrix = self.header.packed + packed_at, 0
+            with self._blocks(count, height) as block:
+                factors = *self._located(target, rows, block), room, *self._located(source, rows, block)
+                sizes, share = (block.size, width, depth), (self.scratch, self.member, members)
+                self.code.call("multiply", *factors, *matrix, *sizes, 0, *ahead, *share)
 
     def _add_gradients(self) -> None:
-        code, layout, started = self.code, self.layout, set()
-        for operand, left, right in self.plan.gradients:
+        code, program, started = self.code, self.program, set()
+        for number, left, right, height, rows, columns in program.accumulations:
             # The first group sums straight into the result; the others' sums are added at the end.
-            partial = (
-                self.partials + (self.group - 1) * layout.partials.stride + layout.partials.offsets[operand]
-            )
-            total = (self.group > 0).select(
-                partial, self._tensor("gradient", layout.gradients.index(operand)).start
-            )
-            sums = self.row_count, 1 if operand in started else self.accumulates.get()
-            share = self.member, self.header.members
-            started.add(operand)
-            if left is None:
-                code.call(
-                    "sum_rows",
-                    total,
-                    *self._located(right, self.chunk),
-                    layout.elements(operand),
-                    *sums,
-                    *share,
-                )
-                continue
-            height, width = layout.shapes[operand]
-            if operand in layout.turned:
-                left, right, height, width = right, left, width, height
-            factors = *self._located(left, self.chunk), *self._located(right, self.chunk)
-            code.call("outer", total, width, *factors, height, width, *sums, self.scratch, *share)
+            partial = self.partials + (self.group - 1) * program.partial_stride + program.partials[number][0]
+            total = (self.group > 0).select(partial, self._tensor("gradient", number).start)
+            adds = code.variable(code.index(1) if number in started else self.accumulates.get())
+            started.add(number)
+            with self._blocks(self.row_count, height) as block:
+                sums, share = (block.size, adds.get()), (self.member, self.header.members)
+                rights = self._located(right, self.chunk, block)
+                if left is None:
+                    code.call("sum_rows", total, *rights, columns, *sums, *share)
+                else:
+                    factors = *self._located(left, self.chunk, block), *rights
+                    code.call("outer", total, columns, *factors, rows, columns, *sums, self.scratch, *share)
+                adds.set(code.index(1))
         if started:
             self.accumulates.set(code.index(1))
             self._wait(self.header.members)
 
-    def _sweep(self, stage: Stage, rows: _Rows, step: Int, first: Int, end: Int, stride: Int) -> None:
-        """Runs a stage's sweeps on some slots of a step, in a function of their own."""
-        if not stage.sweeps:
+    def _run_tasks(self, tasks: tuple, rows: _Rows, step: Int, first: Int, end: Int, stride: Int) -> None:
+        """On some slots of a step, in a function of their own."""
+        if not tasks:
             return
-        module, records = self.code.function.module, self.layout.records
-        name = module.get_unique_name("sweeps") + str(len(module.globals))
+        position, starts = self.code.variable(step), self.header.step_starts
+        with self.code.when(starts.is_set()):
+            position.set(starts.index_at(step))
+        module = self.code.function.module
+        name = f"tasks{len(module.globals)}"
         with Function(module, name, "ppppppiiii", private=True) as code:
-            arguments, order, *starts, own_step, own_first, own_end, own_stride = code.args
+            arguments, order, *firsts, own_position, own_first, own_end, own_stride = code.args
+            tasks, strides = _with_sizes((tasks, self.unsized.strides), arguments)
             with code.loop(own_first, own_end, own_stride) as slot:
                 sequence = order.index_at(slot)
-                row = _Rows(
-                    *(
-                        start + slot * records[s].stride
-                        for s, start in zip(_Rows._fields, starts, strict=True)
-                    )
-                )
+                row = {s: start + slot * n for s, start, n in zip(_Rows._fields, firsts, strides, strict=True)}
 
-                def address(place: Place) -> Pointer:
-                    space, index = place.buffer.space, place.buffer.index
-                    if space in records:
-                        return self._located(place, row)[0]
-                    if space == "vector":
-                        return self._tensor("operand", index, arguments).start + place.start
+                def locate(address: Address) -> Pointer:
+                    space, index, offset = address
+                    if space in row:
+                        return row[space] + offset
                     start, step_stride, sequence_stride = self._tensor(space, index, arguments)
-                    return start + (own_step * step_stride + sequence * sequence_stride + place.start)
+                    if space == "parameter":
+                        return start + offset
+                    return start + (own_position * step_stride + sequence * sequence_stride + offset)
 
-                for sweep in stage.sweeps:
-                    emit_sweep(code, sweep, address, self.target.lanes)
-        self.code.call(name, self.arguments, self.order, *rows, step, first, end, stride)
+                for task in tasks:
+                    emit_task(code, task, locate, self.target.lanes)
+        self.code.call(name, self.arguments, self.order, *rows, position.get(), first, end, stride)

@@ -1,8 +1,8 @@
-"""Reads one step of an ordinary PyTorch cell into a graph."""
+"""Reads one step of ordinary PyTorch code into a graph."""
 
-from cellwright.compiler.tracing.fingerprint import fingerprint
-from cellwright.compiler.tracing.noise import Noise
-from cellwright.compiler.tracing.trace import Trace, trace
-from cellwright.compiler.tracing.untraceable import Untraceable
+from cellwright.compiler.tracing.blockers import Blocker, Untraceable
+from cellwright.compiler.tracing.fingerprint import Fingerprint, Scope
+from cellwright.compiler.tracing.memory import Axis, Port
+from cellwright.compiler.tracing.trace import Form, Request, Trace, trace
 
-__all__ = ["Noise", "Trace", "Untraceable", "fingerprint", "trace"]
+__all__ = ["Axis", "Blocker", "Fingerprint", "Form", "Port", "Request", "Scope", "Trace", "Untraceable", "trace"]

@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from cellwright.compiler.locks import cached_property
+from cellwright.internals import schema_of
 
 
-@dataclass(frozen=True)
 class Call:
-    func: Any
-    args: tuple
-    kwargs: dict[str, Any]
+    def __init__(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        self.func, self.args, self.kwargs, self.schema = func, args, kwargs, schema_of(func)
+        # The same for the in-place form. Another library's `sigmoid` must not pass for PyTorch's.
+        name = func.overloadpacket.__name__.rstrip("_")
+        self.name: str = name if func.namespace == "aten" else f"{func.namespace}::{name}"
+        self.tensors = tensors_in((args, kwargs))
+        self.written = tensors_in([self.named[name] for name in self.schema.written])
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
 
-    @property
-    def name(self) -> str:
-        """The same for the in-place form. Another library's `sigmoid` must not pass for PyTorch's."""
-        name = self.func.overloadpacket.__name__.rstrip("_")
-        return name if self.func.namespace == "aten" else f"{self.func.namespace}::{name}"
-
     @cached_property
     def named(self) -> dict[str, Any]:
         """The arguments by name, defaults included."""
-        defaults = {argument.name: argument.default_value for argument in self.func._schema.arguments}
+        defaults = self.schema.defaults
         return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
-
-    @cached_property
-    def tensors(self) -> list[Tensor]:
-        return tensors_in((self.args, self.kwargs))
-
-    @cached_property
-    def written(self) -> list[Tensor]:
-        arguments = self.func._schema.arguments
-        return tensors_in([self.named[a.name] for a in arguments if a.alias_info and a.alias_info.is_write])
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, (tuple, list, dict)):
+        items = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    if type(tree) is dict:
+        return {name: map_tensors(change, item) for name, item in tree.items()}
+    if type(tree) in (tuple, list):
+        return type(tree)([map_tensors(change, item) for item in tree])
+    return change(tree) if isinstance(tree, Tensor) else tree

@@ -1,131 +1,159 @@
-"""Everything about a cell that a trace may have baked in, so that changing any of it traces again."""
+"""Everything that a step may have read, so that changing any of it traces again.
+
+A `Scope` learns which code runs in a step. A `Fingerprint` follows only the names that this code mentions, so
+a method that never runs, or an attribute that it never reads, costs nothing.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import dis
 import enum
 import functools
-import io
 import logging
 import os
 import random
+import re
 import sys
+import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.modules import module as module_hooks
+from torch import Tensor, nn
 
-from cellwright.compiler.tracing.names import names_in
-from cellwright.compiler.tracing.untraceable import Untraceable
+from cellwright import internals
+from cellwright.compiler.tracing.blockers import Blocker, is_library
 
-MAX_ITEMS = 10_000
+MAX_VALUES = 10_000  # beyond this, tracing at every call is quicker than looking
 
-_PLAIN = frozenset({int, complex, str, bytes, type(None), torch.dtype, torch.device, range})
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "einops", "_pytest"}
-_OWN_CODE = ("cellwright.cells", "cellwright.layers", "cellwright.scanning", "cellwright.compiler")
+_PLAIN = frozenset({int, complex, str, bytes, type(None), torch.dtype, torch.device, range, torch.Size})
 # Objects whose insides say nothing about a step's arithmetic.
 _OPAQUE = (
-    *(type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger, io.IOBase),
-    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
+    *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.EllipsisType),
+    *(types.WrapperDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType, np.ufunc, np.dtype),
+    *(enum.Enum, logging.Logger, re.Pattern, type(threading.Lock()), type(threading.RLock())),
+    *(torch.memory_format, torch.layout, torch.finfo, torch.iinfo, *internals.OPERATOR_TYPES),
 )
-# A trace always runs with gradients and without autocast, so it would see only one answer.
-_MODE_QUERIES = frozenset({"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"})
+# Code that mentions one of these can reach attributes that it does not name.
+_REFLECTION = re.compile(
+    r"(get|has)attr|vars|globals|eval|dir|__dict__|__getattribute__|as(dict|tuple)|attrgetter|state_dict|apply_"
+    r"|(named_|_)?(parameters|buffers|modules|children)|get_(parameter|buffer|submodule)|functional_call|format"
+)
+_IS_PYTHON_CLASS, _IS_IMMUTABLE = 1 << 9, 1 << 8  # among a type's flags
 
 
-_Result = TypeVar("_Result")
+class Scope(NamedTuple):
+    """The code that has been seen to run in a step, and the names that it mentions."""
+
+    codes: frozenset[types.CodeType] = frozenset()
+    names: frozenset[str] = frozenset({"training", "forward", "__call__"})
+    variables: tuple[tuple[dict[str, Any], tuple[str, ...]], ...] = ()  # globals, and the modules it imports
+    functions: tuple[tuple[Mapping[str, Any], str], ...] = ()  # those of libraries, which a user may patch
+    reflects: bool = False
+
+    def with_code(self, code: types.CodeType, scope: dict[str, Any]) -> Scope:
+        global_names, imports, attributes = _names_in(code)
+        owners = [vars(Tensor), *(vars(v) for v in map(scope.get, global_names) if _is_library_module(v))]
+        owners += [vars(v) for own in owners[1:] for v in map(own.get, attributes) if _is_library_module(v)]
+        functions = [(own, n) for own in owners for n in attributes if callable(own.get(n)) or own is owners[0]]
+        known = {(id(own), name) for own, name in self.functions}
+        functions = [(own, n) for own, n in functions if (id(own), n) not in known and hasattr(Tensor, n) | (n in own)]
+        grown = self._replace(codes=self.codes | {code}, functions=(*self.functions, *functions))
+        if is_library(scope.get("__name__")):
+            return grown
+        modules = tuple(name for full in imports for name in (full, full.partition(".")[0]))
+        return grown._replace(
+            names=self.names | {code.co_name, *attributes},
+            variables=(*self.variables, (scope, global_names), *[(sys.modules, modules)] * bool(modules)),
+            reflects=self.reflects or any(map(_REFLECTION.fullmatch, (*global_names, *code.co_names))),
+        )
 
 
-def _by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
-    return functools.lru_cache(maxsize=1024)(function)
-
-
-def fingerprint(cell: object) -> tuple[Hashable, list[torch.Tensor]]:
-    """A key, and the tensors within the cell's reach. Cells with equal keys have the same trace.
-
-    The key covers attributes at any depth, class attributes, and the globals and closures of the
-    user's own functions. It holds a tensor's shape, strides and dtype, never its values.
-    """
-    walk = _Walk()
-    walk.visit(cell)
-    return tuple(walk.key), walk.tensors
-
-
-def reachable(cell: object) -> list[Any]:
-    """The objects that `fingerprint` looks into."""
-    walk = _Walk()
-    walk.visit(cell)
-    return [value for _, value in walk.seen.values() if id(value) not in walk.opaque]
-
-
-def opaque(cell: object) -> dict[int, Any]:
-    """By id, the objects that `fingerprint` knows only by identity. A copy of the cell may share them."""
-    walk = _Walk()
-    walk.visit(cell)
-    return walk.opaque
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.nn.Parameter or type(tensor) is torch.Tensor
+def _is_library_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and is_library(value.__name__)
 
 
 @functools.lru_cache(maxsize=1024)
-def is_library(module: str | None) -> bool:
-    """Library code does not change while a program runs, so its identity is enough."""
-    return module is not None and (module.partition(".")[0] in _LIBRARIES or module.startswith(_OWN_CODE))
+def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
+    """Its globals, its imports, and the attributes and strings that it mentions."""
+    steps = [step for step in dis.get_instructions(code) if isinstance(step.argval, str)]
+
+    def arguments(*kinds: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith(kinds)))
+
+    return arguments("_GLOBAL"), arguments("IMPORT_NAME"), arguments("ATTR", "METHOD", "IMPORT_FROM", "CONST")
 
 
-@_by_class
-def _users_classes(kind: type) -> tuple[type, ...]:
-    return tuple(base for base in kind.__mro__ if not is_library(base.__module__))
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is nn.Parameter or type(tensor) is Tensor
 
 
-@_by_class
-def _slots(kind: type) -> tuple[str, ...]:
-    owners = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return tuple(n for o in owners for n, v in vars(o).items() if isinstance(v, types.MemberDescriptorType))
+def layouts(tensors: Collection[Tensor]) -> tuple:
+    """All that a kernel relies on in plain, strided tensors."""
+    is_zero = internals.is_zero_tensor
+    return tuple([(t.shape, t.stride(), t.dtype, t.device, t.is_neg() or is_zero(t)) for t in tensors])
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module_hooks._global_forward_hooks
-        or module_hooks._global_forward_pre_hooks
-        or module_hooks._global_backward_hooks
-        or module_hooks._global_backward_pre_hooks
-    )
+class _Kind(NamedTuple):
+    users_classes: tuple[type, ...]
+    slots: tuple[str, ...]
+    has_library_code: bool  # which may read any attribute
+    is_transparent: bool  # all its state is in attributes
 
 
-class _Walk:
-    def __init__(self) -> None:
-        self.key: list[Any] = []
-        self.tensors: list[torch.Tensor] = []
-        self.seen: dict[int, tuple[int, object]] = {}  # holds each object, so that its id stays its own
-        self.opaque: dict[int, Any] = {}
+@functools.lru_cache(maxsize=1024)
+def _kind(kind: type) -> _Kind:
+    bases = [base for base in kind.__mro__ if base not in (object, nn.Module)]
+    users = tuple(base for base in bases if not is_library(base.__module__))
+    members = (vars(base).items() for base in bases if "__slots__" in vars(base))
+    slots = tuple(name for items in members for name, v in items if isinstance(v, types.MemberDescriptorType))
+    in_python = [base.__flags__ & (_IS_PYTHON_CLASS | _IS_IMMUTABLE) == _IS_PYTHON_CLASS for base in bases]
+    transparent = kind is types.SimpleNamespace or (all(in_python) and "pybind" not in type(kind).__name__)
+    return _Kind(users, slots, any(b not in users and b.__module__ not in ("abc", "typing") for b in bases), transparent)
 
-    def visit(self, value: Any) -> None:
-        kind, key = type(value), self.key
+
+class Fingerprint:
+    """Steps with equal keys have the same trace, if the fingerprint `vouches` for that.
+
+    The key holds a tensor's shape, strides and dtype, never its values.
+    """
+
+    def __init__(self, step: object, scope: Scope) -> None:
+        self.scope, self.vouches = scope, True
+        self.blockers: list[Blocker] = []
+        self.tensors: list[Tensor] = []
+        self.objects: list[Any] = []  # those that it looked into
+        self._seen: dict[int, int] = {}
+        self._key: list[Any] = [scope.codes, *[own.get(name) for own, name in scope.functions]]
+        self._visit(step)
+        for variables, names in scope.variables:
+            for name in names:
+                self._visit(variables.get(name))
+        self.key: Hashable = tuple(self._key)
+
+    def _visit(self, value: Any) -> None:
+        kind, key = type(value), self._key
         if kind in _PLAIN:
             key.append(value)
         elif kind is bool or kind is float:
             key.append((repr(value),))  # to Python, True equals 1 and -0.0 equals 0
-        elif id(value) in self.seen:
-            key.append(("again", self.seen[id(value)][0]))
+        elif id(value) in self._seen:
+            key.append(("again", self._seen[id(value)]))
         else:
-            self.seen[id(value)] = len(key), value
-            if isinstance(value, torch.Tensor):
+            self._seen[id(value)] = len(self.objects)
+            self.objects.append(value)
+            if isinstance(value, Tensor):
                 self._tensor(value)
-            elif isinstance(value, torch.nn.Module):
+            elif isinstance(value, nn.Module):
                 self._module(value)
+            elif kind is types.FunctionType:
+                self._function(value)
             elif kind is dict:
                 self._mapping(value)
             elif kind is tuple:
@@ -133,123 +161,121 @@ class _Walk:
             else:
                 self._other(value)
 
-    def _tensor(self, tensor: torch.Tensor) -> None:
+    def _tensor(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)
-        if is_plain(tensor):
-            strides = tensor.stride() if tensor.layout is torch.strided else None
-            self.key.append((type(tensor), tensor.shape, strides, tensor.dtype))
-            if vars(tensor) and (public := {k: v for k, v in vars(tensor).items() if k[0] != "_"}):
-                self._mapping(public)
-        elif any("__torch_function__" in vars(base) for base in _users_classes(type(tensor))):
-            raise Untraceable(f"it holds a {type(tensor).__name__}, which redefines PyTorch's functions")
+        if is_plain(tensor) and tensor.layout is torch.strided and not tensor.is_nested:
+            self._key.append((type(tensor), tensor.requires_grad, layouts((tensor,))))
+            if vars(tensor):
+                self._attributes(vars(tensor), everything=False)
+        elif any("__torch_function__" in vars(base) for base in _kind(type(tensor)).users_classes):
+            reason = f"it holds a {type(tensor).__name__}, which redefines PyTorch's functions"
+            self.blockers.append(Blocker(reason, "Use a plain tensor."))
         else:
-            self.key.append((type(tensor), tuple(map(int, tensor.shape)), tensor.dtype))
+            self._key.append((type(tensor), tensor.requires_grad, tensor.dtype, tensor.is_nested or str(tensor.shape)))
 
     def _items(self, items: Collection[Any]) -> None:
-        if len(items) + len(self.key) > MAX_ITEMS:
-            raise Untraceable(f"it refers to more than {MAX_ITEMS:,} Python values, too many to watch")
-        self.key.append(len(items))
+        self._key.append(len(items))
+        if len(items) + len(self._key) > MAX_VALUES:
+            self.vouches = False
+            return
         for item in items:
-            self.visit(item)
+            self._visit(item)
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> None:
-        self.key.append(tuple(mapping))
+        self._key.append(tuple(mapping) if len(mapping) < MAX_VALUES else None)
         if mapping:
             self._items(mapping.values())
 
-    def _module(self, module: torch.nn.Module) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            raise Untraceable("it holds a TorchScript module, whose attributes cannot be watched")
-        if has_hooks(module):
-            raise Untraceable(f"{type(module).__name__} has hooks, which must run at every step")
-        self._instance(type(module), {k: v for k, v in vars(module).items() if k not in _BOOKKEEPING})
-
-    def _instance(self, kind: type, attributes: Mapping[str, Any]) -> None:
-        self.key.append(kind)
+    def _attributes(self, attributes: Mapping[str, Any], everything: bool) -> None:
+        if not (everything or self.scope.reflects):
+            names = self.scope.names
+            attributes = {name: value for name, value in attributes.items() if name in names}
         self._mapping(attributes)
-        for base in _users_classes(kind):
-            self.visit(base)
+
+    def _module(self, module: nn.Module) -> None:
+        own, kind = vars(module), _kind(type(module))
+        self.vouches = self.vouches and not isinstance(module, torch.jit.ScriptModule)
+        self._key.append((type(module), vars(type(module)).get("forward"), internals.has_hooks(module)))
+        attributes = {name: value for name, value in own.items() if name not in internals.MODULE_BOOKKEEPING}
+        for table in internals.MODULE_TABLES:
+            if isinstance(own[table], dict):
+                attributes.update(own[table])
+        self._attributes(attributes, kind.has_library_code)
+        for base in kind.users_classes:
+            self._visit(base)
+
+    def _function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        if not is_library(function.__globals__.get("__name__")):
+            self._key.append((code, id(function.__globals__)))
+            self._attributes(vars(function), everything=False)
+            if code in self.scope.codes:
+                for variable in function.__closure__ or ():
+                    with contextlib.suppress(ValueError):  # not yet assigned
+                        self._visit(variable.cell_contents)
+                self._visit(function.__defaults__)
+                self._visit(function.__kwdefaults__)
+        elif "__wrapped__" in vars(function):
+            self._key.append(code)
+            self._visit(vars(function)["__wrapped__"])
+        else:
+            self._key.append(function)
 
     def _other(self, value: Any) -> None:
-        if isinstance(value, torch.jit.ScriptFunction):
-            raise Untraceable(f"`{value.name}`: TorchScript may run operations out of the trace's sight")
         if (parts := _parts_of_wrapper(value)) is not None:
             self._items(parts)
-        elif isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__")):
-            self._function(value)
         elif isinstance(value, type) and not is_library(value.__module__):
-            self._class(value)
-        elif isinstance(value, types.ModuleType) and not is_library(value.__name__):
-            self.opaque[id(value)] = value
-            self._mapping({name: item for name, item in vars(value).items() if name[:2] != "__"})
+            self._key.append(value)
+            self._attributes({n: v for n, v in vars(value).items() if n[:2] != "__" or callable(v)}, False)
+            self._items(_kind(value).users_classes[1:])
+        elif isinstance(value, types.ModuleType):
+            self._python_module(value)
         elif isinstance(value, (np.ndarray, np.generic)):
-            self.key.append((value.shape, value.dtype.str, value.tobytes()))
-        elif isinstance(value, (random.Random, np.random.RandomState, np.random.Generator)):
-            self.key.append(type(value))  # a step that draws from one is refused for its side effect
+            self._key.append((value.shape, value.dtype.str, value.tobytes()))
+        elif isinstance(value, (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)):
+            self._key.append(type(value))  # a step that draws from one is refused for its side effect
         elif isinstance(value, _OPAQUE):
-            self._by_identity(value)
+            self._key.append(value if isinstance(value, Hashable) else repr(value))
         elif isinstance(value, Iterator) and is_library(type(value).__module__):
-            raise Untraceable(f"it holds an iterator ({type(value).__name__}), whose place cannot be watched")
+            reason = f"it holds an iterator ({type(value).__name__}), whose place cannot be watched"
+            self.blockers.append(Blocker(reason, "Pass its values as an input."))
         else:
             self._object(value)
 
+    def _python_module(self, module: types.ModuleType) -> None:
+        self._key.append(module)
+        names = self.scope.names
+        if not is_library(module.__name__):
+            self._mapping({name: value for name, value in vars(module).items() if name in names})
+        elif module is random:
+            self._visit(random.random.__self__)  # type: ignore[attr-defined]
+        elif module is np.random or (module is np and "random" in names):
+            self._visit(np.random.rand.__self__)  # type: ignore[attr-defined]
+        elif module is os or module is sys:
+            self.vouches = self.vouches and names.isdisjoint(("environ", "getenv", "argv", "modules"))
+
     def _object(self, value: Any) -> None:
-        kind, is_container = type(value), isinstance(value, (Mapping, list, tuple, set, frozenset, deque))
+        kind = _kind(type(value))
         if isinstance(value, Mapping):
             self._mapping(value)
-        elif is_container:
+        elif isinstance(value, (list, tuple, set, frozenset, deque)):
             self._items(value)
-        elif isinstance(value, (int, float, str)):
-            self.key.append(value)
-        elif not (_is_open(value) or isinstance(value, Hashable)):
-            self.key.append(repr(value))  # a slice or a bytearray
-        if is_container or _is_open(value) or not isinstance(value, Hashable):
-            slots = {name: getattr(value, name, None) for name in _slots(kind)}
-            self._instance(kind, getattr(value, "__dict__", {}) | slots)
-        else:
-            self._by_identity(value)
-
-    def _by_identity(self, value: Hashable) -> None:
-        self.key.append(value)
-        self.opaque[id(value)] = value
-
-    def _class(self, kind: type) -> None:
-        self.key.append(kind)
-        # Special methods count, except those that only build or print an object.
-        members = [
-            member
-            for name, member in vars(kind).items()
-            if name[:2] != "__"
-            or (isinstance(member, types.FunctionType) and name not in ("__init__", "__repr__"))
-        ]
-        self._items([*members, *_users_classes(kind)[1:]])
-
-    def _function(self, function: types.FunctionType) -> None:
-        code, scope = function.__code__, function.__globals__
-        names = names_in(code)
-        if asked := _MODE_QUERIES.intersection(names.attributes + names.globals):
-            raise Untraceable(f"`{min(asked)}`: {function.__qualname__} may branch on PyTorch's mode")
-        self.key.append(code)
-        values = [scope.get(name) for name in names.globals]
-        for imported in names.imports:
-            values += sys.modules.get(imported), sys.modules.get(imported.partition(".")[0])
-        for variable in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not yet assigned
-                values.append(variable.cell_contents)
-        reached = _through_modules(values, names.attributes)
-        self._items([*reached, function.__defaults__, function.__kwdefaults__, vars(function) or None])
-
-
-def _is_open(value: Any) -> bool:
-    """Whether an object keeps its state in attributes."""
-    return hasattr(value, "__dict__") or bool(_slots(type(value)))
+        elif isinstance(value, (int, float, str, slice, bytearray)):
+            self._key.append(repr(value))
+        elif type(value) is object:
+            self._key.append(value)
+        elif not kind.is_transparent:  # such as a number in shared memory
+            self.vouches = False
+            return
+        self._key.append(type(value))
+        slots = {name: getattr(value, name, None) for name in kind.slots}
+        self._attributes(getattr(value, "__dict__", {}) | slots, kind.has_library_code)
+        for base in kind.users_classes:
+            self._visit(base)
 
 
 def _parts_of_wrapper(value: Any) -> tuple[Any, ...] | None:
     """What a built-in object holds out of sight of `vars`."""
-    if isinstance(value, types.FunctionType):
-        wraps = is_library(value.__globals__.get("__name__")) and hasattr(value, "__wrapped__")
-        return (value.__code__, vars(value)["__wrapped__"]) if wraps else None
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | None):
@@ -264,24 +290,6 @@ def _parts_of_wrapper(value: Any) -> tuple[Any, ...] | None:
         return (value(),)
     if isinstance(value, contextvars.ContextVar):
         return (value.get(None),)
+    if type(value).__name__ == "_tuplegetter":  # a named tuple's field
+        return ()
     return None
-
-
-def _through_modules(values: list[Any], attributes: tuple[str, ...]) -> list[Any]:
-    """The values, with each module replaced by what code that knows these attributes can get from it."""
-    reached, modules = [], set()
-    for value in values:  # grows as modules lead to more
-        if not isinstance(value, types.ModuleType):
-            reached.append(value)
-        elif value not in modules:
-            modules.add(value)
-            reached.append(value.__name__)
-            if not is_library(value.__name__):
-                values += [vars(value)[name] for name in attributes if name in vars(value)]
-            elif value is random:
-                reached.append(vars(random)["_inst"])
-            elif value is np.random or (value is np and "random" in attributes):
-                reached.append(vars(np.random.mtrand)["_rand"])
-            elif value is os:
-                reached += [os.environ.get(name) for name in attributes if name.isidentifier()]
-    return reached

@@ -1,22 +1,23 @@
-"""The part of a step that depends on parameters alone. It runs once a call, in PyTorch, under autograd."""
+"""The part of a step that is the same at every step. It runs once a call, in PyTorch, under autograd."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
-from cellwright.compiler.tracing.untraceable import Untraceable
+from cellwright.compiler.tracing.calls import map_tensors, tensors_in
 
 aten = torch.ops.aten
+NARROW_DTYPES = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """The cell's tensor number `index` when `item` is None, else item `item` of instruction `index`."""
+    """Source number `index` when `item` is None, else item `item` of instruction `index`."""
 
     index: int
     item: int | None = None
@@ -24,14 +25,16 @@ class Slot:
 
 @dataclass(frozen=True)
 class Literal:
-    """A tensor that the cell writes out in its step, as in `torch.tensor([1.0, 2.0])`."""
+    """A tensor that the step writes out, as in `torch.tensor([1.0, 2.0])`."""
 
     values: Any
     dtype: torch.dtype
+    shape: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Literal:
-        return cls(tensor.tolist(), tensor.dtype)
+    def of(cls, tensor: Tensor) -> Literal:
+        dtype = torch.float32 if tensor.dtype in NARROW_DTYPES else tensor.dtype
+        return cls(tensor.tolist(), dtype, tuple(tensor.shape))
 
 
 class Instruction(NamedTuple):
@@ -44,19 +47,17 @@ class Instruction(NamedTuple):
 @dataclass(frozen=True)
 class Prelude:
     instructions: dict[int, Instruction]
-    results: tuple[Slot, ...]
-    sources: tuple[int, ...]  # which of the cell's tensors it reads
+    results: tuple[Slot | Literal, ...]
+    sources: tuple[int, ...]  # those that it reads
 
-    def run(
-        self, tensors: Sequence[torch.Tensor] | dict[int, torch.Tensor], device: torch.device
-    ) -> list[torch.Tensor]:
+    def run(self, sources: Mapping[int, Tensor], device: torch.device) -> list[Tensor]:
         values: dict[int, Any] = {}
 
         def fetch(arg: Any) -> Any:
             if isinstance(arg, Slot):
-                return tensors[arg.index] if arg.item is None else values[arg.index][arg.item]
+                return sources[arg.index] if arg.item is None else values[arg.index][arg.item]
             if isinstance(arg, Literal):
-                return torch.tensor(arg.values, dtype=arg.dtype, device=device)
+                return torch.tensor(arg.values, dtype=arg.dtype, device=device).reshape(arg.shape)
             if isinstance(arg, (list, tuple)):
                 return [fetch(item) for item in arg]
             return device if isinstance(arg, torch.device) else arg
@@ -73,37 +74,45 @@ class Prelude:
 
 
 class Tape:
-    """Records the prelude during a trace, with an example of each value."""
+    """Records the prelude during a trace, with an example of each value.
+
+    A tensor that the step did not make is a *source*. The prelude computes in float32 what the step computes
+    in narrower floats: only a kernel's products are narrowed.
+    """
 
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
-        self.examples: dict[Slot, torch.Tensor] = {}
+        self.sources: list[Tensor] = []
+        self.examples: dict[Slot, Tensor] = {}
         self.slots: dict[int, Slot] = {}  # by the example's id
-        self.kept: list[torch.Tensor] = []  # so that no id is used twice
+        self.kept: list[Tensor] = []  # so that no id is used twice
+        self.mutates = False
 
-    def bind(self, tensor: torch.Tensor, slot: Slot) -> None:
+    def bind(self, tensor: Tensor, slot: Slot) -> None:
         self.slots[id(tensor)] = slot
         self.examples.setdefault(slot, tensor)
         self.kept.append(tensor)
 
-    def slot_of(self, tensor: torch.Tensor) -> Slot:
+    def slot_of(self, tensor: Tensor) -> Slot:
         if id(tensor) not in self.slots:
-            raise Untraceable("it uses indices, or a tensor that cannot be reached from the cell")
+            self.bind(tensor, Slot(len(self.sources)))
+            self.sources.append(tensor)
         return self.slots[id(tensor)]
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs `op` on examples and records it."""
-        slot_args, slot_kwargs = tree_map_only(torch.Tensor, self.slot_of, (args, kwargs))
-        result = op(*args, **kwargs)
-        self.append(Instruction(op, slot_args, slot_kwargs, torch.is_grad_enabled()), result)
+        return self.record(op, args, kwargs, op(*args, **kwargs))
+
+    def record(self, op: Any, args: tuple, kwargs: dict, result: Any, differentiable: bool = True) -> Any:
+        if kwargs.get("dtype") in NARROW_DTYPES:
+            kwargs = kwargs | {"dtype": torch.float32}
+        self.instructions.append(Instruction(op, *map_tensors(self.slot_of, (args, kwargs)), differentiable))
+        for item, value in enumerate(result if isinstance(result, (list, tuple)) else [result]):
+            for tensor in tensors_in(value):
+                self.bind(tensor, Slot(len(self.instructions) - 1, item))
         return result
 
-    def append(self, instruction: Instruction, result: Any) -> None:
-        self.instructions.append(instruction)
-        for item, tensor in enumerate(tree_leaves(result)):
-            self.bind(tensor, Slot(len(self.instructions) - 1, item))
-
-    def transposed(self, matrix: torch.Tensor) -> torch.Tensor:
+    def transposed(self, matrix: Tensor) -> Tensor:
         """`matrix.t()`, without an instruction where that undoes one."""
         slot = self.slot_of(matrix)
         if slot.item is not None:
@@ -113,14 +122,43 @@ class Tape:
                 return self.examples[args[0]]
         return self.call(aten.t.default, matrix)
 
-    def finish(self, results: Sequence[torch.Tensor]) -> Prelude:
+    def originals(self) -> dict[int, int]:
+        """For each instruction that repeats an earlier one, as those of a solver's steps do, the first."""
+        first: dict[str, int] = {}
+        found: dict[int, int] = {}
+
+        def renamed(arg: Any) -> Any:
+            if isinstance(arg, (list, tuple)):
+                return [renamed(item) for item in arg]
+            return original(arg, found) if isinstance(arg, Slot) else arg
+
+        for index, (op, args, kwargs, differentiable) in enumerate(() if self.mutates else self.instructions):
+            named = {name: renamed(arg) for name, arg in kwargs.items()}
+            found[index] = first.setdefault(repr((op, renamed(args), named, differentiable)), index)
+        return found
+
+    def finish(self, results: Sequence[Tensor]) -> Prelude:
         """Only what `results` need. With an in-place operation on the tape, that may be anything."""
-        slots = tuple(self.slots[id(result)] for result in results)
-        keep_all = any(instruction.op._schema.is_mutable for instruction in self.instructions)
+        slots = tuple(map(self.slot_of, results))
         needed, kept = set(slots), {}
+        wanted = {slot.index for slot in slots if slot.item is not None}
         for index, instruction in reversed(list(enumerate(self.instructions))):
-            if keep_all or any(slot.index == index and slot.item is not None for slot in needed):
+            if (self.mutates and results) or index in wanted:
                 kept[index] = instruction
-                needed.update(leaf for leaf in tree_leaves(instruction[1:3]) if isinstance(leaf, Slot))
+                read = list(_slots_in((instruction.args, list(instruction.kwargs.values()))))
+                needed.update(read)
+                wanted.update(slot.index for slot in read if slot.item is not None)
         sources = tuple(sorted(slot.index for slot in needed if slot.item is None))
         return Prelude(dict(reversed(kept.items())), slots, sources)
+
+
+def original(slot: Slot, originals: Mapping[int, int]) -> Slot:
+    return slot if slot.item is None else Slot(originals.get(slot.index, slot.index), slot.item)
+
+
+def _slots_in(tree: Any) -> Iterator[Slot]:
+    if isinstance(tree, Slot):
+        yield tree
+    elif isinstance(tree, (list, tuple)):
+        for item in tree:
+            yield from _slots_in(item)

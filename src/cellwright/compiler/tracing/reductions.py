@@ -1,35 +1,77 @@
-"""ATen operations that combine units, in terms of the graph's primitives."""
+"""ATen operations that combine elements along axes, in terms of the graph's primitives."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from cellwright.compiler import graph
 from cellwright.compiler.graph import Node, apply, where
-from cellwright.compiler.tracing.labels import Line
-from cellwright.compiler.tracing.rules import abs_, equal, exp, is_infinite, log, power, sqrt, truth
-from cellwright.compiler.tracing.untraceable import Untraceable
+from cellwright.compiler.primitives import equal
+from cellwright.compiler.tracing.blockers import unsupported
+from cellwright.compiler.tracing.memory import Memory
+from cellwright.compiler.tracing.rules import abs_, exp, is_infinite, log, power, sqrt, truth
+from cellwright.compiler.views import Shape, View
+
+
+class Line:
+    """The elements that one reduction covers: those along `dims`. Results are spread over them again."""
+
+    def __init__(self, memory: Memory, shape: Shape, dims: Sequence[int]) -> None:
+        self.memory, self.shape, self.dims = memory, shape, dims
+        self.size = math.prod(shape[dim] for dim in dims)
+
+    def spread(self, x: Node) -> Node:
+        return graph.spread(x, self.shape, self.dims)
+
+    def once(self, x: Node) -> Node:
+        """Undoes `spread`."""
+        return graph.view(x, View.of(a for i, a in enumerate(View.dense(self.shape).axes) if i not in self.dims))
+
+    def sum(self, x: Node) -> Node:
+        return self.spread(graph.reduce("sum", x, self.shape, self.dims))
+
+    def max(self, x: Node) -> Node:
+        """Passes no gradient: how equal maxima share one depends on the operation."""
+        return self.spread(graph.reduce("max", apply("detach", x), self.shape, self.dims))
+
+    def mean(self, x: Node) -> Node:
+        return self.sum(x) * (1 / self.size)
+
+    def positions(self) -> Node:
+        return self.memory.positions(self.shape, self.dims)
+
+
+def _max_by(line: Line, x: Node, winners: Node, shared: bool) -> Node:
+    """The maximum, with its gradient going to the winners."""
+    largest = line.once(line.max(x))
+    gradient = line.spread(graph.cotangent(largest))
+    gradient = where(winners, gradient / line.sum(winners) if shared else gradient, 0)
+    return line.spread(graph.surrogate(largest, [(x, gradient)]))
 
 
 def _amax(line: Line, x: Node) -> Node:
     """Equal maxima share the gradient."""
-    largest = line.max(x)
-    winners = equal(x, largest)
-    mean = line.sum(where(winners, x, 0) / line.sum(winners))
-    # The mean carries the gradient, but may be rounded.
-    return where(is_infinite(largest), mean, largest + (mean - apply("detach", mean)))
+    return _max_by(line, x, equal(x, line.max(x)), shared=True)
 
 
-def _first_max(line: Line, x: Node, position: Node) -> Node:
-    """The first of equal maxima gets the whole gradient, and NaN beats every number."""
+def _argmax(line: Line, x: Node) -> Node:
+    """The first of equal maxima, and NaN beats every number."""
     losers = equal(x, x) - equal(x, line.max(x))
-    first = -line.max(where(losers, -math.inf, -position))
-    return line.sum(where(equal(position, first), x, 0))
+    return 0 - line.max(where(losers, -math.inf, -line.positions()))
+
+
+def _first_max(line: Line, x: Node) -> Node:
+    return _max_by(line, x, equal(line.positions(), _argmax(line, x)), shared=False)
 
 
 def _softmax(line: Line, x: Node) -> Node:
     weights = exp(x - line.max(x))
     return weights * (1 / line.sum(weights))
+
+
+def _masked(line: Line, x: Node) -> Node:
+    return equal(line.max(x), -math.inf)
 
 
 def _log_softmax(line: Line, x: Node) -> Node:
@@ -65,7 +107,7 @@ def _norm(line: Line, x: Node, ord: float = 2) -> Node:
     if ord == math.inf:
         return _amax(line, abs_(x))
     if ord < 1:
-        raise Untraceable(f"a norm of order {ord} is not supported")
+        raise unsupported(f"a norm of order {ord}")
     return _root(line.sum(x * x if ord == 2 else power(abs_(x), ord)), 1 / ord)
 
 
@@ -76,19 +118,22 @@ def normalise(line: Line, x: Node, eps: float, centre: bool) -> Node:
 
 
 # (line, x): the result has x's shape.
-ALONG_UNITS: dict[str, Callable[..., Node]] = {
+ALONG_AXES: dict[str, Callable[..., Node]] = {
     "_softmax": _softmax,
+    "_safe_softmax": lambda line, x: _softmax(line, where(_masked(line, x), 0, x)) * (1 - _masked(line, x)),
     "_log_softmax": _log_softmax,
 }
 
 # (line, x, **options) for each result, which loses the reduced axes.
-OVER_UNITS: dict[str, list[Callable[..., Node]]] = {
+OVER_AXES: dict[str, list[Callable[..., Node]]] = {
     "sum": [Line.sum],
     "mean": [_mean],
     "amax": [_amax],
     "amin": [lambda line, x: -_amax(line, -x)],
-    "max": [_first_max],
-    "min": [lambda line, x, position: -_first_max(line, -x, position)],
+    "max": [_first_max, _argmax],
+    "min": [lambda line, x: -_first_max(line, -x), lambda line, x: _argmax(line, -x)],
+    "argmax": [_argmax],
+    "argmin": [lambda line, x: _argmax(line, -x)],
     "any": [lambda line, x: line.max(truth(x))],
     "all": [lambda line, x: 1 - line.max(equal(x, 0))],
     "logsumexp": [_logsumexp],

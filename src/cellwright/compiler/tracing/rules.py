@@ -14,15 +14,12 @@ from typing import Any
 import torch
 
 from cellwright.compiler.graph import Node, Operand, apply, constant, where
+from cellwright.compiler.primitives import equal
 
-PRIMITIVES = "abs atan cos erf exp expm1 floor log log1p maximum minimum neg relu sigmoid sin sqrt tanh"
+PRIMITIVES = "abs atan cos erf exp expm1 floor fmod log log1p maximum minimum neg relu sigmoid sin sqrt tanh"
 abs_, exp, expm1, log, log1p, sigmoid, sqrt, tanh = (
     functools.partial(apply, op) for op in ("abs", "exp", "expm1", "log", "log1p", "sigmoid", "sqrt", "tanh")
 )
-
-
-def equal(a: Operand, b: Operand) -> Node:
-    return apply("eq", a, b)
 
 
 def truth(x: Operand) -> Node:
@@ -110,20 +107,47 @@ def power(x: Operand, exponent: Operand) -> Node:
         if exponent == 0.5:
             return sqrt(x)
         if exponent in (-0.5, -1, -2):
-            return 1 / power(x, -exponent)
+            return (1 / sqrt(x)) if exponent == -0.5 else power(1 / x, -exponent)
     return apply("pow", x, exponent)
 
 
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
-    quotient = apply("div", a, b)
-    if rounding_mode == "floor":
-        whole = apply("floor", quotient)
-        whole -= (a - whole * b) * b < 0  # the division may have rounded up to a whole number
-        return where(equal(abs_(a), math.inf) * truth(b), math.nan, whole)
-    return _truncate(quotient) if rounding_mode else quotient
+    if rounding_mode != "floor":
+        return truncate(apply("div", a, b)) if rounding_mode else apply("div", a, b)
+    rest = apply("fmod", a, b)
+    whole = apply("round", apply("sub", a, rest) / b) - _signs_differ(rest, b)
+    return where(equal(b, 0), apply("detach", apply("div", a, b)), whole)
 
 
-def _truncate(x: Node) -> Node:
+def _signs_differ(rest: Node, divisor: Operand) -> Node:
+    return truth(rest) * (1 - equal(rest < 0, apply("lt", divisor, 0)))
+
+
+def _remainder(a: Operand, b: Operand) -> Node:
+    rest = apply("fmod", a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _arctangent(y: Node, x: Node) -> Node:
+    """From the smaller quotient, so that the gradient is finite on the axes."""
+    steep, half_turn = abs_(y) > abs_(x), where((y < 0) + (1 / apply("detach", y) < 0), -math.pi, math.pi)
+    larger = where(steep, y, x)
+    angle = apply("atan", where(steep, x, y) / where(equal(larger, 0), 1, larger))
+    return where(steep, half_turn * 0.5 - angle, where(x < 0, angle + half_turn, angle))
+
+
+def _asinh(x: Node) -> Node:
+    size = where(x < 0, -x, x)
+    result = where(size > 1e9, log(_clamp_beyond(size, 1, None)) + math.log(2), _small_asinh(size))
+    return where(x < 0, -result, result)
+
+
+def _small_asinh(x: Node) -> Node:
+    x = _clamp_beyond(x, None, 1e9)
+    return log1p(x + x * x / (1 + sqrt(1 + x * x)))
+
+
+def truncate(x: Node) -> Node:
     return where(x < 0, -apply("floor", -x), apply("floor", x))
 
 
@@ -152,10 +176,9 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "mul": lambda a, b: apply("mul", a, b),
     "div": _divide,
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
-    "remainder": lambda a, b: a - _divide(a, b, "floor") * b,
-    "fmod": lambda a, b: a - ((a > 0) - (a < 0)) * _divide(abs_(a), abs_(b), "floor") * abs_(b),
-    "trunc": _truncate,
-    "frac": lambda x: x - _truncate(x),
+    "remainder": _remainder,
+    "trunc": truncate,
+    "frac": lambda x: x - truncate(x),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
     "pow": power,
@@ -171,6 +194,11 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
+    "asinh": _asinh,
+    "acosh": lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)),
+    "asin": lambda x: _arctangent(x, sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: _arctangent(sqrt((1 - x) * (1 + x)), x),
+    "atan2": _arctangent,
     "ceil": lambda x: -apply("floor", -x),
     "round": _round,
     "sign": lambda x: (x > 0) - (x < 0),
@@ -211,23 +239,15 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "fill": lambda x, value: value if isinstance(value, Node) else constant(value),
     "copy": lambda x, source, non_blocking=False: source,
     "_to_copy": lambda x, **options: x,
-    "detach": lambda x: x,  # the recorder cuts the gradient, as it does under no_grad
+    "clone": lambda x, memory_format=None: x,
     "zero": lambda x: constant(0),
 }
-# Only booleans reach these: integer tensors are refused before any rule runs.
+# For booleans only.
 ELEMENTWISE |= {f"bitwise_{op}": ELEMENTWISE[f"logical_{op}"] for op in ("not", "and", "or", "xor")}
 
-
-# With a boolean result, these need their numbers turned back into 0 and 1.
-MAY_LEAVE_ZERO_AND_ONE = frozenset(
-    {"add", "copy", "_to_copy", "fill", "masked_fill", "constant_pad_nd", "index_put"}
-)
-
-# Operations that only move elements about.
-MOVES = frozenset(
-    {"alias", "clone", "view", "_reshape_alias", "_unsafe_view", "squeeze", "unsqueeze", "expand", "repeat"}
-    | {"t", "transpose", "permute", "flip", "roll", "cat", "stack", "select", "slice", "unfold", "diagonal"}
-    | {"unbind", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
+# These may give what their result's dtype cannot hold: a boolean other than 0 and 1, or too large an integer.
+MAY_LEAVE_THEIR_RANGE = frozenset(
+    {"add", "sub", "rsub", "mul", "neg", "abs", "pow", "addcmul", "copy", "_to_copy", "fill", "masked_fill"}
 )
 
 # The value that a new tensor is filled with; None where it is the `fill_value` argument.
@@ -235,4 +255,4 @@ FILLS: dict[str, float | None] = {
     form.format(name): value
     for name, value in {"zeros": 0.0, "ones": 1.0, "empty": 0.0, "full": None}.items()
     for form in ("{}", "new_{}", "{}_like")
-}
+} | {"empty_strided": 0.0, "new_empty_strided": 0.0, "scalar_tensor": None}

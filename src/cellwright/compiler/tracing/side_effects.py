@@ -9,21 +9,20 @@ import pickle
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor, nn
 
-from cellwright.compiler.tracing.fingerprint import fingerprint, is_library, reachable
-from cellwright.compiler.tracing.names import code_within, names_in
-from cellwright.compiler.tracing.untraceable import Untraceable, source_line
+from cellwright.compiler.tracing.blockers import Blocker, is_library, refusal
+from cellwright.compiler.tracing.fingerprint import Fingerprint
+from cellwright.internals import MODULE_TABLES
 
-_ABSENT = object()
-# Gives the name of what has changed since it was made, after putting it back; None if nothing has.
-_Undo = Callable[[], str | None]
+ABSENT = object()
 
 
-class _Variables(NamedTuple):
+class Variables(NamedTuple):
     """A dictionary, a class or a closure, as something with named entries."""
 
     read: Callable[[], Mapping[Any, Any]]
@@ -31,105 +30,123 @@ class _Variables(NamedTuple):
     delete: Callable[[Any], Any]
 
 
-@contextlib.contextmanager
-def forbidden(cell: object) -> Iterator[None]:
-    """Raises `Untraceable` if the block changes anything within the cell's reach.
+class Change(NamedTuple):
+    """An entry of `variables_of(owner)[group]` has a new value. With no `group`, the owner itself changed."""
 
-    The plain loop that runs next must find counters and generators as the user left them.
-    """
-    objects, (key, _) = reachable(cell), fingerprint(cell)
-    undos = [undo for value in objects for undo in _watch(value, objects)]
-    try:
-        yield
-    finally:
-        changed = [name for undo in undos if (name := undo()) is not None]
-    if changed or fingerprint(cell)[0] != key:
-        name = changed[0] if changed else "a Python object"
-        raise Untraceable(f"it changes `{name}` in the step{_line_that_changes(name, objects)}")
+    owner: Any
+    group: int | None
+    name: str
+    new: Any
+    undo: Callable[[], Any]
 
 
-def _watch(value: Any, objects: list[Any]) -> Iterator[_Undo]:
-    def contents(read: Callable[[], Any], write: Callable[[Any], Any], same: Any = _identical) -> _Undo:
-        before = read()
-
-        def undo() -> str | None:
-            if same(before, read()):
-                return None
-            write(before)
-            return _name_of(value, objects)
-
-        return undo
-
-    if isinstance(value, random.SystemRandom):
-        raise Untraceable("it holds a SystemRandom, whose draws cannot be seen")
-    if isinstance(value, random.Random):
-        yield contents(value.getstate, value.setstate, _alike)
-    elif isinstance(value, np.random.RandomState):
-        yield contents(value.get_state, value.set_state, _alike)
-    elif isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        yield contents(lambda: bits.state, functools.partial(setattr, bits, "state"), _alike)
-    elif isinstance(value, np.ndarray):
-        yield contents(
-            value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes()
-        )
-    elif isinstance(value, (list, deque, set)):
-        yield contents(lambda: list(value), functools.partial(_refill, value))
-    else:
-        yield from map(_watch_variables, _variables(value))
+def _entries(entries: dict) -> Variables:
+    return Variables(entries.copy, entries.__setitem__, entries.pop)
 
 
-def _variables(value: Any) -> Iterator[_Variables]:
+def variables_of(value: Any) -> list[Variables]:
     if isinstance(value, type):
-        yield _Variables(
-            lambda: vars(value), functools.partial(setattr, value), functools.partial(delattr, value)
-        )
-    elif isinstance(value, types.FunctionType):
-        scope, names = value.__globals__, names_in(value.__code__).globals
-        yield _Variables(lambda: {n: scope[n] for n in names if n in scope}, scope.__setitem__, scope.pop)
-        for module in map(scope.get, names):
-            if isinstance(module, types.ModuleType) and not is_library(module.__name__):
-                yield from _variables(module)
+        setter, deleter = functools.partial(setattr, value), functools.partial(delattr, value)
+        return [] if is_library(value.__module__) else [Variables(lambda: dict(vars(value)), setter, deleter)]
+    if isinstance(value, types.ModuleType) and is_library(value.__name__):
+        return []
+    own = getattr(value, "__dict__", None)
+    tables = [own[name] for name in MODULE_TABLES] if own and isinstance(value, nn.Module) else []
+    groups = [_entries(entries) for entries in (value, own, *tables) if isinstance(entries, dict)]
+    if isinstance(value, types.FunctionType):
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-        yield _Variables(
-            lambda: {name: cell.cell_contents for name, cell in cells.items() if _is_assigned(cell)},
-            lambda name, old: setattr(cells[name], "cell_contents", old),
-            lambda name: delattr(cells[name], "cell_contents"),
+        groups.append(
+            Variables(
+                lambda: {name: cell.cell_contents for name, cell in cells.items() if _is_assigned(cell)},
+                lambda name, new: setattr(cells[name], "cell_contents", new),
+                lambda name: delattr(cells[name], "cell_contents"),
+            )
         )
-    for entries in value, getattr(value, "__dict__", None):
-        if isinstance(entries, dict):
-            yield _Variables(entries.copy, entries.__setitem__, entries.pop)
+    elif slots := [n for b in type(value).__mro__ if not is_library(b.__module__) for n in vars(b).get("__slots__", ())]:
+        setter, deleter = functools.partial(setattr, value), functools.partial(delattr, value)
+        groups.append(Variables(lambda: {n: getattr(value, n) for n in slots if hasattr(value, n)}, setter, deleter))
+    return groups
 
 
 def _is_assigned(cell: types.CellType) -> bool:
     with contextlib.suppress(ValueError):
-        return cell.cell_contents is not _ABSENT
+        return cell.cell_contents is not ABSENT
     return False
 
 
-def _watch_variables(variables: _Variables) -> _Undo:
-    before = dict(variables.read())
+class Watch:
+    """Remembers the objects of each fingerprint that it is shown, as they are then."""
 
-    def undo() -> str | None:
-        after = dict(variables.read())
-        changed = [n for n in before | after if not _unchanged(before.get(n, _ABSENT), after.get(n, _ABSENT))]
-        for name in changed:
-            if name in before:
-                variables.write(name, before[name])
-            else:
-                variables.delete(name)
+    def __init__(self) -> None:
+        self._watched: dict[int, tuple[Any, list[Callable[[], Iterator[Change]]]]] = {}
+        self._codes: frozenset[types.CodeType] = frozenset()
+
+    def include(self, fingerprint: Fingerprint) -> None:
+        self._codes = fingerprint.scope.codes
+        scopes = [scope for scope, _ in fingerprint.scope.variables if "__name__" in scope]
+        for value in *fingerprint.objects, *scopes:
+            if id(value) not in self._watched and not isinstance(value, (Tensor, tuple)):
+                self._watched[id(value)] = value, list(_watchers(value))
+
+    def changes(self) -> list[Change]:
+        found = [change for _, checks in self._watched.values() for check in checks for change in check()]
+        return list({(id(change.new), change.name, id(change.owner)): change for change in found}.values())
+
+    def blocker(self, change: Change) -> Blocker:
+        name = change.name or self._name_of(change.owner)
+        mentions = [
+            (not step.opname.startswith("STORE"), code.co_name != "forward", code.co_filename, line)
+            for code in self._codes
+            for step in dis.get_instructions(code)
+            if step.argval == name and step.positions and (line := step.positions.lineno)
+        ]
+        place = min(mentions)[2:] if mentions else (None, None)
+        return Blocker(f"it changes `{name}` in the step", "Carry the value in the state, or output it.", *place)
+
+    def _name_of(self, value: Any) -> str:
+        groups = (group for owner, _ in self._watched.values() for group in variables_of(owner))
+        names = (str(name) for group in groups for name, held in group.read().items() if held is value)
+        return next(names, "random" if "random" in type(value).__module__ else type(value).__name__)
+
+
+def _watchers(value: Any) -> Iterator[Callable[[], Iterator[Change]]]:
+    def contents(read: Callable[[], Any], write: Callable[[Any], Any], same: Any = _alike) -> Any:
+        before = read()
+        return lambda: [] if same(before, read()) else [Change(value, None, "", None, lambda: write(before))]
+
+    if isinstance(value, random.SystemRandom):
+        raise refusal("it holds a SystemRandom, whose draws cannot be seen", "Use `torch.rand_like`.")
+    if isinstance(value, random.Random):
+        yield contents(value.getstate, value.setstate)
+    elif isinstance(value, np.random.RandomState):
+        yield contents(value.get_state, value.set_state)
+    elif isinstance(value, np.random.Generator):
+        yield contents(lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state"))
+    elif isinstance(value, np.ndarray):
+        yield contents(value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes())
+    elif isinstance(value, (list, deque, set, bytearray)):
+        yield contents(lambda: list(value), functools.partial(_refill, value), _identical)
+    else:
+        for group, variables in enumerate(variables_of(value)):
+            yield functools.partial(_changed_entries, value, group, variables, variables.read())
+
+
+def _changed_entries(owner: Any, group: int, variables: Variables, before: Mapping) -> Iterator[Change]:
+    after = variables.read()
+    for name in {**before, **after}:
+        old, new = before.get(name, ABSENT), after.get(name, ABSENT)
         # Python keeps caches of its own in attributes such as __slotnames__.
-        return next((str(name) for name in changed if not str(name).startswith("__")), None)
+        if not is_unchanged(old, new) and not str(name).startswith("__"):
+            undo = functools.partial(variables.delete, name) if old is ABSENT else functools.partial(variables.write, name, old)
+            yield Change(owner, group if isinstance(name, str) else None, str(name), new, undo)
 
-    return undo
 
-
-def _unchanged(old: Any, new: Any) -> bool:
+def is_unchanged(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and type(old) in (int, float, str) and old == new)
 
 
 def _identical(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(map(_unchanged, old, new))
+    return len(old) == len(new) and all(map(is_unchanged, old, new))
 
 
 def _alike(old: Any, new: Any) -> bool:
@@ -139,22 +156,3 @@ def _alike(old: Any, new: Any) -> bool:
 def _refill(collection: Any, items: list[Any]) -> None:
     collection.clear()
     (collection.update if isinstance(collection, set) else collection.extend)(items)
-
-
-def _name_of(value: Any, objects: list[Any]) -> str:
-    entries = (entry for owner in objects for group in _variables(owner) for entry in group.read().items())
-    public = (str(name) for name, held in entries if held is value and str(name) not in ("_inst", "_rand"))
-    return next(public, "random" if "random" in type(value).__module__ else type(value).__name__)
-
-
-def _line_that_changes(name: str, objects: Iterable[Any]) -> str:
-    """The first line that assigns to the name, or else mentions it, looking in `forward` first."""
-    functions = [f for f in objects if isinstance(f, types.FunctionType)]
-    mentions = [
-        (not step.opname.startswith("STORE"), function.__name__ != "forward", code.co_filename, line)
-        for function in functions
-        for code in code_within(function.__code__)
-        for step in dis.get_instructions(code)
-        if step.argval == name and step.positions and (line := step.positions.lineno)
-    ]
-    return source_line(*min(mentions)[2:]) if mentions else ""

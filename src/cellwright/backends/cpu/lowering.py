@@ -1,0 +1,289 @@
+"""A plan as loops and addresses: all that the emitters read, in plain tuples.
+
+Every decision is made here, and every number that follows from the step's sizes is a `Size`. Plans that
+differ only in those can share one kernel, which reads them from a table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cellwright.backends.cpu.layout import Layout
+from cellwright.backends.cpu.products import padded
+from cellwright.compiler import plan as plans
+from cellwright.compiler.views import View
+
+
+class Size(int):
+    """An emitter may compute with it, but not branch on it."""
+
+
+class TableEntry(NamedTuple):
+    """Stands for a `Size` that the kernel reads when it runs."""
+
+    position: int
+
+
+class Address(NamedTuple):
+    """In a row of one of the kernel's records, or of one of the caller's tensors."""
+
+    space: str
+    tensor: int
+    offset: Any
+
+
+class Access(NamedTuple):
+    address: Address
+    strides: tuple[Any, ...]  # for each loop; a plain 0 or 1 where the emitter may rely on that
+
+
+class Operation(NamedTuple):
+    op: str  # a primitive, `constant` or `load`
+    args: tuple[int, ...]  # earlier operations
+    attr: Any = None  # the constant's text, or the load's `Access`
+
+
+class Write(NamedTuple):
+    value: int
+    access: Access
+    combine: str | None
+
+
+class Nest(NamedTuple):
+    """Loops, outermost first. The last one is vectorised."""
+
+    extents: tuple[Any, ...]
+    operations: tuple[Operation, ...]
+    writes: tuple[Write, ...]
+
+
+class Lookup(NamedTuple):
+    op: str
+    target: Address
+    source: Address
+    indices: Address
+    height: Any
+    width: Any
+    pieces: Any
+
+
+class Vectors(NamedTuple):
+    """The vectors that a product reads or writes: in each row, some that lie `stride` apart."""
+
+    address: Address
+    stride: Any
+
+
+class Multiply(NamedTuple):
+    target: Vectors
+    source: Vectors
+    operand: int
+    packed_at: Any  # None if the matrix is packed block by block, as it is used
+    height: Any  # None for one vector in each row
+    room: Any  # floats of a target's vector that may be written
+    width: Any
+    depth: Any
+
+
+class Accumulate(NamedTuple):
+    """Adds to gradient number `gradient`, which has `rows` by `columns` floats."""
+
+    gradient: int
+    left: Vectors | None
+    right: Vectors
+    height: Any
+    rows: Any
+    columns: Any
+
+
+class Stage(NamedTuple):
+    products: tuple[Multiply, ...]
+    tasks: tuple[Nest | Lookup, ...]
+
+
+class Phase(NamedTuple):
+    stages: tuple[Stage, ...]
+    weight_words: Any
+
+
+class Packing(NamedTuple):
+    operand: int
+    transposed: bool
+    offset: Any
+    depth: Any
+    width: Any
+
+
+class Span(NamedTuple):
+    offset: Any
+    floats: Any
+
+
+class Strides(NamedTuple):
+    """From one row to the next, in each of the kernel's records."""
+
+    state: Any
+    step: Any
+    chunk: Any
+    saved: Any
+
+
+class Program(NamedTuple):
+    before: Phase
+    loop: Phase
+    after: Phase
+    accumulations: tuple[Accumulate, ...]
+    packings: tuple[Packing, ...]
+    states: tuple[Span, ...]
+    output_widths: tuple[Any, ...]
+    partials: tuple[Span, ...]  # a group's sum of each gradient
+    partial_stride: Any
+    strides: Strides
+    first_tensor: tuple[tuple[str, int], ...]
+    keeps_denormals: bool
+
+
+def mapped(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """The same tuples, with each value of this kind replaced."""
+    if type(tree) is kind:
+        return replace(tree)
+    if not isinstance(tree, tuple):
+        return tree
+    return tuple.__new__(type(tree), [mapped(item, kind, replace) for item in tree])
+
+
+def without_sizes(program: Program) -> tuple[Program, list[int]]:
+    """The program with a `TableEntry` for each `Size`, and the table."""
+    table: list[int] = []
+
+    def entry(size: Size) -> TableEntry:
+        table.append(size)
+        return TableEntry(len(table) - 1)
+
+    return mapped(program, Size, entry), table
+
+
+def lower(layout: Layout) -> Program:
+    plan, precision, states = layout.plan, layout.precision, layout.records["state"]
+    packings = []
+    for (operand, transposed), offset in layout.packings.items():
+        depth, width = layout.shapes[operand][:: -1 if transposed else 1]
+        depth = precision.words(depth) + precision.trailer if precision.trailer else depth
+        packings.append(Packing(operand, transposed, Size(offset), Size(depth), Size(width)))
+    return Program(
+        _phase(layout, plan.before),
+        _phase(layout, plan.loop),
+        _phase(layout, plan.after),
+        tuple(_accumulation(layout, gradient) for gradient in plan.gradients),
+        tuple(packings),
+        tuple(Span(Size(states.offsets[i]), Size(width)) for i, width in enumerate(layout.state_widths)),
+        tuple(Size(output.size) for output in plan.recurrence.outputs),
+        tuple(Span(Size(layout.partials.offsets[i]), Size(layout.elements(i))) for i in layout.gradients),
+        Size(layout.partials.stride),
+        Strides(*(Size(layout.records[space].stride) for space in Strides._fields)),
+        tuple(layout.first_tensor.items()),
+        plan.recurrence.keeps_denormals,
+    )
+
+
+def _phase(layout: Layout, stages: list[plans.Stage]) -> Phase:
+    weights = sum(layout.elements(product.operand) for stage in stages for product in stage.products)
+    lowered = (
+        Stage(
+            tuple(_multiply(layout, product) for product in stage.products),
+            tuple(_nest(layout, t) if isinstance(t, plans.Sweep) else _lookup(layout, t) for t in stage.tasks),
+        )
+        for stage in stages
+    )
+    return Phase(tuple(lowered), Size(layout.precision.words(weights)))
+
+
+def _address(layout: Layout, place: plans.Place) -> Address:
+    space, index = place.buffer.space, place.buffer.index
+    if space in layout.records:
+        return Address(space, 0, Size(layout.records[space].offsets[index] + place.start))
+    return Address(space, index, Size(place.start))
+
+
+def _vectors(layout: Layout, place: plans.Place) -> Vectors:
+    return Vectors(_address(layout, place), Size(place.view.strides[0]))
+
+
+def _multiply(layout: Layout, product: plans.Product) -> Multiply:
+    depth, width = layout.plan.sizes(product)
+    packed_at, single = layout.packings.get((product.operand, product.transposed)), product.height == 1
+    return Multiply(
+        Vectors(_address(layout, product.target), Size(width)),
+        _vectors(layout, product.source),
+        product.operand,
+        None if packed_at is None else Size(packed_at),
+        None if single else Size(product.height),
+        Size(padded(width) if single else width),
+        Size(width),
+        Size(depth),
+    )
+
+
+def _accumulation(layout: Layout, gradient: plans.Gradient) -> Accumulate:
+    operand, left, right, height = gradient
+    rows, columns = (1, *layout.shapes[operand])[-2:]
+    if left and operand in layout.transposed_gradients:
+        left, right, rows, columns = right, left, columns, rows
+    return Accumulate(
+        layout.gradients.index(operand),
+        left and _vectors(layout, left),
+        _vectors(layout, right),
+        None if height == 1 else Size(height),
+        Size(rows),
+        Size(columns),
+    )
+
+
+def _lookup(layout: Layout, task: plans.Lookup) -> Lookup:
+    target, source, indices = (_address(layout, place) for place in (task.target, task.source, task.indices))
+    return Lookup(task.op, target, source, indices, Size(task.height), Size(task.width), Size(task.pieces))
+
+
+def _nest(layout: Layout, sweep: plans.Sweep) -> Nest:
+    nodes = sweep.nodes()
+    places = [*sweep.loads.values(), *(store.place for store in sweep.stores)]
+    loops = _loops(sweep.shape, [place.view for place in places], len(nodes), layout.lanes)
+
+    def access(place: plans.Place) -> Access:
+        *outer, inner = (place.view.strides[axis] if sweep.shape else 1 for axis, _ in loops)
+        strides = (*(stride and Size(stride) for stride in outer), inner if inner in (0, 1) else Size(inner))
+        return Access(_address(layout, place), strides)
+
+    number = {node: index for index, node in enumerate(nodes)}
+    operations = (
+        Operation("load", (), access(sweep.loads[node]))
+        if node in sweep.loads
+        else Operation("constant", (), repr(node.attr))
+        if node.op == "constant"
+        else Operation(node.op, tuple(number[arg] for arg in node.args))
+        for node in nodes
+    )
+    writes = (Write(number[node], access(place), combine) for node, place, combine in sweep.stores)
+    return Nest(tuple(Size(n) if n > 1 else 1 for _, n in loops), tuple(operations), tuple(writes))
+
+
+def _loops(shape: tuple[int, ...], views: list[View], work: int, lanes: int) -> list[tuple[int, int]]:
+    """For each loop, the axis that gives its strides, and its extent. Axes merge where every view allows."""
+    loops: list[tuple[int, int]] = []
+    for axis, extent in enumerate(shape):
+        if loops and all(view.strides[axis - 1] == extent * view.strides[axis] for view in views):
+            extent *= loops.pop()[1]
+        loops.append((axis, extent))
+
+    def cost(loop: tuple[int, int]) -> float:
+        """For one element. A strided access moves each lane by itself."""
+        axis, extent = loop
+        strided = sum(view.strides[axis] not in (0, 1) for view in views)
+        return (work + len(views)) * math.ceil(extent / lanes) / extent + 2 * strided
+
+    if not loops:
+        return [(0, 1)]
+    vectorised = min(reversed(loops), key=cost)
+    return [*(loop for loop in loops if loop != vectorised), vectorised]

@@ -1,0 +1,171 @@
+"""Watches the Python that a step runs: which code it is, what it calls, and its custom autograd functions."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cellwright import internals
+from cellwright.compiler import graph
+from cellwright.compiler.tracing.blockers import Untraceable, is_library, is_users, refusal
+from cellwright.compiler.tracing.calls import tensors_in
+from cellwright.compiler.tracing.fingerprint import Fingerprint, Scope
+from cellwright.compiler.tracing.recorder import Abandoned, Recorder
+from cellwright.compiler.tracing.side_effects import Watch
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+# Their functions may give another result at each step, or act on the world.
+_IMPURE = frozenset(
+    {"time", "datetime", "posix", "nt", "io", "pathlib", "socket", "subprocess", "secrets", "uuid", "mmap"}
+    | {"queue", "select", "shutil", "tempfile", "sqlite3", "ctypes", "urllib", "resource"}
+)
+_SEEDING = frozenset({"manual_seed", "seed", "set_rng_state", "set_state"})
+_MODES = frozenset({"is_grad_enabled", "is_inference_mode_enabled"})
+_WATCHED_LIBRARIES = ("torch.nn.modules.", "torch.nn.functional", "cellwright.cells")
+
+
+class Profiler:
+    """Grows the scope as new code runs, and shows `watch` what that code can reach, before it does."""
+
+    def __init__(self, step: object, scope: Scope, recorder: Recorder, watch: Watch) -> None:
+        self.step, self.scope, self.recorder, self.watch = step, scope, recorder, watch
+        self.asks_grad_mode = self.asks_settings = self.has_custom_function = False
+        self._seen: set[Any] = set()
+        self._importing: FrameType | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        other, collects = sys.getprofile(), gc.isenabled()
+        gc.disable()  # finalisers would pass for the step's own code
+        sys.setprofile(self._event)
+        try:
+            yield
+        finally:
+            sys.setprofile(other if callable(other) else None)
+            if other is not None and not callable(other):  # cProfile's
+                other.enable()
+            if collects:
+                gc.enable()
+
+    def _event(self, frame: FrameType, event: str, arg: Any) -> None:
+        code = frame.f_code
+        try:
+            if self._importing:
+                self._importing = None if event == "return" and frame is self._importing else self._importing
+            elif event == "call":
+                if code is internals.MODULE_CALL:
+                    self._check_hooks(frame.f_locals["self"])
+                elif code.co_name == "_find_and_load":
+                    self._importing = frame
+                elif code not in self._seen:
+                    self._enter(frame)
+            elif event == "c_call" and is_users(frame):
+                self._check_native(arg)
+            elif event == "return" and code is _APPLY and arg is not None:
+                self.has_custom_function = True
+                sys.call_tracing(self._custom_function, (frame.f_locals["cls"], frame.f_locals["args"], arg))
+        except Exception as error:
+            with self.recorder.suspended():
+                self.recorder.block(error)
+            if event != "return":  # what was about to run must not
+                raise Abandoned from None
+            self.recorder.unknown.update(map(internals.storage_of, tensors_in(arg)))
+
+    def _check_hooks(self, module: torch.nn.Module) -> None:
+        if internals.has_hooks(module):
+            reason = f"{type(module).__name__} has hooks, which must run at every step"
+            raise refusal(reason, "Remove them, or output what they look at.")
+
+    def _enter(self, frame: FrameType) -> None:
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if module is not None and is_library(module):
+            if frame.f_back and is_users(frame.f_back):
+                self._check_purity(module, code.co_name)
+            if not module.startswith(_WATCHED_LIBRARIES) or module.endswith(".module"):
+                return
+        self._seen.add(code)
+        if code not in self.scope.codes:
+            self.scope = self.scope.with_code(code, frame.f_globals)
+            if not is_library(module):
+                with self.recorder.suspended():
+                    self.include_reach()
+
+    def include_reach(self) -> None:
+        fingerprint = Fingerprint(self.step, self.scope)
+        if fingerprint.blockers:
+            raise Untraceable(*fingerprint.blockers)
+        self.watch.include(fingerprint)
+
+    def _check_native(self, function: Any) -> None:
+        owner, name = getattr(function, "__self__", None), function.__name__
+        if isinstance(owner, Tensor):
+            return
+        module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
+        self._check_purity(module, name)
+        if not is_library(module) and not (owner is not None and hasattr(owner, "__dict__") and not function.__module__):
+            raise refusal(f"`{name}`: it calls an extension, which may keep state", "Call it before the scan.")
+        if module.startswith("torch"):
+            self.asks_grad_mode |= name in _MODES
+            is_setting = name.startswith(("get_", "_get_")) or name.endswith("_enabled")
+            self.asks_settings |= is_setting and "autocast" not in name
+
+    def _check_purity(self, module: str, name: str) -> None:
+        package = module.partition(".")[0].lstrip("_")
+        if package in _IMPURE or (package == "builtins" and name in ("print", "open", "input", "breakpoint")):
+            raise refusal(f"`{name}`: it must be called anew at every step", "Pass what it gives as an input.")
+        if package == "torch" and name in _SEEDING:
+            raise refusal(f"`{name}`: it seeds a generator", "Seed it before the scan.")
+
+    def _custom_function(self, function: Any, args: tuple, result: Any) -> None:
+        """Its forward pass has been traced without gradients. Each result now gets its traced backward."""
+        recorder, memory = self.recorder, self.recorder.memory
+        with recorder.suspended():
+            results, given = tensors_in(result), tensors_in(args)
+            context = next((each.grad_fn for each in results if each.grad_fn is not None), None)
+            if context is None or recorder.blockers:
+                return
+            if any(each is argument for each in results for argument in given):
+                raise refusal(f"{function.__name__} overwrites its argument", "Return a new tensor.")
+            if not any(map(memory.varies, [*given, *results])):
+                memory.tape.record(function.apply, args, {}, result)
+                for each in results:
+                    memory.note_made(each)
+                return
+            differentiable = [each for each in results if each.requires_grad]
+        replaced = [(each, *self._with_gradient(function, context, args, results, each)) for each in differentiable]
+        with recorder.suspended():
+            for tensor, node, axis in replaced:
+                tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)  # it may be a view
+                memory.assign(tensor, node, axis)
+
+    def _with_gradient(self, function: Any, context: Any, args: tuple, results: list[Tensor], result: Tensor) -> Any:
+        recorder, memory = self.recorder, self.recorder.memory
+        with recorder.suspended():
+            axis = memory.axis_of([result, *tensors_in(args)], result.dim())
+            value = memory.read(result, axis)
+            seed = memory.assign(result.new_ones(result.shape), graph.cotangent(value), axis)
+        recorder.in_custom_backward, failures = True, len(memory.failures)
+        try:
+            with torch.no_grad():
+                seeds = [seed if each is result else torch.zeros_like(each) for each in results]
+                backward: Callable = function.vjp if "vjp" in vars(function) else function.backward
+                gradients = backward(context, *seeds)
+        finally:
+            recorder.in_custom_backward = False
+        del memory.failures[failures:]  # the forward kernel has no gradient to check
+        pairs = []
+        with recorder.suspended():
+            for argument, gradient in zip(args, gradients if isinstance(gradients, tuple) else [gradients], strict=False):
+                if isinstance(argument, Tensor) and argument.requires_grad and gradient is not None:
+                    if internals.storage_of(gradient) in recorder.unknown:
+                        raise Untraceable()
+                    own = memory.axis_of([gradient, argument], gradient.dim())
+                    pairs.append((memory.read(argument, own, gradient.shape), memory.read(gradient, own)))
+        return graph.surrogate(value, pairs), axis
