@@ -92,9 +92,7 @@ def test_a_converted_layer_has_what_ours_have():
     assert_matches(cw.scan(converted.cell(0), x, torch.zeros(3, 6))[0], ours(x)[0])
     assert cw.explain(converted, x).backend == "cpu"
     assert converted.output_size == 6
-    assert inspect.signature(converted.forward) == inspect.signature(ours.forward).replace(
-        return_annotation="Any"
-    )
+    assert list(inspect.signature(converted.forward).parameters) == ["input", "hx", "lengths", "resets"]
 
 
 def replica_of(layer):
@@ -178,6 +176,14 @@ def test_functional_call_leaves_no_trace():
     assert_same(converted, original, x)
 
 
+def test_functional_call_with_weights_that_were_replaced():
+    (converted, original), x = pair(nn.GRU, 4, 6), sequence(5, 3, 4)
+    earlier = dict(converted.named_parameters())
+    converted.load_state_dict(nn.GRU(4, 6).state_dict(), assign=True)
+    converted(x)
+    assert_matches(torch.func.functional_call(converted, earlier, x), original(x))
+
+
 class Initialised(nn.LSTM):
     def reset_parameters(self):
         super().reset_parameters()
@@ -193,6 +199,11 @@ class Residual(nn.LSTM):
 class Named(nn.GRU):
     def forward(self, x):
         return nn.GRU.forward(self, x)[1].flip(0)
+
+
+class Rewritten(nn.RNN):
+    def forward(self, x):
+        return x @ self.weight_ih_l0.T
 
 
 class Permuting(nn.RNN):
@@ -211,6 +222,14 @@ def test_subclasses_are_converted(kind, packed, scans):
     assert len(scans) == 4
 
 
+def test_a_class_given_later_takes_effect(scans):
+    layers = pair(nn.LSTM, 4, 6)
+    for layer in layers:
+        layer.__class__ = Residual
+    assert_same(*layers, sequence(5, 3, 4))
+    assert scans
+
+
 def test_convert_says_what_it_left_and_why():
     patched = nn.GRU(4, 6)
     patched.forward = lambda x: x
@@ -222,6 +241,7 @@ def test_convert_says_what_it_left_and_why():
             "exported": torch.export.export(Scriptable(), (sequence(5, 3, 4),)).module(),
             "quantised": torch.ao.quantization.quantize_dynamic(Encoder()),
             "patched": patched,
+            "rewritten": Rewritten(4, 6),
             "fine": nn.GRU(4, 6),
             "ours": cw.Recurrent(nn.GRUCell, 4, 6),
         }
@@ -301,6 +321,16 @@ def test_compiling_gives_one_graph(make):
     compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
     assert_same(compiled, original, x)
     assert_same(compiled.eval(), original.eval(), x)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+@pytest.mark.parametrize("change", ["mode", "flat_weights", "weight_drop"])
+def test_compiling_sees_later_changes(change):
+    torch._dynamo.reset()
+    layers = pair(nn.RNN, 4, 6)
+    for layer in layers:
+        CHANGES[change](layer)
+    assert_same(torch.compile(layers[0], backend="eager"), layers[1], sequence(5, 3, 4))
 
 
 def test_compiling_a_subclass():

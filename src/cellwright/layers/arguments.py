@@ -46,15 +46,17 @@ def checked_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 
 def check_weight(weight: Tensor, x: Tensor) -> None:
-    check_device("the layer", weight, x.device)
-    _check_dtype("x", x, "the layer's weights", weight)
+    if weight.dtype is not x.dtype or not (weight.is_cpu and x.is_cpu):
+        check_device("the layer", weight, x.device)
+        _check_dtype("x", x, "the layer's weights", weight)
 
 
 def check_state(name: str, state: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
     if state.shape != shape:
         raise ShapeError(f"{name} must have shape {shape}; got {tuple(state.shape)}")
-    check_device(name, state, x.device)
-    _check_dtype(name, state, "x", x)
+    if state.dtype is not x.dtype or not (state.is_cpu and x.is_cpu):
+        check_device(name, state, x.device)
+        _check_dtype(name, state, "x", x)
 
 
 def _check_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:

@@ -124,7 +124,7 @@ class BuiltIn(Stack):
         """Does nothing: code written for torch.nn's layers calls it."""
 
     @property
-    def all_weights(self) -> list[list[Tensor]]:
+    def all_weights(self) -> list[list[Any]]:
         return [list(self.weights(index).values()) for index in range(len(self._equations))]
 
     def extra_repr(self) -> str:

@@ -11,6 +11,7 @@ from torch import nn
 from cellwright.layers.fast_path import attach, engine_of
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_converted
+from cellwright.layers.subclasses import has_own_equations
 from cellwright.scanning.job import shallow_copy
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,7 +67,10 @@ def _obstacle(module: Any) -> str | None:
     if isinstance(module, nn.RNNCellBase):
         return "a cell takes one step, and the loop is in your code; give the loop's body to cw.scan"
     if isinstance(module, STOCK_CLASSES):
-        return "something else has replaced its forward; convert first" if "forward" in vars(module) else None
+        if "forward" in vars(module):
+            return "something else has replaced its forward; convert first"
+        own = has_own_equations(type(module))
+        return "its forward never calls torch.nn's; give its step to cw.scan" if own else None
     if isinstance(module, nn.RNNBase):
         return "it is not an RNN, LSTM or GRU, so its equations are unknown"
     if type(module).__module__.startswith("torch.ao.") and _class_name(module) in _LAYER_NAMES + _CELL_NAMES:

@@ -159,7 +159,8 @@ class FastPath:
 
     def _reduce(self, protocol: int) -> tuple:
         """Stands in for the layer's `__reduce_ex__`, which pickling and both kinds of copy use."""
-        make, arguments, state, *rest = type(self.layer).__reduce_ex__(self.layer, protocol)
+        kind: Any = type(self.layer)
+        make, arguments, state, *rest = kind.__reduce_ex__(self.layer, protocol)
         state = self.without_own(state) if isinstance(state, dict) else state
         return _remade, (make, arguments, self.structure), state, *rest
 

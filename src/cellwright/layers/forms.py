@@ -43,6 +43,10 @@ def time_major(
     x: Any, lengths: Any, resets: Any, input_size: int, batch_first: bool, pixel_axes: int = 0
 ) -> Batch:
     """`pixel_axes` is the number of axes after the features: two in a sequence of images."""
+    if type(x) is Tensor and lengths is None and resets is None and not (pixel_axes or x.is_nested):
+        shape = x.shape
+        if len(shape) == 3 and shape[2] == input_size:  # the usual call, which needs none of what follows
+            return Batch(x.transpose(0, 1) if batch_first else x, None, None, True, batch_first)
     if isinstance(x, PackedSequence):
         _check_packing(x, 2 + pixel_axes)
         _check_width(x.data, input_size, pixel_axes)
@@ -85,7 +89,8 @@ def _unpacked(x: PackedSequence, lengths: Any, resets: Any, batch_first: bool) -
         raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
     data, counts, order, _ = x
     # To torch.jit.trace, an int would be a constant.
-    steps, batch = counts.shape[0], counts[0] if torch.jit.is_tracing() else int(counts[0])
+    batch: Any = counts[0] if torch.jit.is_tracing() else int(counts[0])
+    steps = counts.shape[0]
     step, rank = (torch.arange(batch, device="cpu") < counts[:, None]).nonzero().unbind(1)
     sequence = rank if order is None else order.cpu()[rank]
     places = (step * batch + sequence).to(data.device)

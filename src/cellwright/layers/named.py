@@ -14,7 +14,7 @@ from cellwright.layers.stack import Options
 from cellwright.layers.stock import StockBase
 
 
-class RNN(BuiltIn, StockBase, nn.RNN):  # type: ignore[misc]
+class RNN(BuiltIn, StockBase, nn.RNN):
     """A drop-in for `torch.nn.RNN`."""
 
     def __init__(
@@ -35,14 +35,14 @@ class RNN(BuiltIn, StockBase, nn.RNN):  # type: ignore[misc]
         self._build(cells.RNNCell, device, dtype, bias=bias, nonlinearity=nonlinearity)
 
     @property
-    def mode(self) -> str:
+    def mode(self) -> str:  # type: ignore[override]
         return f"RNN_{self._equations[0].nonlinearity}".upper()
 
     def stock_class(self) -> type[nn.RNNBase] | None:
         return nn.RNN
 
 
-class LSTM(BuiltIn, StockBase, nn.LSTM):  # type: ignore[misc]
+class LSTM(BuiltIn, StockBase, nn.LSTM):
     """A drop-in for `torch.nn.LSTM`.
 
     `variant` is one of Greff et al.'s: np (PyTorch's), vanilla (with peepholes), nig, nfg, nog, niaf, noaf,
@@ -86,7 +86,7 @@ class LSTM(BuiltIn, StockBase, nn.LSTM):  # type: ignore[misc]
         return nn.LSTM if cell.variant == "np" and cell.gain_c is None else None
 
 
-class GRU(BuiltIn, StockBase, nn.GRU):  # type: ignore[misc]
+class GRU(BuiltIn, StockBase, nn.GRU):
     """A drop-in for `torch.nn.GRU`. With `reset_after=False`, the reset gate precedes the product."""
 
     mode = "GRU"
