@@ -114,9 +114,9 @@ def _pack(module: nn.Module, packed: PackedWeights, index: int, job: Job) -> Any
     return found
 
 
-def _chain(found: Sequence[Any], dtype: torch.dtype) -> Any:
+def _chain(found: Sequence[Any], dtype: torch.dtype, stacked: bool = True) -> Any:
     if dtype == torch.float32 and all(each and not each[0].noise for each in found):
-        return load_backend("cpu").Chain([frozen for _, frozen in found])
+        return load_backend("cpu").Chain([frozen for _, frozen in found], stacked)
     return None
 
 
@@ -131,36 +131,37 @@ def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any
     # A streaming step takes a few microseconds, so its plain form has a short way of its own.
     x, hx = args if len(args) == 2 and not kwargs else _input_and_state(args, kwargs)
     own = layer.__dict__  # a module's attributes are slow to read
-    if (
-        type(x) is Tensor
-        and is_plain_call()
-        and not (own["_forward_hooks"] or own["_forward_pre_hooks"])
-        and not (_global_forward_hooks or _global_forward_pre_hooks)
-    ):
-        packed = packed_weights(layer, precision)
-        if short := packed.chains[None] if packed.chains else _chain_of_layer(layer, packed):
+    hooked = own["_forward_hooks"] or own["_forward_pre_hooks"]
+    if is_plain_call() and not (hooked or _global_forward_hooks or _global_forward_pre_hooks):
+        chains = (packed := packed_weights(layer, precision)).chains
+        if short := chains[None] if chains else _chain_of_layer(layer, packed):
             chain, container, starts_at_zero = short
-            if (type(hx) is (container or Tensor) and (container is None or hx)) or (
-                hx is None and starts_at_zero
-            ):
-                batch_first = own["batch_first"] and x.dim() == 3
+            if (type(hx) is container and (container is Tensor or hx)) or (hx is None and starts_at_zero):
+                # One step of one sequence reads the same either way round.
+                swap = own["batch_first"] and type(x) is Tensor and x.dim() == 3
+                swap = swap and x.numel() != own["input_size"]
                 states = (hx,) if type(hx) is Tensor else hx or ()
-                if results := chain.run(x.transpose(0, 1) if batch_first else x, states):
+                if results := chain.run(x.transpose(0, 1) if swap else x, states):
                     y, finals = results
-                    return y.transpose(0, 1) if batch_first else y, pack(container, finals)
+                    y = y.transpose(0, 1) if swap else y
+                    if container is Tensor:
+                        return y, finals[0]
+                    return y, tuple(finals) if container is tuple else pack(container, finals)
     with torch.no_grad():
         return type(layer)._call_impl(layer, *args, **kwargs)
 
 
 def _input_and_state(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Both are None if the call gives anything else."""
+    if len(args) == 1 and len(kwargs) == ("hx" in kwargs):
+        return args[0], kwargs.get("hx")
     given = dict(zip(("input", "hx"), args, strict=False))
     given |= {name: value for name, value in kwargs.items() if value is not None}
     plain = len(args) <= 2 and given.keys() <= {"input", "hx"}
     return (given.get("input"), given.get("hx")) if plain else (None, None)
 
 
-def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type | None, bool] | None:
+def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type, bool] | None:
     """Packs each cell. Returns any short way, its states' container, and whether they start at zero."""
     if is_converted(layer):
         stack, own_forward = engine_of(layer), not vars(layer)[FAST_PATH].replaces_forward
@@ -181,7 +182,11 @@ def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type | None
     simple = not (own_forward or layer._forward_pre_hooks or stack.bidirectional or stack._outputs_only)
     short = None
     if simple and (chain := _chain(found, like.dtype)):
-        short = chain, stack._container, not any(state.any() for job in jobs for state in job.states)
+        short = (
+            chain,
+            stack._container or Tensor,
+            not any(state.any() for job in jobs for state in job.states),
+        )
     packed.chains[None] = short
     return short
 
@@ -206,23 +211,27 @@ def _call_cell(cell: nn.Module, precision: str, /, *args: Any, **kwargs: Any) ->
 def _step(cell: nn.Module, packed: PackedWeights, x: Any, state: Any) -> Any:
     """The new state, or None unless this is a step of a batch that a packed kernel can take."""
     states = state if isinstance(state, (tuple, list)) else (state,)
-    if not states or any(type(t) is not Tensor or t.dim() != 2 or not t.numel() for t in (x, *states)):
-        return None
-    if any(t.dtype is not torch.float32 or len(t) != len(x) or not t.is_cpu for t in (x, *states)):
-        return None
-    key = type(state), *[tensor.shape[1] for tensor in (x, *states)]
-    if key not in packed.chains:
+    widths = []
+    for tensor in (x, *states):
+        if type(tensor) is not Tensor or tensor.dim() != 2:
+            return None
+        widths.append(tensor.shape[1])
+    if (key := (type(state), *widths)) not in packed.chains:
+        same_batch = all(each.shape[0] == x.shape[0] for each in states)
+        plain = all(t.dtype is torch.float32 and t.is_cpu and t.numel() for t in (x, *states))
+        if not (states and same_batch and plain):
+            return None
         packed.chains[key] = _chain_of_cell(cell, packed, x, state)
     if (short := packed.chains[key]) is None:
         return None
     chain, container = short
-    results = chain.run(x.contiguous().unsqueeze(0), [each.contiguous().unsqueeze(0) for each in states])
-    return results and pack(container, [final.squeeze(0) for final in results[1]])
+    results = chain.run(x.contiguous(), [each.contiguous() for each in states])
+    return results and pack(container, results[1])
 
 
 def _chain_of_cell(cell: nn.Module, packed: PackedWeights, x: Tensor, state: Any) -> tuple | None:
     """The short way, and the container that the cell returns, which may not be the one that it is given."""
     job = make_job(cell, x.unsqueeze(0), state, None, None, False, False)
-    if chain := _chain([_pack(cell, packed, 0, job)], x.dtype):
+    if chain := _chain([_pack(cell, packed, 0, job)], x.dtype, stacked=False):
         return chain, unpack(cell.forward(x, state), "the cell's result")[0]
     return None

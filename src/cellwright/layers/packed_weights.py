@@ -1,4 +1,4 @@
-"""The packed weights of frozen modules. They are kept apart, so that a module copies and pickles as before."""
+"""The packed weights of frozen modules. They are kept apart, out of a module's copies and pickles."""
 
 from __future__ import annotations
 

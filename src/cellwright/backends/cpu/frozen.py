@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,15 +54,22 @@ class Frozen:
 
 
 class Chain:
-    """Frozen recurrences of one input and output, each feeding the next, with the least Python between."""
+    """Frozen recurrences of one input and output, each feeding the next, with the least Python between.
 
-    def __init__(self, links: Sequence[Frozen]) -> None:
+    Unless it is `stacked`, it has one link, and takes one step whose tensors lack their first axis.
+    """
+
+    def __init__(self, links: Sequence[Frozen], stacked: bool = True) -> None:
+        self.stacked = stacked
         self.links, layout = links, links[0].kernel.layout
         (self.input_width,), self.state_widths = layout.plan.recurrence.input_widths, layout.state_widths
         self.calls = functools.lru_cache(maxsize=256)(self._calls)
+        self._last: tuple[list[torch.Size], Any] = [], None  # comparing shapes is quicker than hashing them
 
-    def _calls(self, shape: torch.Size, *state_shapes: torch.Size) -> Any:
+    def _calls(self, shape: tuple[int, ...], *state_shapes: tuple[int, ...]) -> Any:
         """All that calls of one shape share; None if it is wrong."""
+        if not self.stacked:
+            shape, state_shapes = (1, *shape), tuple((1, *each) for each in state_shapes)
         if len(shape) != 3 or shape[2] != self.input_width or 0 in shape:
             return None
         steps, batch, _ = shape
@@ -73,10 +79,9 @@ class Chain:
         calls = []
         for number, link in enumerate(self.links):
             call = link.prepare([*link.example(steps, batch), *link.stand_ins], False)
-            offsets = (
-                [0, *[4 * number * batch * width for width in self.state_widths] * 2] if number else None
-            )
-            calls.append((call, [operand.data_ptr() for operand in link.stand_ins], offsets))
+            # From this link's part of each stacked state to the next link's.
+            row_bytes = [4 * batch * width for width in self.state_widths if number + 1 < len(self.links)]
+            calls.append((call, [operand.data_ptr() for operand in link.stand_ins], row_bytes))
         zeros = () if state_shapes else [memory.allocate(*shape).zero_() for shape in expected]
         return calls, zeros
 
@@ -85,26 +90,33 @@ class Chain:
 
         Returns None, having run nothing, unless every tensor is plain, contiguous and rightly shaped.
         """
-        shapes, addresses = [], []
+        shapes, given, float32 = [], [], torch.float32
         for tensor in (x, *states):
-            if type(tensor) is not Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+            if type(tensor) is not Tensor or tensor.dtype is not float32 or not tensor.is_cpu:
                 return None
             if not tensor.is_contiguous() or tensor.is_neg():
                 return None
             shapes.append(tensor.shape)
-            addresses.append(tensor.data_ptr())
-        if 0 in addresses or (prepared := self.calls(*shapes)) is None:
+            given.append(tensor.data_ptr())
+        last_shapes, prepared = self._last
+        if shapes != last_shapes:
+            self._last = shapes, (prepared := self.calls(*shapes))
+        if prepared is None or 0 in given:
             return None
         calls, zeros = prepared
-        finals = list(map(torch.empty_like, states or zeros))
-        addresses += map(Tensor.data_ptr, (*zeros, *finals))
-        count = len(finals)
-        for call, operands, offsets in calls:
-            y, own = (
-                call.allocators[0](),
-                list(map(operator.add, addresses, offsets)) if offsets else addresses[:],
-            )
-            own[count + 1 : count + 1] = *operands, y.data_ptr()
-            call.launch(call.divided(), own)
-            x, addresses[0] = y, own[-count - 1]  # x must live until its kernel has run
+        finals, written = [], []
+        for state in states or zeros:
+            finals.append(final := torch.empty_like(state))
+            written.append(final.data_ptr())
+        if zeros:
+            given += map(Tensor.data_ptr, zeros)
+        for call, operands, row_bytes in calls:
+            y = call.allocators[0]()
+            call.launch(call.divided(), [*given, *operands, y.data_ptr(), *written])
+            x = y  # it must live until the next kernel has run
+            if row_bytes:
+                given[0] = y.data_ptr()
+                for index, size in enumerate(row_bytes):
+                    given[index + 1] += size
+                    written[index] += size
         return x, finals
