@@ -1,5 +1,7 @@
 import functools
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -96,6 +98,36 @@ def test_an_edited_cell_is_not_given_the_old_results(cellwright, tmp_path):
     (tmp_path / file).write_text(OWN_CELL.replace("RNNCell", "GRUCell") + "\n")
     status, _, message = cellwright(command)
     assert status == 1 and "began with --cell own.Own" in message
+
+
+def test_a_cell_is_known_by_the_modules_beside_it_that_it_imports(tmp_path):
+    (tmp_path / "own.py").write_text(f"from gains_of_own import GAIN{OWN_CELL}")
+
+    def known_as(gain):
+        (tmp_path / "gains_of_own.py").write_text(f"GAIN = {gain}")
+        return identity(resolved(f"{tmp_path / 'own.py'}:Own")[0])
+
+    assert known_as(1) == known_as(1) != known_as(2)
+
+
+@pytest.mark.subprocess
+def test_a_scripts_cell_is_known_by_what_it_uses(tmp_path):
+    script = """
+from cellwright.experiments.entrants import identity, resolved
+GAIN, STEPS = {}, {}
+def scale(x):
+    return GAIN * x
+class Own:
+    def forward(self, x, h):
+        return scale(x)
+print(identity(resolved(Own)[0]))
+"""
+
+    def known_as(gain, steps):
+        (tmp_path / "script.py").write_text(script.format(gain, steps))
+        return subprocess.check_output([sys.executable, tmp_path / "script.py"])
+
+    assert known_as(1, 10) == known_as(1, 20) != known_as(2, 10)
 
 
 def test_a_cell_is_known_by_its_whole_file_as_it_was_loaded(tmp_path):
