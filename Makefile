@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # On every core, where pip would use one. Some packages ship files that do not compile, and are never imported.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv src || true
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-arm lint gpu
 
 demo: .venv/.installed
 	$(BIN)/cellwright demo
@@ -12,6 +12,9 @@ demo: .venv/.installed
 # Passive threads keep the two workers from spinning on each other's cores.
 test: .venv/.installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+
+test-arm: .venv/.installed
+	$(BIN)/python .ci/arm.py
 
 # With the Python that is there, and no install: the tests of GPU kernels, then the benchmark.
 gpu: export PYTHONPATH := $(CURDIR)/src

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from unittest import mock
 
 import torch
@@ -11,6 +12,15 @@ import torch
 from cellwright.backends.cpu import memory
 
 _GUARD = 16 * mmap.PAGESIZE
+
+
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, previous = 1, ctypes.c_ulong()
+        if not ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(previous)):
+            raise ctypes.WinError()
+    elif ctypes.CDLL(None, use_errno=True).mprotect(address, size, 0):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
 def guarded(shape, at_end, dtype=torch.float32):
@@ -23,8 +33,7 @@ def guarded(shape, at_end, dtype=torch.float32):
     region = mmap.mmap(-1, _GUARD + room + _GUARD)
     start = ctypes.addressof(ctypes.c_char.from_buffer(region))
     for address in start, start + _GUARD + room:
-        if ctypes.CDLL(None, use_errno=True).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(_GUARD), 0):
-            raise OSError(ctypes.get_errno(), "mprotect failed")
+        _forbid(ctypes.c_void_p(address), ctypes.c_size_t(_GUARD))
     offset = _GUARD + (room - size if at_end else 0)
     return (
         torch.frombuffer(region, dtype=dtype, count=count, offset=offset)

@@ -22,3 +22,25 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: .ci/run
+
+  # With the README's commands for a machine without make.
+  other-platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    env:
+      OMP_WAIT_POLICY: passive
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
+      - run: python -m pytest -n 2
