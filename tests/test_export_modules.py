@@ -77,6 +77,24 @@ def test_axes_that_the_user_names(tmp_path):
     assert_matches(run(session, x), layer(x))
 
 
+def test_a_subclass_of_a_stock_layer(tmp_path):
+    class Doubling(nn.LSTM):
+        def forward(self, x):
+            return 2 * super().forward(x)[0]
+
+    layer, x = Doubling(3, 5), torch.randn(11, 3, 3)
+    assert_matches(run(exported(layer, tmp_path, x[:4, :2])[0], x), layer(x))
+
+
+def test_packing_is_refused_with_the_remedy(tmp_path):
+    class Packing(nn.Sequential):
+        def forward(self, x, lengths):
+            return self[0](nn.utils.rnn.pack_padded_sequence(x, lengths))[1]
+
+    with pytest.raises(cw.ExportError, match="lengths=lengths"):
+        exported(Packing(nn.GRU(3, 5)), tmp_path, (torch.zeros(4, 2, 3), torch.tensor([4, 2])))
+
+
 def test_a_module_that_the_trace_misreads_is_refused(tmp_path):
     class Drifting(nn.Sequential):
         def forward(self, x):
@@ -90,7 +108,7 @@ def test_a_module_that_the_trace_misreads_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"inputs": (torch.zeros(4, 2, 3),) * 3}, "inputs do not fit"),
+        ({"inputs": (torch.zeros(4, 2, 3),) * 6}, "inputs do not fit"),
         ({"inputs": torch.zeros(4, 2, 7)}, "input_size"),
         ({"inputs": torch.zeros(4, 2, 3), "resets": True}, "do not apply"),
         ({"inputs": torch.zeros(4, 2, 3), "dynamic_axes": {"z": {0: "time"}}}, "some of input"),

@@ -18,6 +18,7 @@ from cellwright.errors import ExportError
 from cellwright.export.axes import Arrays, Axes, Extents, find_axes, resized
 from cellwright.export.interface import Caller, Input, Interface, Wishes
 from cellwright.layers.convert import NotConvertedWarning, convert
+from cellwright.layers.stack import Stack
 from cellwright.scanning.job import Job
 from cellwright.scanning.watching import Run, watching
 
@@ -43,6 +44,9 @@ class ModuleInterface(Interface):
     def prepare(self) -> None:
         with warnings.catch_warnings(action="ignore", category=NotConvertedWarning):
             convert(self.module)  # torch.nn's layers would fix the number of steps
+        for module in self.module.modules():
+            if isinstance(module, (Stack, nn.RNNBase)):
+                module.register_forward_pre_hook(_refuse_packed)
         if not self._run(self._example):
             raise ExportError("it runs no recurrent layer or scan; use torch.onnx.export")
         if self._axes is None:
@@ -106,6 +110,13 @@ class ModuleInterface(Interface):
             return self._run(arrays)
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
             return None
+
+
+def _refuse_packed(layer: nn.Module, args: tuple) -> None:
+    if any(isinstance(each, PackedSequence) for each in args):
+        raise ExportError(
+            "torch.export cannot trace a PackedSequence; call layer(x, lengths=lengths) instead"
+        )
 
 
 def _by_name(module: nn.Module, example: Any) -> dict[str, Any]:

@@ -85,7 +85,9 @@ class FastPath:
         return self._try(input, hx) or type(self.layer).forward(self.layer, input, hx)
 
     def subclass_forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_observed():
+        # `export_onnx` forces a back end, and must see the scans.
+        exporting_scans = torch.compiler.is_exporting() and forced()
+        if (torch.compiler.is_compiling() or _is_observed()) and not exporting_scans:
             return type(self.layer).forward(self.layer, *args, **kwargs)
         with Redirection(self.layer, self._try):
             return type(self.layer).forward(self.layer, *args, **kwargs)

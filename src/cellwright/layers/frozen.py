@@ -50,7 +50,9 @@ def freeze(model: Module, precision: str = "float32") -> Module:
     snapshot = snapshot_of(model)
     layers = [each for each in snapshot.modules() if isinstance(each, (Stack, *STOCK_CLASSES))]
     within = {module for layer in layers if isinstance(layer, Stack) for module in layer.modules()}
-    cells = [m for m in snapshot.modules() if isinstance(m, (nn.RNNCellBase, Cell)) and m not in within]
+    cells: list[nn.Module] = [
+        each for each in snapshot.modules() if isinstance(each, (nn.RNNCellBase, Cell)) and each not in within
+    ]
     if not layers and snapshot not in cells and _takes_a_state(snapshot):
         cells.append(snapshot)
     if not layers and not cells:
@@ -163,6 +165,7 @@ def _input_and_state(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
 
 def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type, bool] | None:
     """Packs each cell. Returns any short way, its states' container, and whether they start at zero."""
+    stack: Stack
     if is_converted(layer):
         stack, own_forward = engine_of(layer), not vars(layer)[FAST_PATH].replaces_forward
     elif isinstance(layer, Stack):

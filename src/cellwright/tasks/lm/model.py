@@ -108,7 +108,7 @@ class LanguageModel(Model):
         generator.manual_seed(seed)
 
         network, vocabulary = self.network, self.vocabulary
-        recurrent = layers.freeze(network.recurrent)  # type: ignore[arg-type]
+        recurrent = layers.freeze(network.recurrent)
         tokens = self._tokens(prompt)
         unread = [LINE_END, *tokens]
         state: State = ()
