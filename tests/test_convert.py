@@ -1,12 +1,15 @@
 """Whatever worked before `convert` works after it."""
 
 import copy
+import functools
+import importlib
 import inspect
 import io
 import pickle
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import onnxruntime
 import pytest
@@ -222,6 +225,27 @@ def test_subclasses_are_converted(kind, packed, scans):
     assert len(scans) == 4
 
 
+def test_a_wrapped_forward_survives_copying(scans):
+    converted, original = pair(nn.GRU, 4, 6)
+    converted.inner_forward = converted.forward
+    converted.forward = functools.partial(through_inner_forward, converted)
+    twin = copy.deepcopy(converted)
+    nn.init.zeros_(converted.weight_hh_l0)
+    assert_same(twin, original, sequence(5, 3, 4))
+    assert scans
+
+
+def through_inner_forward(layer, x):
+    return layer.inner_forward(x)
+
+
+def test_a_tensor_subclass_keeps_its_type():
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(cw.convert(nn.GRU(4, 6))(sequence(5, 3, 4).as_subclass(Tagged))[0]) is Tagged
+
+
 def test_a_class_given_later_takes_effect(scans):
     layers = pair(nn.LSTM, 4, 6)
     for layer in layers:
@@ -296,6 +320,16 @@ def test_onnx_export(kind, dynamo, tmp_path):
     assert_matches(torch.from_numpy(y), model(x))
 
 
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, cw.LSTM])
+def test_onnx_export_of_a_bare_layer_with_dynamic_axes(kind, dynamo, tmp_path):
+    layer, x, path = cw.convert(kind(4, 6)).eval(), sequence(5, 3, 4).detach(), tmp_path / "layer.onnx"
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {1: "batch"}}}
+    torch.onnx.export(layer, (x,), path, dynamo=dynamo, verbose=False, **axes)
+    results = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_matches(list(map(torch.from_numpy, results)), layer(x))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_needs_our_operator_only_for_dynamic_time(strict):
     (converted, original), x = pair(Encoder), sequence(5, 3, 4).detach()
@@ -333,6 +367,17 @@ def test_compiling_sees_later_changes(change):
     assert_same(torch.compile(layers[0], backend="eager"), layers[1], sequence(5, 3, 4))
 
 
+def test_packed_batches_do_not_compile_anew(scans):
+    torch._dynamo.reset()
+    (converted, original), graphs = pair(Packing), []
+    compiled = torch.compile(converted, backend=lambda graph, _: graphs.append(graph) or graph)
+    for lengths in [2, 5, 3], [5, 1, 1]:
+        call = sequence(5, 3, 4), torch.tensor(lengths)
+        assert_matches(compiled(*call), original(*call))
+    assert len(scans) == 2
+    assert not any("cellwright" in graph.code for graph in graphs)
+
+
 def test_compiling_a_subclass():
     converted, original = pair(Residual, 4, 6)
     assert_same(torch.compile(converted, backend="aot_eager"), original, sequence(5, 3, 4))
@@ -360,6 +405,27 @@ def test_flop_counting(kind):
             leaves(layer(sequence(5, 3, 4)))[0].sum().backward()
         counts.append(counter.get_flop_counts())
     assert counts[0] == counts[1] != {}
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, cw.LSTM])
+def test_a_counter_that_wraps_products_sees_no_trial_steps(kind, monkeypatch):
+    layer, calls = cw.convert(kind(3, 13)), []  # sizes of its own, so that the cell has no trace yet
+    for name in "mm", "addmm":
+        product = getattr(torch, name)
+        monkeypatch.setattr(torch, name, lambda *args, product=product: calls.append(args) or product(*args))
+    assert layer(sequence(5, 2, 3))[0].shape == (5, 2, 13)
+    assert not calls
+
+
+def test_a_counters_table_of_classes_gains_ours(tmp_path, monkeypatch):
+    (tmp_path / "thop").mkdir()
+    (tmp_path / "thop" / "__init__.py").touch()
+    (tmp_path / "thop" / "profile.py").write_text("import torch\nregister_hooks = {torch.nn.GRU: len}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        for name in "thop", "thop.profile":
+            sys.modules.pop(name, None)
+        assert importlib.import_module("thop.profile").register_hooks == {nn.GRU: len, cw.GRU: len}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

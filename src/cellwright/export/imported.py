@@ -22,9 +22,7 @@ class Imported(Stack):
     initial_c: Tensor | None
     sequence_lens: Tensor | None
 
-    def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
-    ) -> tuple[Any, Any]:
+    def forward(self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None) -> tuple[Any, Any]:
         if lengths is None and not isinstance(input, PackedSequence):
             lengths = self.sequence_lens
         return super().forward(input, hx, lengths=lengths, resets=resets)

@@ -16,7 +16,7 @@ from cellwright.layers import cudnn
 from cellwright.layers.arguments import check_weight, checked_flag
 from cellwright.layers.forms import outline
 from cellwright.layers.stack import Stack
-from cellwright.layers.stock import is_exporting_to_onnx
+from cellwright.layers.stock import are_products_wrapped, is_exporting_to_onnx
 from cellwright.scanning.choice import forced
 from cellwright.scanning.job import with_weights
 from cellwright.scanning.traces import seal
@@ -83,9 +83,10 @@ class BuiltIn(Stack):
         return self.stock_class() is not None and self.merge == "concat" and not changed
 
     def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
-        if is_exporting_to_onnx() and lengths is resets is forced() is None and self.has_stock_equations():
+        observed = is_exporting_to_onnx() or are_products_wrapped()  # by tools that know torch.nn's operator
+        if observed and lengths is resets is forced() is None and self.has_stock_equations():
             stock: Any = self.stock_class()
-            return stock.forward(self, input, hx)  # torch.onnx translates its operator, and not ours
+            return stock.forward(self, input, hx)
         if not cudnn.takes(self, input, lengths, resets):
             return None
         batch = outline(input, self.input_size, self.batch_first)

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.forms import time_major
 from cellwright.layers.named import GRU, LSTM, RNN
-from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_exporting_to_onnx
+from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, are_products_wrapped, is_exporting_to_onnx
 from cellwright.layers.stock_dtypes import with_stock_dtypes
 from cellwright.layers.subclasses import Redirection
 from cellwright.scanning.choice import COMPILED_DTYPES, forced, is_transformed
@@ -25,6 +25,8 @@ from cellwright.scanning.job import shallow_copy
 
 _STRUCTURE = "mode", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size"
 _settings_of = operator.attrgetter(*_STRUCTURE, "batch_first", "dropout", "training")
+_PLAIN_TENSORS = Tensor, nn.Parameter  # kernels would drop a subclass's type
+_OWN_NAMES = FAST_PATH, "forward", "cell", "__reduce_ex__", "_replicate_for_data_parallel"
 _STOCK_FORWARDS = tuple(kind.forward for kind in STOCK_CLASSES)
 # What those call. A subclass that overrides one must still have it called.
 _HELPERS = "check_forward_args", "check_input", "check_hidden_size", "permute_hidden"
@@ -79,7 +81,10 @@ class FastPath:
     def cell(self, index: int) -> Any:
         return self.refresh().cell(index)
 
-    def forward(self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None) -> Any:
+    def forward(self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None) -> Any:
+        if isinstance(input, PackedSequence) and _is_in_torch_compile():
+            # One graph break, as with torch.nn: reading the lengths would compile anew for each batch.
+            return torch.compiler.disable(self.forward)(input, hx, lengths, resets)
         if lengths is not None or resets is not None:
             return self._run(self.refresh(), input, hx, lengths, resets)
         return self._try(input, hx) or type(self.layer).forward(self.layer, input, hx)
@@ -106,7 +111,7 @@ class FastPath:
         if x.dtype not in COMPILED_DTYPES or not (x.is_cpu or x.is_cuda):
             return is_transformed()  # our plain loop is slower than torch.nn, but works under torch.func
         if not torch.compiler.is_compiling():
-            return not _is_observed()
+            return type(x) in _PLAIN_TENSORS and not _is_observed()
         if not torch.compiler.is_exporting():
             return True
         from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
@@ -157,7 +162,8 @@ class FastPath:
                 return value is self
             return value.__self__ is self or getattr(value.__func__, "__code__", None) is _forward.__code__
 
-        return {name: value for name, value in state.items() if not is_own(value)}
+        # A wrapper of `forward` keeps ours under another name, and needs it still.
+        return {name: value for name, value in state.items() if name not in _OWN_NAMES or not is_own(value)}
 
     def _reduce(self, protocol: int) -> tuple:
         """Stands in for the layer's `__reduce_ex__`, which pickling and both kinds of copy use."""
@@ -210,9 +216,14 @@ def _is_observed() -> bool:
     return bool(
         torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
+        or are_products_wrapped()
         or _global_forward_hooks
         or _global_forward_pre_hooks
     )
+
+
+def _is_in_torch_compile() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
 
 
 def _structure_of(layer: Any) -> tuple:

@@ -12,6 +12,7 @@ from cellwright.layers.bounds import keep_within_bound
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.stack import Options
 from cellwright.layers.stock import StockBase
+from cellwright.layers.tool_support import introduce
 
 
 class RNN(BuiltIn, StockBase, nn.RNN):
@@ -248,3 +249,6 @@ class SLSTM(BuiltIn):
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
         self._build(cells.SLSTMCell, device, dtype, bias=bias, heads=heads, forget_bias=forget_bias)
+
+
+introduce({RNN: nn.RNN, LSTM: nn.LSTM, GRU: nn.GRU})

@@ -133,10 +133,9 @@ class Stack(nn.Module):
         """The call's result, where another library runs the whole stack."""
         return None
 
-    def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, resets: Any = None
-    ) -> tuple[Any, Any]:
+    def forward(self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None) -> tuple[Any, Any]:
         """Returns the last layer's output at every step, and the final states, shaped as in torch.nn."""
+        # No argument is keyword-only, as torch.onnx passes every default by position.
         if isinstance(input, Proxy):  # torch.fx records the layer as one call, as it does torch.nn's
             call = self, input, hx, lengths, resets
             return cast(Any, input.tracer.create_proxy("call_function", call_stack, call, {}))

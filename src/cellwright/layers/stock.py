@@ -8,19 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cellwright.layers.compiling import admit_to_dynamo
-
 STOCK_CLASSES = nn.RNN, nn.LSTM, nn.GRU
 # Where a converted layer keeps its fast path. TorchScript passes over names that start like this.
 FAST_PATH = "__cellwright__"
+_ADDMM = torch._C._VariableFunctions.addmm
 
 
 def is_converted(module: Any) -> bool:
     return isinstance(module, nn.RNNBase) and FAST_PATH in module.__dict__
 
 
+def are_products_wrapped() -> bool:
+    """ptflops counts by replacing PyTorch's functions, and would count our trial steps of the cell too."""
+    return torch.addmm is not _ADDMM
+
+
 def is_exporting_to_onnx() -> bool:
     return (torch.jit.is_tracing() or torch.compiler.is_exporting()) and torch.onnx.is_in_onnx_export()
+
+
+# `torch.compiler.assume_constant_result`. Dynamo would otherwise take `is_in_onnx_export` to be false.
+is_exporting_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _CountsConverted(abc.ABCMeta):
@@ -81,10 +89,3 @@ class StockBase(nn.RNNBase, metaclass=_CountsConverted):
             f"torch.jit.script cannot compile cellwright's {type(self).__name__}; "
             "use torch.export, or build torch.nn's layer and cw.convert it"
         )
-
-
-admit_to_dynamo(lambda module: isinstance(module, StockBase) and _has_our_forward(module))
-
-
-def _has_our_forward(module: nn.Module) -> bool:
-    return not is_converted(module) or module.__dict__[FAST_PATH].replaces_forward
