@@ -14,7 +14,7 @@ from unittest import mock
 import onnxruntime
 import pytest
 import torch
-from layer_tools import assert_matches, leaves, seeded, sequence, with_gradients
+from layer_tools import assert_matches, leaves, saved_bytes, seeded, sequence, with_gradients
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -270,7 +270,7 @@ def test_convert_says_what_it_left_and_why():
             "ours": cw.Recurrent(nn.GRUCell, 4, 6),
         }
     )
-    with pytest.warns(UserWarning, match="convert left") as caught:
+    with pytest.warns(cw.NotConvertedWarning) as caught:
         cw.convert(model)
     (message,) = (str(warning.message) for warning in caught)
     for expected in "stepped (LSTMCell): a cell", "scripted.rnn (LSTM)", "TorchScript", "quantised.rnn":
@@ -444,6 +444,12 @@ def test_dtypes_under_autocast(kind, packed, dtype, scans):
     assert [result.dtype for result in results] == [result.dtype for result in expected]
     assert_matches(results, expected, 4 * torch.finfo(torch.bfloat16).eps)
     assert scans
+
+
+def test_a_packed_batch_that_is_mostly_padding_keeps_no_more_memory():
+    x = pack_padded_sequence(sequence(100, 40, 4), [100] + [1] * 39)
+    converted, original = (saved_bytes(functools.partial(layer, x)) for layer in pair(nn.LSTM, 4, 6))
+    assert converted <= original
 
 
 def test_mistakes_raise_what_they_raised():

@@ -1,5 +1,7 @@
 """Stock layers on cuDNN. Without a GPU, the same hand-over runs on torch.nn's CPU code."""
 
+import copy
+
 import pytest
 import torch
 from layer_tools import assert_matches, leaves, twins
@@ -72,6 +74,19 @@ def test_new_weights_are_used():
         layer.weight_hh_l0 = torch.nn.Parameter(layer.weight_hh_l0 * 2)
         layer.bias_ih_l0.data = layer.bias_ih_l0.data + 1
     assert_matches(ours(x), theirs(x))
+
+
+def test_a_converted_layer_moves_its_weights_only_once(monkeypatch):
+    made, new_twin = [], cudnn._new_twin
+    monkeypatch.setattr(cudnn, "_new_twin", lambda *args: made.append(args) or new_twin(*args))
+    _, theirs = (layer.to(DEVICE) for layer in twins("GRU", 4, 6, 2))
+    converted, x = cw.convert(copy.deepcopy(theirs)), sequence(5, 3, 4)
+    packed = pack_padded_sequence(x, [5, 2, 1])
+    results = converted(packed)
+    assert_matches(converted.eval()(packed), theirs(packed))
+    found = gradients(converted, results, x, retain_graph=True)
+    assert_matches(found, gradients(theirs, theirs(packed), x))
+    assert len(made) == 1
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         freeze,
         linear_cross_entropy,
     )
-    from cellwright.layers.convert import convert
+    from cellwright.layers.convert import NotConvertedWarning, convert
     from cellwright.layers.explain import explain
     from cellwright.scanning import SlowCellWarning, backend, scan
     from cellwright.tasks import load
@@ -46,6 +46,7 @@ __all__ = [
     "Highway",
     "IndRNN",
     "MinGRU",
+    "NotConvertedWarning",
     "Recurrent",
     "SlowCellWarning",
     "WordEncoder",

@@ -1,6 +1,6 @@
 """Stacks of cells with torch.nn's call forms."""
 
-from cellwright.layers.convert import convert
+from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.crf import CRF
 from cellwright.layers.deep_indrnn import DeepIndRNN
 from cellwright.layers.dropout import Dropout
@@ -27,6 +27,7 @@ __all__ = [
     "Highway",
     "IndRNN",
     "MinGRU",
+    "NotConvertedWarning",
     "Recurrent",
     "Stack",
     "WordEncoder",

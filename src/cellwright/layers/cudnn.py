@@ -107,6 +107,12 @@ def _twin(layer: Any, weights: Sequence[Tensor]) -> nn.RNNBase:
     return twin
 
 
+def share_twin(old: nn.Module, new: nn.Module) -> None:
+    """A new twin would move the weights again, which spoils a backward pass that is still to come."""
+    if old in _twins:
+        _twins[new] = _twins[old]
+
+
 def _new_twin(layer: Any, weights: Sequence[Tensor]) -> nn.RNNBase:
     kind = layer.stock_class()
     twin = kind(**stock_arguments(layer, kind), device="meta")

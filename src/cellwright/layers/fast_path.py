@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.nn.utils.rnn import PackedSequence
 
+from cellwright.layers import cudnn
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.forms import time_major
 from cellwright.layers.named import GRU, LSTM, RNN
@@ -27,6 +28,7 @@ _STRUCTURE = "mode", "input_size", "hidden_size", "num_layers", "bias", "bidirec
 _settings_of = operator.attrgetter(*_STRUCTURE, "batch_first", "dropout", "training")
 _PLAIN_TENSORS = Tensor, nn.Parameter  # kernels would drop a subclass's type
 _OWN_NAMES = FAST_PATH, "forward", "cell", "__reduce_ex__", "_replicate_for_data_parallel"
+_MOST_PADDING = 8  # padded rows for each packed one
 _STOCK_FORWARDS = tuple(kind.forward for kind in STOCK_CLASSES)
 # What those call. A subclass that overrides one must still have it called.
 _HELPERS = "check_forward_args", "check_input", "check_hidden_size", "permute_hidden"
@@ -100,25 +102,27 @@ class FastPath:
     def _try(self, input: Any, hx: Any, weights: Sequence[Tensor] | None = None) -> Any:
         """The result of a call that torch.nn could run too, or None if torch.nn should."""
         x = input.data if isinstance(input, PackedSequence) else input
-        if not isinstance(x, Tensor) or not (self._is_worthwhile(x, x is input) or forced()):
+        if not isinstance(x, Tensor) or not (self._is_worthwhile(input, x) or forced()):
             return None
         try:
             return self._run(self.refresh(weights), input, hx, None, None)
         except (TypeError, ValueError):
             return None  # torch.nn takes a few more forms of call, and raises the errors that callers expect
 
-    def _is_worthwhile(self, x: Tensor, padded: bool) -> bool:
+    def _is_worthwhile(self, input: Any, x: Tensor) -> bool:
         if x.dtype not in COMPILED_DTYPES or not (x.is_cpu or x.is_cuda):
             return is_transformed()  # our plain loop is slower than torch.nn, but works under torch.func
         if not torch.compiler.is_compiling():
-            return type(x) in _PLAIN_TENSORS and not _is_observed()
+            return type(x) in _PLAIN_TENSORS and not (
+                _is_observed() or (x is not input and _is_mostly_padding(input))
+            )
         if not torch.compiler.is_exporting():
             return True
         from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
         # torch.nn's operator keeps an exported program portable, but fixes its number of steps.
         steps = x.shape[1 if self.layer.batch_first and x.dim() == 3 else 0]
-        return padded and not has_static_value(steps) and not is_exporting_to_onnx()
+        return x is input and not has_static_value(steps) and not is_exporting_to_onnx()
 
     def _run(self, engine: BuiltIn, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
         if type(input) is Tensor and input.is_cpu:  # spares a small call the hand-overs to other libraries
@@ -148,8 +152,10 @@ class FastPath:
             layer._update_flat_weights()
             weights = layer._flat_weights
         if settings != old_settings or not all(map(operator.is_, weights, old_weights)):
-            structure = _structure_of(layer)
+            previous, structure = engine, _structure_of(layer)
             engine = _configured(_blank_engine(*structure), layer, weights)
+            if previous is not None and structure == self.structure:
+                cudnn.share_twin(previous, engine)
             self._built_from = settings, tuple(weights), engine
             self.structure, self.engine = structure, _blank_engine(*structure)
         return engine
@@ -220,6 +226,12 @@ def _is_observed() -> bool:
         or _global_forward_hooks
         or _global_forward_pre_hooks
     )
+
+
+def _is_mostly_padding(packed: PackedSequence) -> bool:
+    """Whether padding it, as our kernels do, would take far more memory than torch.nn does."""
+    counts = packed.batch_sizes
+    return packed.data.is_cpu and len(counts) * counts[:1].sum().item() > _MOST_PADDING * len(packed.data)
 
 
 def _is_in_torch_compile() -> bool:
