@@ -225,6 +225,17 @@ def test_subclasses_are_converted(kind, packed, scans):
     assert len(scans) == 4
 
 
+class Rebuilt(nn.GRU):
+    def __reduce__(self):
+        return seeded, (Rebuilt, 4, 6)
+
+
+def test_a_subclass_may_pickle_in_its_own_way(scans):
+    converted, original = pair(Rebuilt, 4, 6)
+    assert_same(reloaded(converted), original, sequence(5, 3, 4))
+    assert scans
+
+
 def test_a_wrapped_forward_survives_copying(scans):
     converted, original = pair(nn.GRU, 4, 6)
     converted.inner_forward = converted.forward
@@ -284,6 +295,13 @@ def test_dynamic_quantisation(kind):
     assert type(converted.rnn) is type(original.rnn) is not kind
     x = sequence(5, 3, 4).detach()
     assert_matches(converted.rnn(x), original.rnn(x), 0)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, cw.LSTM])
+def test_static_quantisation_takes_a_plain_layer(kind):
+    layer, x = cw.convert(kind(4, 6)).eval(), sequence(5, 3, 4)
+    observed = torch.ao.nn.quantizable.LSTM.from_float(layer, torch.ao.quantization.default_qconfig)
+    assert_matches(observed(x), layer(x))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -491,6 +509,8 @@ def test_no_tool_takes_a_variant_for_a_plain_layer(options, tmp_path):
         cw.convert(model)
     assert_matches(torch.ao.quantization.quantize_dynamic(model, {nn.LSTM})(x), model(x), 0)
     assert_matches(torch.fx.symbolic_trace(model)(x), model(x), 0)
+    with pytest.raises(TypeError, match="cannot quantise"):
+        torch.ao.nn.quantizable.LSTM.from_float(model.rnn, torch.ao.quantization.default_qconfig)
     with pytest.raises(RuntimeError, match="cannot compile"):
         torch.jit.script(model)
     with pytest.raises(AttributeError, match="_flat_weights"):

@@ -174,9 +174,10 @@ class FastPath:
     def _reduce(self, protocol: int) -> tuple:
         """Stands in for the layer's `__reduce_ex__`, which pickling and both kinds of copy use."""
         kind: Any = type(self.layer)
-        make, arguments, state, *rest = kind.__reduce_ex__(self.layer, protocol)
-        state = self.without_own(state) if isinstance(state, dict) else state
-        return _remade, (make, arguments, self.structure), state, *rest
+        make, arguments, *rest = kind.__reduce_ex__(self.layer, protocol)
+        if rest and isinstance(rest[0], dict):
+            rest[0] = self.without_own(rest[0])
+        return _remade, (make, arguments, self.structure), *rest
 
     def _replicate(self) -> nn.Module:
         replica = type(self.layer)._replicate_for_data_parallel(self.layer)

@@ -21,6 +21,7 @@ _FLOP_TABLES = {"ptflops.pytorch_ops": "MODULES_MAPPING", "thop.profile": "regis
 def introduce(stock_classes: Mapping[type, type]) -> None:
     """`stock_classes` gives torch.nn's class for each of ours."""
     after_import("torch._dynamo.variables.builder", _admit_to_dynamo)
+    after_import("torch.ao.nn.quantizable.modules.rnn", _keep_variants_from_quantiser)
     for module, table in _FLOP_TABLES.items():
         after_import(module, functools.partial(_add_formulas, stock_classes, table))
 
@@ -30,6 +31,20 @@ def _add_formulas(stock_classes: Mapping[type, type], table: str, module: Any) -
     for ours, stock in stock_classes.items():
         if stock in formulas:
             formulas.setdefault(ours, formulas[stock])
+
+
+def _keep_variants_from_quantiser(module: Any) -> None:
+    """It takes any instance of nn.LSTM, and would copy only the weights that a plain one has."""
+    original = module.LSTM.from_float.__func__
+
+    @functools.wraps(original)
+    def from_float(cls: type, other: Any, *args: Any, **kwargs: Any) -> Any:
+        layer: Any = other
+        if isinstance(other, StockBase) and not is_converted(other) and not layer.has_stock_equations():
+            raise TypeError(f"torch.ao cannot quantise {other}, which is not torch.nn's LSTM; use cw.freeze")
+        return original(cls, other, *args, **kwargs)
+
+    module.LSTM.from_float = classmethod(from_float)
 
 
 def _admit_to_dynamo(builder: Any) -> None:
