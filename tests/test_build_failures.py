@@ -20,6 +20,12 @@ BREAKAGES = {
     "missing": "sys.modules['llvmlite'] = None",
     "linker": "import llvmlite.binding as llvm; llvm.JITLibraryBuilder.link = fail",
     "processor": "import llvmlite.binding as llvm; llvm.get_process_triple = lambda: 'riscv64-unknown-linux'",
+    # PR_SET_MDWE, as systemd's MemoryDenyWriteExecute sets it.
+    "memory": """
+import ctypes
+if sys.platform != "linux" or ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):
+    sys.exit(77)
+""",
     # What was built before goes on working, and here that is all but the training kernels and the loss.
     "later": """
 import llvmlite.binding as llvm
@@ -84,7 +90,10 @@ def test_the_plain_loop_and_one_warning(name, tmp_path):
     if name in ("missing", "linker"):  # before and after the choice of a back end; Dynamo is slow to load
         torch.export.save(torch.export.export(cw.LSTM(3, 5), (torch.randn(4, 2, 3),)), tmp_path / "lstm.pt2")
         command.append(str(tmp_path / "lstm.pt2"))
-    subprocess.run(command, env=os.environ | {"CELLWRIGHT_CACHE": str(tmp_path)}, check=True, timeout=300)
+    status = subprocess.call(command, env=os.environ | {"CELLWRIGHT_CACHE": str(tmp_path)}, timeout=300)
+    if status == 77:
+        pytest.skip("this system cannot forbid executable memory")
+    assert status == 0
 
 
 @pytest.mark.gpu

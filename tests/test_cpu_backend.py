@@ -13,7 +13,7 @@ from layer_tools import assert_matches, sequence, twins, with_gradients
 from random_cells import threads as thread_count
 
 import cellwright as cw
-from cellwright.backends import disk_cache, forks
+from cellwright.backends import disk_cache
 from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory, products, skeleton, threads
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares
@@ -112,7 +112,7 @@ def test_avx2_uses_whole_registers(monkeypatch):
 
 def test_threads_without_openmp(monkeypatch, unprepared):
     threads.runtime(host())
-    monkeypatch.setattr(forks, "openmp", lambda: None)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
     monkeypatch.setattr(kernel, "divide", lambda *_: Shares(2, 2, 2, 2))
     problem = cell_problem("gru", batch=7)
     assert_close(problem.on("cpu"), problem.expected())
@@ -198,8 +198,10 @@ def test_a_second_process_compiles_nothing(tmp_path):
         "layer = cw.LSTM(3, 5); layer(torch.ones(4, 2, 3))[0].sum().backward(); print(layer.bias_hh_l0.grad)"
     )
     environment = {**os.environ, "CELLWRIGHT_CACHE": str(tmp_path)}
-    first, second = (subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in "12")
-    assert first == b"compiled\n" * 4 + second
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in "12"
+    )
+    assert first == "compiled\n" * 4 + second
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_a_compilation(tmp_path, monkeypatch):

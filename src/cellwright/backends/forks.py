@@ -20,7 +20,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat
 
 @functools.cache
 def openmp() -> Any:
-    """PyTorch's runtime, if it has GNU's interface. On Windows it has not."""
+    """PyTorch's runtime, if it has GNU's interface."""
     try:
         library = ctypes.CDLL(torch._C.__file__)  # symbols are looked up in what it links to as well
         library.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

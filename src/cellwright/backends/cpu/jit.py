@@ -88,6 +88,7 @@ def load(
     with COMPILING:
         key = f"{description}\n{target}\n{_emitter_version()}"
         code = disk_cache.fetch(key, lambda: machine_code(emit(), target))
+        llvm.check_jit_execution()  # without executable memory, the linker would abort the process
         # The process supplies memcpy and memset, and on Windows the stack probe __chkstk, from ntdll.
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +32,19 @@ _SPINS_BEFORE_YIELDING = 200
 
 def available() -> int:
     return 1 if forks.pool_is_lost else torch.get_num_threads()
+
+
+@functools.cache
+def _openmp() -> Any:
+    """On Windows, PyTorch brings Intel's runtime, which has Microsoft's interface in place of GNU's."""
+    if sys.platform != "win32":
+        return forks.openmp()
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libiomp5md.dll"))
+        library._vcomp_fork.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
+    except (OSError, AttributeError):
+        return None
+    return library
 
 
 def emit_runtime(target: Target) -> ir.Module:
@@ -67,7 +82,7 @@ def runtime(target: Target) -> Any:
         yield_core = ctypes.CDLL(None).sched_yield
     imports = {"yield_core": jit.address_of(yield_core)}
     for name in "omp_get_thread_num", "omp_get_num_threads":
-        imports[name] = jit.address_of(getattr(forks.openmp(), name, yield_core))  # unused without OpenMP
+        imports[name] = jit.address_of(getattr(_openmp(), name, yield_core))  # unused without OpenMP
     return jit.load("threads", lambda: emit_runtime(target), target, ["enter", "barrier"], imports)
 
 
@@ -75,8 +90,12 @@ def launch(entry: Any, arguments: int, threads: int, target: Target) -> None:
     """Calls `entry` on `threads` threads at once. The first word of `arguments` is the entry's address."""
     if threads == 1:
         entry(arguments, 0, 1)
-    elif openmp := forks.openmp():
-        openmp.GOMP_parallel(runtime(target)["enter"], arguments, threads, 0)
+    elif openmp := _openmp():
+        if sys.platform == "win32":
+            openmp._vcomp_set_num_threads(threads)  # for the next region only
+            openmp._vcomp_fork(True, 1, runtime(target)["enter"], arguments)
+        else:
+            openmp.GOMP_parallel(runtime(target)["enter"], arguments, threads, 0)
     else:
         others = [threading.Thread(target=entry, args=(arguments, i, threads)) for i in range(1, threads)]
         for other in others:
