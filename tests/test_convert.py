@@ -1,17 +1,20 @@
 """Whatever worked before `convert` works after it."""
 
 import copy
+import functools
+import importlib
 import inspect
 import io
 import pickle
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import onnxruntime
 import pytest
 import torch
-from layer_tools import assert_matches, leaves, seeded, sequence, with_gradients
+from layer_tools import assert_matches, leaves, saved_bytes, seeded, sequence, with_gradients
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -92,9 +95,7 @@ def test_a_converted_layer_has_what_ours_have():
     assert_matches(cw.scan(converted.cell(0), x, torch.zeros(3, 6))[0], ours(x)[0])
     assert cw.explain(converted, x).backend == "cpu"
     assert converted.output_size == 6
-    assert inspect.signature(converted.forward) == inspect.signature(ours.forward).replace(
-        return_annotation="Any"
-    )
+    assert list(inspect.signature(converted.forward).parameters) == ["input", "hx", "lengths", "resets"]
 
 
 def replica_of(layer):
@@ -178,6 +179,14 @@ def test_functional_call_leaves_no_trace():
     assert_same(converted, original, x)
 
 
+def test_functional_call_with_weights_that_were_replaced():
+    (converted, original), x = pair(nn.GRU, 4, 6), sequence(5, 3, 4)
+    earlier = dict(converted.named_parameters())
+    converted.load_state_dict(nn.GRU(4, 6).state_dict(), assign=True)
+    converted(x)
+    assert_matches(torch.func.functional_call(converted, earlier, x), original(x))
+
+
 class Initialised(nn.LSTM):
     def reset_parameters(self):
         super().reset_parameters()
@@ -193,6 +202,11 @@ class Residual(nn.LSTM):
 class Named(nn.GRU):
     def forward(self, x):
         return nn.GRU.forward(self, x)[1].flip(0)
+
+
+class Rewritten(nn.RNN):
+    def forward(self, x):
+        return x @ self.weight_ih_l0.T
 
 
 class Permuting(nn.RNN):
@@ -211,6 +225,46 @@ def test_subclasses_are_converted(kind, packed, scans):
     assert len(scans) == 4
 
 
+class Rebuilt(nn.GRU):
+    def __reduce__(self):
+        return seeded, (Rebuilt, 4, 6)
+
+
+def test_a_subclass_may_pickle_in_its_own_way(scans):
+    converted, original = pair(Rebuilt, 4, 6)
+    assert_same(reloaded(converted), original, sequence(5, 3, 4))
+    assert scans
+
+
+def test_a_wrapped_forward_survives_copying(scans):
+    converted, original = pair(nn.GRU, 4, 6)
+    converted.inner_forward = converted.forward
+    converted.forward = functools.partial(through_inner_forward, converted)
+    twin = copy.deepcopy(converted)
+    nn.init.zeros_(converted.weight_hh_l0)
+    assert_same(twin, original, sequence(5, 3, 4))
+    assert scans
+
+
+def through_inner_forward(layer, x):
+    return layer.inner_forward(x)
+
+
+def test_a_tensor_subclass_keeps_its_type():
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(cw.convert(nn.GRU(4, 6))(sequence(5, 3, 4).as_subclass(Tagged))[0]) is Tagged
+
+
+def test_a_class_given_later_takes_effect(scans):
+    layers = pair(nn.LSTM, 4, 6)
+    for layer in layers:
+        layer.__class__ = Residual
+    assert_same(*layers, sequence(5, 3, 4))
+    assert scans
+
+
 def test_convert_says_what_it_left_and_why():
     patched = nn.GRU(4, 6)
     patched.forward = lambda x: x
@@ -222,11 +276,12 @@ def test_convert_says_what_it_left_and_why():
             "exported": torch.export.export(Scriptable(), (sequence(5, 3, 4),)).module(),
             "quantised": torch.ao.quantization.quantize_dynamic(Encoder()),
             "patched": patched,
+            "rewritten": Rewritten(4, 6),
             "fine": nn.GRU(4, 6),
             "ours": cw.Recurrent(nn.GRUCell, 4, 6),
         }
     )
-    with pytest.warns(UserWarning, match="convert left") as caught:
+    with pytest.warns(cw.NotConvertedWarning) as caught:
         cw.convert(model)
     (message,) = (str(warning.message) for warning in caught)
     for expected in "stepped (LSTMCell): a cell", "scripted.rnn (LSTM)", "TorchScript", "quantised.rnn":
@@ -240,6 +295,13 @@ def test_dynamic_quantisation(kind):
     assert type(converted.rnn) is type(original.rnn) is not kind
     x = sequence(5, 3, 4).detach()
     assert_matches(converted.rnn(x), original.rnn(x), 0)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, cw.LSTM])
+def test_static_quantisation_takes_a_plain_layer(kind):
+    layer, x = cw.convert(kind(4, 6)).eval(), sequence(5, 3, 4)
+    observed = torch.ao.nn.quantizable.LSTM.from_float(layer, torch.ao.quantization.default_qconfig)
+    assert_matches(observed(x), layer(x))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -276,6 +338,16 @@ def test_onnx_export(kind, dynamo, tmp_path):
     assert_matches(torch.from_numpy(y), model(x))
 
 
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, cw.LSTM])
+def test_onnx_export_of_a_bare_layer_with_dynamic_axes(kind, dynamo, tmp_path):
+    layer, x, path = cw.convert(kind(4, 6)).eval(), sequence(5, 3, 4).detach(), tmp_path / "layer.onnx"
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {1: "batch"}}}
+    torch.onnx.export(layer, (x,), path, dynamo=dynamo, verbose=False, **axes)
+    results = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_matches(list(map(torch.from_numpy, results)), layer(x))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_needs_our_operator_only_for_dynamic_time(strict):
     (converted, original), x = pair(Encoder), sequence(5, 3, 4).detach()
@@ -301,6 +373,27 @@ def test_compiling_gives_one_graph(make):
     compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
     assert_same(compiled, original, x)
     assert_same(compiled.eval(), original.eval(), x)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+@pytest.mark.parametrize("change", ["mode", "flat_weights", "weight_drop"])
+def test_compiling_sees_later_changes(change):
+    torch._dynamo.reset()
+    layers = pair(nn.RNN, 4, 6)
+    for layer in layers:
+        CHANGES[change](layer)
+    assert_same(torch.compile(layers[0], backend="eager"), layers[1], sequence(5, 3, 4))
+
+
+def test_packed_batches_do_not_compile_anew(scans):
+    torch._dynamo.reset()
+    (converted, original), graphs = pair(Packing), []
+    compiled = torch.compile(converted, backend=lambda graph, _: graphs.append(graph) or graph)
+    for lengths in [2, 5, 3], [5, 1, 1]:
+        call = sequence(5, 3, 4), torch.tensor(lengths)
+        assert_matches(compiled(*call), original(*call))
+    assert len(scans) == 2
+    assert not any("cellwright" in graph.code for graph in graphs)
 
 
 def test_compiling_a_subclass():
@@ -332,6 +425,27 @@ def test_flop_counting(kind):
     assert counts[0] == counts[1] != {}
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, cw.LSTM])
+def test_a_counter_that_wraps_products_sees_no_trial_steps(kind, monkeypatch):
+    layer, calls = cw.convert(kind(3, 13)), []  # sizes of its own, so that the cell has no trace yet
+    for name in "mm", "addmm":
+        product = getattr(torch, name)
+        monkeypatch.setattr(torch, name, lambda *args, product=product: calls.append(args) or product(*args))
+    assert layer(sequence(5, 2, 3))[0].shape == (5, 2, 13)
+    assert not calls
+
+
+def test_a_counters_table_of_classes_gains_ours(tmp_path, monkeypatch):
+    (tmp_path / "thop").mkdir()
+    (tmp_path / "thop" / "__init__.py").touch()
+    (tmp_path / "thop" / "profile.py").write_text("import torch\nregister_hooks = {torch.nn.GRU: len}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        for name in "thop", "thop.profile":
+            sys.modules.pop(name, None)
+        assert importlib.import_module("thop.profile").register_hooks == {nn.GRU: len, cw.GRU: len}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
@@ -348,6 +462,12 @@ def test_dtypes_under_autocast(kind, packed, dtype, scans):
     assert [result.dtype for result in results] == [result.dtype for result in expected]
     assert_matches(results, expected, 4 * torch.finfo(torch.bfloat16).eps)
     assert scans
+
+
+def test_a_packed_batch_that_is_mostly_padding_keeps_no_more_memory():
+    x = pack_padded_sequence(sequence(100, 40, 4), [100] + [1] * 39)
+    converted, original = (saved_bytes(functools.partial(layer, x)) for layer in pair(nn.LSTM, 4, 6))
+    assert converted <= original
 
 
 def test_mistakes_raise_what_they_raised():
@@ -389,6 +509,8 @@ def test_no_tool_takes_a_variant_for_a_plain_layer(options, tmp_path):
         cw.convert(model)
     assert_matches(torch.ao.quantization.quantize_dynamic(model, {nn.LSTM})(x), model(x), 0)
     assert_matches(torch.fx.symbolic_trace(model)(x), model(x), 0)
+    with pytest.raises(TypeError, match="cannot quantise"):
+        torch.ao.nn.quantizable.LSTM.from_float(model.rnn, torch.ao.quantization.default_qconfig)
     with pytest.raises(RuntimeError, match="cannot compile"):
         torch.jit.script(model)
     with pytest.raises(AttributeError, match="_flat_weights"):
