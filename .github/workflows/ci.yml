@@ -33,6 +33,7 @@ jobs:
     timeout-minutes: 60
     env:
       OMP_WAIT_POLICY: passive
+      PYTHONUTF8: "1" # the tests write their files in the default encoding
     steps:
       - uses: actions/checkout@v4
         with:

@@ -35,7 +35,7 @@ def _may_have_inherited_a_pool(process: Path) -> bool:
     try:
         fields = (process / "stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
-        return False  # not Linux; LLVM's runtime, which macOS uses, starts afresh after a fork
+        return False
     if not int(fields[6]) & _FORKED_WITHOUT_EXEC:
         return False
     parent = process.with_name(fields[1].decode())
@@ -50,7 +50,7 @@ def _may_have_inherited_a_pool(process: Path) -> bool:
 
 
 # It is too late to mend a fork that came before this import. As in a DataLoader's worker, one thread is safe.
-if pool_is_lost := _may_have_inherited_a_pool(Path("/proc/self")):
+if pool_is_lost := sys.platform == "linux" and _may_have_inherited_a_pool(Path("/proc/self")):
     torch.set_num_threads(1)
 _child_loses_pool = True
 
