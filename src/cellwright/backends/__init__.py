@@ -1,22 +1,20 @@
 """Ways to run a recurrence. None names a cell, and none imports another.
 
-A compiled back end is a package with these names:
+A compiled back end is a package that meets `Backend`. A kernel that cannot be built or loaded is a
+`failures.BuildError`, and the runtime then takes a loop.
 
-- `variant(precision, device)`: a hashable value that says what kernels are built for.
-- `Inference(recurrence, variant)` and `Training(forward, backward, variant)`. Their `forward`, and the
-  latter's `backward`, take example tensors and the scan's direction, and return a `Runner` for tensors of
-  the same shapes and strides. `Training.saved_floats(widths, rows)` is the most that a forward pass saves.
-- `listing(recurrence, variant)`: the generated code.
+Tensors are a recurrence's inputs, shaped (time, batch, width), its initial states, shaped (batch, width), and
+its operands. Callers have checked that they are float32, on one device, rightly shaped, not empty and dense
+along their last axis, and checked `lengths`.
 
-A kernel that cannot be built or loaded is a `failures.BuildError`, and the runtime then takes a loop.
-
-Tensors are a recurrence's inputs, initial states and operands, in that order. Callers have checked that they
-are float32, on one device, rightly shaped, not empty and dense along their last axis, and checked `lengths`.
+A *packed* batch has its sequences sorted longest first, and only their real rows, step after step. Its inputs
+and outputs are shaped (rows, 1, width), but for inputs that are fixed in time, which are (rows, batch, width).
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from cellwright.backends import forks  # noqa: F401 (it must see every fork, even before the first kernel)
@@ -24,3 +22,40 @@ from cellwright.backends import forks  # noqa: F401 (it must see every fork, eve
 # (tensors, lengths, saved) -> (results, saved). Results are the outputs, the final states, and the gradients
 # of operands in ascending order. A forward pass that is given no `saved` allocates it.
 Runner = Callable[[Sequence[Tensor], Tensor | None, Any], tuple[list[Tensor], Any]]
+
+
+class Inference(Protocol):
+    def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
+        """For tensors with the example's shapes and strides. A packed batch gives its number of steps."""
+
+
+class Training(Inference, Protocol):
+    def backward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
+        """`reverse` is the direction of the forward pass."""
+
+
+class Backend(Protocol):
+    """Its arguments named `recurrence`, `forward` and `backward` are the compiler's `Recurrence`."""
+
+    @property
+    def READS_PACKED(self) -> bool: ...
+
+    def variant(self, precision: str, device: torch.device) -> Any:
+        """A hashable value that says what kernels are built for."""
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why it cannot run on the device, if it cannot."""
+
+    @property
+    def Inference(self) -> Callable[[Any, Any], Inference]:
+        """Takes a recurrence and a variant."""
+
+    @property
+    def Training(self) -> Callable[[Any, Any, Any], Training]:
+        """Takes the forward and the backward recurrence, and a variant."""
+
+    def saved_floats(self, widths: Sequence[int], rows: int) -> int:
+        """The most that a forward pass saves."""
+
+    def listing(self, recurrence: Any, variant: Any) -> str:
+        """The generated code."""

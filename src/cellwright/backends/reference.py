@@ -3,68 +3,86 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 Tensors = Sequence[Tensor]
-StepFunction = Callable[[Tensors, Tensors], Tensors]
+StepFunction = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]  # (inputs, states) -> (outputs, states)
+
+
+class Rows(NamedTuple):
+    """How a loop treats each sequence apart from the others."""
+
+    lengths: Tensor | None = None
+    resets: Tensor | None = None  # true before the steps at which states restart, in either direction
+    restarts: Tensor | Tensors | None = None  # None for zeros
+    state_dims: Sequence[int] | None = None  # the batch's, in each state; by default the first
+    output_dims: Sequence[int] | None = None
+    # Whether the step must be given every sequence, even after its end: as when it holds a tensor with a
+    # batch axis, or when the values of `lengths` cannot be read.
+    whole_batch: bool = False
 
 
 def loop(
-    step: StepFunction,
-    inputs: Tensors,
-    states: Tensors,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    shown: int,
-    readable: bool = True,
-) -> list[Tensor]:
-    """The first `shown` states at every step, then the final states.
-
-    `resets[t]` zeroes the states before step t, in either direction. Unless the values of `lengths`
-    are `readable`, as they are not in a traced program or under vmap, every row takes every step.
-    """
-    if inputs[0].shape[0] == 0:
-        return [state.new_zeros(0, *state.shape) for state in states[:shown]] + [s.clone() for s in states]
-    if lengths is not None and not readable:
+    step: StepFunction, inputs: Tensors, states: Tensors, steps: int, reverse: bool, rows: Rows
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs at every step, and the final states."""
+    if steps == 0:
+        outputs = step([x.new_zeros(x.shape[1:]) for x in inputs], [state.clone() for state in states])[0]
+        return [y.new_zeros(0, *y.shape) for y in outputs], [state.clone() for state in states]
+    lengths, initial, history = rows.lengths, [state.detach() for state in states], []
+    dims = rows.state_dims or [0] * len(states)
+    if lengths is not None and rows.whole_batch:
         lengths = lengths.to(states[0].device)
         inputs = [_without_padding(x, lengths) for x in inputs]
-    by_step = list(enumerate(zip(*(x.unbind() for x in inputs), strict=True)))
-    history = []
+    by_step = list(enumerate(zip(*(x.unbind() for x in inputs), strict=True) if inputs else [()] * steps))
     for t, x in reversed(by_step) if reverse else by_step:
-        previous = states if resets is None else [s.masked_fill(resets[t, :, None], 0) for s in states]
+        if rows.resets is None:
+            previous = [state.clone() for state in states]  # the step may overwrite them
+        else:
+            previous = _select(rows.resets[t], rows.restarts, states, dims)
         if lengths is None:
-            states = outputs = step(x, previous)
+            outputs, states = step(x, previous)
         else:
             running = lengths > t
-            # Step 0 is never skipped: even an empty batch's results must be part of the graph.
-            skip = readable and t > 0 and not running.any()
-            new = (
-                states if skip else _step_rows(step, x, previous, running) if readable else step(x, previous)
-            )
-            running = running[:, None].to(states[0].device)
-            outputs = [rows.masked_fill(~running, 0) for rows in new[:shown]]
-            states = [torch.where(running, rows, old) for rows, old in zip(new, states, strict=True)]
-        history.append(outputs[:shown])
-    return [
-        *(torch.stack(steps[::-1] if reverse else steps) for steps in zip(*history, strict=True)),
-        *states,
-    ]
+            if rows.whole_batch:
+                outputs, new = step(x, _select(running, previous, initial, dims))
+            else:
+                outputs, new = _step_rows(step, x, previous, running)
+            running = running.to(states[0].device)
+            outputs = _select(~running, None, outputs, rows.output_dims or [0] * len(outputs))
+            states = _select(running, new, states, dims)
+        history.append(outputs)
+    return [torch.stack(each[::-1] if reverse else each) for each in zip(*history, strict=True)], list(states)
 
 
-def _step_rows(step: StepFunction, inputs: Tensors, states: Tensors, running: Tensor) -> Tensors:
-    """The cell sees only the running rows: even zeros for padding could put NaN in a gradient."""
+def _select(flags: Tensor, chosen: Tensor | Tensors | None, others: Tensors, dims: Sequence[int]) -> list[Tensor]:
+    """For each sequence, the chosen tensors or else the others. None stands for zeros."""
+    results = []
+    for index, (other, dim) in enumerate(zip(others, dims, strict=True)):
+        mask = flags.reshape([-1, *[1] * (other.dim() - dim - 1)] if other.dim() else [])
+        results.append(other.masked_fill(mask, 0) if chosen is None else torch.where(mask, chosen[index], other))
+    return results
+
+
+def _step_rows(step: StepFunction, inputs: Tensors, states: Tensors, running: Tensor) -> tuple[Tensors, Tensors]:
+    """The step sees only the running rows: even zeros for padding could put NaN in a gradient."""
     if running.all():
         return step(inputs, states)
     chosen = running.nonzero()[:, 0].to(states[0].device)
-    new = step([x[chosen] for x in inputs], [state[chosen] for state in states])
-    return [rows.new_zeros(len(running), rows.shape[1]).index_copy(0, chosen, rows) for rows in new]
+    outputs, new = step([x[chosen] for x in inputs], [state[chosen] for state in states])
+
+    def in_place(part: Tensor) -> Tensor:
+        return part.new_zeros(len(running), *part.shape[1:]).index_copy(0, chosen, part)
+
+    return list(map(in_place, outputs)), list(map(in_place, new))
 
 
 def _without_padding(x: Tensor, lengths: Tensor) -> Tensor:
-    """Each sequence's first step stands in for its padding, as a value that the cell can surely take."""
+    """A first step stands in for the padding, as a value that the step can surely take."""
     real = torch.arange(x.shape[0], device=x.device)[:, None] < lengths
     real = real.reshape(*real.shape, *[1] * (x.dim() - 2))
-    return torch.where(real, x, x[0].detach().masked_fill(~real[0], 0))
+    first = x[0].detach().masked_fill(~real[0], 0)
+    return torch.where(real, x, torch.where(real[0], first, first.index_select(0, lengths.argmax()[None])))

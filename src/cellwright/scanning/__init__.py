@@ -1,7 +1,6 @@
-"""Runs a cell over time: checks, choice of back end, autograd, and the registered operator."""
+"""Runs a step over time: checks, choice of back end, autograd, and the registered operator."""
 
-from cellwright.compiler.tracing.fingerprint import has_hooks
 from cellwright.scanning.api import scan
-from cellwright.scanning.forcing import SlowCellWarning, backend
+from cellwright.scanning.reports import SlowCellWarning, backend
 
-__all__ = ["SlowCellWarning", "backend", "has_hooks", "scan"]
+__all__ = ["SlowCellWarning", "backend", "scan"]

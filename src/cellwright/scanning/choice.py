@@ -3,84 +3,114 @@
 from __future__ import annotations
 
 import importlib.util
-import operator
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cellwright import internals
 from cellwright.backends.failures import BuildError
-from cellwright.compiler.tracing import Trace, Untraceable
-from cellwright.scanning import fallback, forcing, traces
-from cellwright.scanning.checks import check_device
+from cellwright.compiler.tracing import Blocker
+from cellwright.compiler.tracing.fingerprint import layouts
+from cellwright.compiler.tracing.trace import is_within_a_step
+from cellwright.scanning import reports, traces
 from cellwright.scanning.job import Job
-from cellwright.scanning.programs import load_backend
+from cellwright.scanning.programs import Bound, Memo, load_backend
+from cellwright.scanning.traces import Found, Reach, autocast_dtype
 
 COMPILED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+_NOTHING = Reach(None, ())
 
 
-class Choice(NamedTuple):
-    backend: str
-    reason: str
-    trace: Trace | None = None
-    tensors: dict[int, Tensor] = {}  # noqa: RUF012 (those of the cell that the trace reads)
-    fixable: bool = False  # the cell's author could make it compile
+class Choice:
+    """How calls like one run. The reference back end comes with a `reason`; with `blockers`, that warns."""
+
+    def __init__(
+        self, backend: str, reason: str = "", blockers: tuple[Blocker, ...] = (), found: Found | None = None
+    ) -> None:
+        self.backend, self.blockers, self.found = backend, blockers, found
+        self.reason = reason or reports.describe(blockers)
+        # Once a call has shown that the kernels take its own tensors: those kernels, and which of the reach's.
+        self.direct: tuple[Bound, list[int]] | None = None
 
 
-def choose(job: Job) -> Choice:
+def blocked(reason: str, remedy: str) -> Choice:
+    return Choice("reference", "", (Blocker(reason, remedy),))
+
+
+_choices = Memo()
+
+
+def choose(job: Job) -> tuple[Choice, Reach]:
+    """Plain eager calls, which are nearly all, find their choice by one guard."""
+    if not is_plain_call():
+        return _choose(job, None)
+    reach = traces.reach_of(job)
+    tensors = [*job.inputs, *job.states, *job.weights.values(), *(job.restarts or ())]
+    if job.resets is not None:
+        tensors.append(job.resets)
+    for tensor in tensors:
+        kind = type(tensor)
+        if (kind is not Tensor and kind is not nn.Parameter) or tensor.layout is not torch.strided:
+            return _choose(job, reach)
+    gradients = torch.is_grad_enabled() and tuple([tensor.requires_grad for tensor in tensors])
+    narrowed = internals.is_any_autocast_enabled() and autocast_dtype(job.states[0].device)
+    ragged = job.lengths is not None and job.lengths.shape
+    form = job.call, job.options, job.reverse, job.steps, ragged, gradients, narrowed, layouts(tensors)
+    choice = _choices.get((reach.key, form))
+    if choice is None or (choice.found.trace.values_read[1] and not traces.still_holds(choice.found, reach)):
+        choice, reach = _choose(job, reach)
+        if reach.key is not None and choice.backend == "cpu":
+            _choices.keep((reach.key, form), choice)
+    return choice, reach
+
+
+def _choose(job: Job, reach: Reach | None) -> tuple[Choice, Reach]:
+    in_dynamo, device = torch.compiler.is_dynamo_compiling(), job.states[0].device
+    if not in_dynamo and is_within_a_step():
+        return Choice("nested", "it is part of another scan's step"), _NOTHING
     if (wanted := forced()) == "reference":
-        return Choice("reference", "it was forced")
-    backend = wanted or ("cpu" if job.states[0].is_cpu else "triton")
-    if reason := _unavailable(backend, job.states[0].device):
-        return Choice("reference", reason)
-    if refusal := _refusal(job):
-        return refusal
-    inputs = [
-        (tuple(map(operator.index, x.shape[2:])), torch.bool if x.dtype is torch.bool else torch.float32)
-        for x in job.inputs
-    ]
-    widths = [operator.index(state.shape[1]) for state in job.states]
-    signature = job.call, job.options, tuple(inputs), tuple(widths), job.resets is not None, job.shown
-    found, tensors = (_dynamo().find if torch.compiler.is_dynamo_compiling() else _find)(job, signature)
-    if isinstance(found, str):
-        return Choice("reference", found, fixable=True)
-
-    device, dtype = job.states[0].device, job.states[0].dtype
-    for index, tensor in tensors.items():
+        return Choice("reference", "it was forced"), _NOTHING
+    backend = wanted or ("cpu" if device.type == "cpu" else "triton")
+    if refusal := _refusal(job, backend):
+        return refusal, _NOTHING
+    request = traces.request_of(job)
+    if in_dynamo:
+        found, reach = _dynamo().find(job, request)
+    else:
+        found, reach = traces.find(job, reach or traces.reach_of(job), request)
+    if not isinstance(found, Found):
+        return Choice("reference", "", found), reach
+    trace = found.trace
+    if (job.lengths is not None or job.resets is not None) and trace.batch > 1:
+        if any([port.axis is None for port in (*trace.states[: len(job.states)], *trace.outputs)]):
+            raise ValueError("with lengths or resets, every tensor of the state and the output needs a batch axis")
+    used = [reach.tensors[found.sources[index]] for index in trace.prelude.sources]
+    for tensor in used:
         if tensor.device != device and tensor.dim():
-            check_device(f"the cell's {found.names.get(index, 'tensor')}", tensor, device)
-        if tensor.dtype is not dtype and (tensor.is_floating_point() or tensor.is_complex()):
-            if tensor.dtype in COMPILED_DTYPES and torch.is_autocast_enabled(device.type):
-                continue
-            return Choice("reference", f"it holds {tensor.dtype} beside a {dtype} state", fixable=True)
-    return _refusal_of_memory(tensors.values()) or Choice(
-        backend, "the cell compiles to fused kernels", found.trace, tensors
-    )
+            raise ValueError(f"the cell holds a tensor on device {tensor.device}, but x is on {device}")
+    return _refusal_of_memory(used) or Choice(backend, "the step compiles to fused kernels", (), found), reach
 
 
 def forced() -> str | None:
-    return (_dynamo() if torch.compiler.is_dynamo_compiling() else forcing).forced()
+    return (_dynamo() if torch.compiler.is_dynamo_compiling() else reports).forced()
 
 
 def report(job: Job, choice: Choice) -> None:
-    """Raises if `choice` is not the forced back end, and warns of a slow path that could be avoided."""
-    name = getattr(job.cell, "__name__", type(job.cell).__name__)
-    reporter = _dynamo() if torch.compiler.is_dynamo_compiling() else forcing
-    reporter.report(name, choice.backend, choice.reason, choice.fixable)
-
-
-def is_transformed() -> bool:
-    """Whether this call is inside a torch.func transform or a forward-mode derivative."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    """Of a job that ran as a loop: raises if another back end was forced, and warns of any blockers."""
+    if choice.backend != "nested":
+        name = getattr(job.cell, "__name__", type(job.cell).__name__)
+        reporter = _dynamo() if torch.compiler.is_dynamo_compiling() else reports
+        reporter.report(name, choice.reason, len(choice.blockers) > 0)
 
 
 def is_plain_call() -> bool:
     """Whether nothing traces, transforms or redirects this call, so it may go straight to a CPU kernel."""
-    watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    return not (watched or is_transformed() or forcing.forced() not in (None, "cpu"))
+    watched = torch.compiler.is_compiling() or internals.dispatch_modes() or internals.is_jit_tracing()
+    return not (watched or internals.is_transformed() or reports.forced() not in (None, "cpu") or is_within_a_step())
 
 
 def _dynamo() -> Any:
@@ -89,47 +119,48 @@ def _dynamo() -> Any:
     return dynamo
 
 
-def _unavailable(backend: str, device: torch.device) -> str | None:
-    if backend == "cpu":
-        return _obstacle("cpu") if device.type == "cpu" else f"its tensors are on {device}"
+def _refusal(job: Job, backend: str) -> Choice | None:
+    """The reference back end, if the call rules out kernels whatever the step does."""
+    tensors, device = (*job.inputs, *job.states), job.states[0].device
+    if device.type == "meta" or job.size()[0] == 0 or any([tensor.numel() == 0 for tensor in tensors]):
+        return Choice("reference", "there is nothing to compute")
+    if internals.MISSING:
+        return blocked(f"this release of PyTorch lacks {', '.join(internals.MISSING)}", "Upgrade cellwright.")
+    if refusal := _unavailable(backend, device):
+        return refusal
+    if internals.is_transformed():
+        reason = "torch.func and forward-mode derivatives need PyTorch's own operations"
+        return blocked(reason, 'Where that is meant, use `cw.backend("reference")`.')
+    for tensor in tensors:
+        if (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype not in COMPILED_DTYPES:
+            return blocked(f"{tensor.dtype} is not compiled", 'Use float32, or `cw.backend("reference")`.')
+    return _refusal_of_memory(tensors)
+
+
+def _unavailable(backend: str, device: torch.device) -> Choice | None:
     if backend == "cudnn":
-        return "it runs only stock RNN, LSTM and GRU layers"
-    if device.type not in ("cpu", "cuda"):
-        return f"there are no kernels for {device.type} devices"
-    if not _HAS_TRITON:
-        return "Triton is not installed"
-    if device.type == "cpu":
-        return None if os.environ.get("TRITON_INTERPRET") == "1" else "CPU tensors need TRITON_INTERPRET=1"
-    return _obstacle("triton", device.index)
+        return Choice("reference", "it runs only stock RNN, LSTM and GRU layers")
+    if device.type not in ("cpu", "cuda") or (backend == "cpu" and device.type != "cpu"):
+        return blocked(f"there are no kernels for its tensors on {device}", "Use the CPU or CUDA.")
+    if backend == "triton" and not _HAS_TRITON:
+        return blocked("Triton is not installed", "Install it.")
+    if backend == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        return Choice("reference", "CPU tensors need TRITON_INTERPRET=1")
+    reason, is_reported = _obstacle(backend, device)
+    return None if reason is None else Choice("reference", reason) if is_reported else blocked(reason, "")
 
 
-def _obstacle(backend: str, gpu: int = 0) -> str | None:
+def _obstacle(backend: str, device: torch.device) -> tuple[str | None, bool]:
     try:
-        loaded = load_backend(backend)
-        return None if backend == "cpu" else loaded.obstacle(torch.device("cuda", gpu))
+        return load_backend(backend).obstacle(device), False
     except BuildError as error:
-        if not forcing.forced():  # which `report` answers with an error
-            fallback.report_failure(error)
-        return f"its kernels cannot be built: {error}"
+        if not reports.forced():  # which `report` answers with an error
+            reports.report_build_failure(error)
+        return f"its kernels cannot be built: {error}", True
 
 
 # `torch.compiler.assume_constant_result`, without its slow import.
 _obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _refusal(job: Job) -> Choice | None:
-    """The reference back end, if the call rules out kernels whatever the cell does."""
-    state, tensors = job.states[0], (*job.inputs, *job.states)
-    if is_transformed():
-        return Choice("reference", "torch.func and forward-mode derivatives need PyTorch's own operations")
-    if state.dtype not in COMPILED_DTYPES:
-        return Choice("reference", f"{state.dtype} is not compiled")
-    for index, tensor in enumerate(tensors):
-        if tensor.dtype is not state.dtype and (tensor.dtype != torch.bool or index >= len(job.inputs)):
-            return Choice("reference", f"x and state mix {tensor.dtype} and {state.dtype}", fixable=True)
-        if tensor.numel() == 0:
-            return Choice("reference", "there is nothing to compute")
-    return _refusal_of_memory(tensors)
 
 
 def _refusal_of_memory(tensors: Iterable[Tensor]) -> Choice | None:
@@ -137,19 +168,8 @@ def _refusal_of_memory(tensors: Iterable[Tensor]) -> Choice | None:
         return None
     for tensor in tensors:
         if tensor.layout is not torch.strided:
-            return Choice("reference", f"{tensor.layout} tensors are not compiled")
+            return blocked(f"{tensor.layout} tensors are not compiled", "Make them dense.")
         kind = type(tensor)
-        if kind is Tensor or kind is nn.Parameter or kind.__module__.startswith("torch._subclasses"):
-            continue
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            return Choice("reference", f"a {kind.__name__} is not plain memory")
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not internals.is_stand_in(tensor):
+            return blocked(f"a {kind.__name__} is not plain memory", "Use a plain tensor.")
     return None
-
-
-def _find(job: Job, signature: tuple) -> tuple[traces.Found | str, dict[int, Tensor]]:
-    try:
-        found, tensors = traces.find(job.cell, traces.Signature(*signature))
-    except Untraceable as error:
-        return str(error), {}
-    weights, names = job.weights, found.names
-    return found, {i: weights.get(names.get(i, ""), tensors[i]) for i in found.trace.prelude.sources}

@@ -11,9 +11,8 @@ from torch.nn import functional
 
 from cellwright.backends.failures import BuildError, building
 from cellwright.scanning.choice import is_plain_call
-from cellwright.scanning.fallback import report_failure
-from cellwright.scanning.higher_order import gradients_of, needs_a_graph
-from cellwright.scanning.programs import load_backend
+from cellwright.scanning.programs import gradients_by_running, load_backend, needs_a_graph
+from cellwright.scanning.reports import report_build_failure
 
 IGNORED = -100  # as in F.cross_entropy
 
@@ -34,7 +33,7 @@ def cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor)
     try:
         kernels = _kernels(load_backend("cpu").variant("bfloat16" if narrow else "float32", hidden.device))
     except BuildError as error:
-        report_failure(error)
+        report_build_failure(error)
         return _unfused(*tensors)
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return _Fused.apply(kernels, keep, *(tensor.resolve_neg().contiguous() for tensor in tensors))
@@ -52,7 +51,8 @@ def _unfused(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> T
 @functools.cache
 def _kernels(variant: Any) -> Any:
     with building(key=("cross-entropy", variant)):
-        return load_backend("cpu").CrossEntropy(variant)
+        backend: Any = load_backend("cpu")
+        return backend.CrossEntropy(variant)
 
 
 class _Fused(torch.autograd.Function):
@@ -67,10 +67,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         log_total, logits, *tensors = saved = ctx.saved_tensors
         if needs_a_graph([gradient]) or not is_plain_call() or _kinds(saved) != ctx.kinds:
-            create_graph = torch.is_grad_enabled()
-            with torch.enable_grad():
-                aliases = [tensor.view_as(tensor) for tensor in tensors]
-                return None, None, *gradients_of([_unfused(*aliases)], aliases, [gradient], create_graph)
+            return None, None, *gradients_by_running(lambda *own: [_unfused(*own)], tensors, [gradient])
         gradient = gradient.masked_fill(tensors[3] == IGNORED, 0)
         return None, None, *ctx.kernels.backward(tensors, log_total, logits, gradient), None
 

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from cellwright.backends.failures import BuildError, building
-from cellwright.compiler.tracing import Trace
-from cellwright.scanning.binding import Memo, checked_runner, layouts, tensor_shapes
+from cellwright.compiler.tracing.fingerprint import layouts
 from cellwright.scanning.choice import choose, is_plain_call
-from cellwright.scanning.job import Job
-from cellwright.scanning.programs import load_backend, program
-from cellwright.scanning.running import kernel_inputs, kernel_operands, prepared, run, widened
+from cellwright.scanning.compiled import draw_noise, from_kernels, kernel_tensors, prelude_results, step_of
+from cellwright.scanning.job import Job, Results
+from cellwright.scanning.programs import Memo, checked_runner, load_backend, program, tensor_shapes
+from cellwright.scanning.running import prepared, run
+from cellwright.scanning.traces import Found, Reach
+from cellwright.scanning.verification import mismatch
+
+
+class Packed(NamedTuple):
+    found: Found
+    kernel: Any  # the back end's `Frozen`
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the kernel takes one input and the states, and gives the first state, all as they are."""
+        trace, step = self.found.trace, self.found.trace.step
+        ports = *trace.inputs, *trace.states, *trace.outputs
+        flat = all(len(port.shape) == 2 and port.axis == (0, 1) and port.dtype is torch.float32 for port in ports)
+        return flat and len(step.input_widths) == len(step.outputs) == 1 and not trace.failures
 
 
 class FrozenCell:
@@ -20,40 +37,41 @@ class FrozenCell:
 
     def __init__(self, precision: str) -> None:
         self.precision = precision
-        self._packed: dict[tuple, tuple[Trace, Any] | None] = {}
-        self._runners = Memo()
+        self._kernels, self._runners = Memo(), Memo()
 
-    def packed(self, job: Job) -> tuple[Trace, Any] | None:
-        """The trace and the back end's `Frozen`; None where the back end keeps no packed weights."""
-        forms = [(tensor.shape[2:], tensor.dtype) for tensor in job.inputs]
-        forms += [(tensor.shape[1:], tensor.dtype) for tensor in job.states]
-        key = job.call, job.options, job.shown, job.resets is not None, job.states[0].device, *forms
-        if key not in self._packed:
-            choice = choose(job)
-            if choice.trace is None or choice.backend != "cpu":
-                return None
-            step, device, backend = choice.trace.step, job.states[0].device, load_backend("cpu")
-            operands = [o.resolve_neg() for o in kernel_operands(choice.trace, choice.tensors, device)]
+    def packed(self, job: Job) -> Packed | None:
+        """None where the job must run as any other: with fixed inputs, which may change, or off the CPU."""
+        choice, reach = choose(job)
+        if (found := choice.found) is None or choice.backend != "cpu":
+            return None
+        trace, step = found.trace, step_of(job, found.trace)
+        if trace.step.fixed_inputs or trace.scratch:
+            return None
+        if step not in self._kernels:
+            backend: Any = load_backend("cpu")
+            device = job.states[0].device
+            operands = [operand.resolve_neg() for operand in prelude_results(found, reach, device)]
             if tuple(operand.shape for operand in operands) != step.operand_shapes:
                 raise ValueError(f"the cell needs weights of the shapes {step.operand_shapes}")
             try:
                 kernels = program(step, "cpu", backend.variant(self.precision, device), None)
                 with building():
-                    self._packed[key] = choice.trace, backend.Frozen(kernels, operands)
+                    self._kernels[step] = None if mismatch(job, choice, reach) else backend.Frozen(kernels, operands)
             except BuildError:  # the ordinary path reports it
-                self._packed[key] = None
-        return self._packed[key]
+                self._kernels[step] = None
+        return self._kernels[step] and Packed(found, self._kernels[step])
 
-    def run(self, job: Job) -> list[Tensor]:
+    def run(self, job: Job) -> Results:
         plain = is_plain_call() and all(type(t) is Tensor and t.numel() for t in (*job.inputs, *job.states))
         if not (plain and (packed := self.packed(ready := prepared(job)))):
             return run(job)
-        trace, frozen = packed
-        tensors = [*kernel_inputs(ready, trace), *map(widened, ready.states)]
-        key = frozen, job.reverse, layouts(tensors)
-        tensors += frozen.stand_ins
-        if (runner := self._runners.get(key)) is None:
-            shapes = tensor_shapes(trace.step, tensors[0])
-            runner = checked_runner(lambda example: frozen.forward(example, job.reverse), tensors, shapes)
-            self._runners.keep(key, runner)
-        return [result.to(ready.states[0].dtype) for result in runner(tensors, job.lengths, None)[0]]
+        found, kernel = packed
+        tensors = kernel_tensors(ready, found.trace, kernel.stand_ins, draw_noise(ready, found.trace))
+        packed_steps = job.steps if job.is_packed else None
+        if (runner := self._runners.get(key := (kernel, job.reverse, packed_steps, layouts(tensors)))) is None:
+            step = step_of(ready, found.trace)
+            shapes = tensor_shapes(step, tensors[0].shape[:2], job.size()[1] or found.trace.batch)
+            prepare = functools.partial(kernel.forward, reverse=job.reverse, packed_steps=packed_steps)
+            runner = self._runners.keep(key, checked_runner(prepare, tensors, shapes, step.fixed_inputs))
+        results = from_kernels(ready, found, Reach(None, ()), runner(tensors, job.lengths, None)[0])
+        return results if isinstance(results, Results) else run(job)

@@ -11,18 +11,16 @@ from torch import Tensor
 
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.step import parse
-from cellwright.scanning.binding import Call, bind, result_shapes
 from cellwright.scanning.checks import check_range
-from cellwright.scanning.higher_order import backward_with_graph, needs_a_graph
-from cellwright.scanning.programs import derive, load_backend
+from cellwright.scanning.programs import Settings, backward_with_graph, bind, derive, load_backend, needs_a_graph, result_shapes
 
 
-def filled(call: Call, like: Tensor, gradients: Sequence[Tensor | None]) -> list[Tensor]:
-    pairs = zip(gradients, result_shapes(parse(call.step), like), strict=True)
+def filled(settings: Settings, like: Tensor, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    pairs = zip(gradients, result_shapes(parse(settings.step), like.shape[:2], like.shape[1]), strict=True)
     return [like.new_zeros(shape[-1]).expand(shape) if g is None else g for g, shape in pairs]
 
 
-# `wanted` holds flags, as integers because torch.jit.trace cannot record a list of booleans.
+# `wanted` is `Settings.requires_grad`, as integers because torch.jit.trace cannot record a list of booleans.
 _OPTIONS = "str step, bool reverse, str backend, str precision, int[] wanted"
 _library = torch.library.Library("cellwright", "DEF")
 _library.define(f"scan(Tensor[] tensors, Tensor? lengths, {_OPTIONS}) -> Tensor[]")
@@ -32,16 +30,16 @@ _library.define(
 )
 
 
-def _blank_saved(call: Call, like: Tensor) -> Tensor:
+def _blank_saved(settings: Settings, like: Tensor) -> Tensor:
     """Of a size that follows from shapes alone, and without stray bits: the operator must be reproducible."""
-    if not call.wanted:
+    if not settings.requires_grad:
         return like.new_zeros(0)
-    widths = derive(parse(call.step), call.derived())[0].saved_widths
+    widths = derive(parse(settings.step), settings.derived())[0].saved_widths
     try:
-        backend = load_backend(call.backend)
+        backend = load_backend(settings.backend)
     except BuildError:  # the plain loop saves nothing
         return like.new_zeros(0)
-    return like.new_zeros(backend.Training.saved_floats(widths, like.shape[0] * like.shape[1]))
+    return like.new_zeros(backend.saved_floats(widths, like.shape[0] * like.shape[1]))
 
 
 def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
@@ -57,24 +55,24 @@ def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
 
 
 def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
-    call, like = Call(*options), tensors[0]
-    results, saved = bind(call, tensors).forward(tensors, _verified(lengths, like), _blank_saved(call, like))
+    settings, like = Settings(*options), tensors[0]
+    results, saved = bind(settings, tensors).forward(tensors, _verified(lengths, like), _blank_saved(settings, like))
     return [*results, saved]
 
 
 def _fake_scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
-    call, like = Call(*options), tensors[0]
-    return [*map(like.new_empty, result_shapes(parse(call.step), like)), _blank_saved(call, like)]
+    settings, like = Settings(*options), tensors[0]
+    return [*map(like.new_empty, result_shapes(parse(settings.step), like.shape[:2], like.shape[1])), _blank_saved(settings, like)]
 
 
 def _scan_backward(
     tensors: list[Tensor], lengths: Tensor | None, saved: Tensor, gradients: list[Tensor], *options: Any
 ) -> list[Tensor]:
-    call, like = Call(*options), tensors[0]
-    if not any(call.wanted):
+    settings, like = Settings(*options), tensors[0]
+    if not any(settings.requires_grad):
         raise ValueError("wanted must be as it was for cellwright::scan, and name some tensor")
-    found = bind(call, tensors).backward(tensors, gradients, _verified(lengths, like), saved)
-    wanted = itertools.compress(zip(found, tensors, strict=True), call.wanted)
+    found = bind(settings, tensors).backward(tensors, gradients, _verified(lengths, like), saved)
+    wanted = itertools.compress(zip(found, tensors, strict=True), settings.requires_grad)
     return [tensor.new_zeros(tensor.shape) if g is None else g.contiguous() for g, tensor in wanted]
 
 
@@ -82,26 +80,26 @@ def _fake_scan_backward(
     tensors: list[Tensor], lengths: Any, saved: Tensor, gradients: list[Tensor], *options: Any
 ) -> list[Tensor]:
     return [
-        t.new_empty(t.shape) for t, is_wanted in zip(tensors, Call(*options).wanted, strict=True) if is_wanted
+        t.new_empty(t.shape) for t, is_wanted in zip(tensors, Settings(*options).requires_grad, strict=True) if is_wanted
     ]
 
 
-def _recalled(call: Call, results: Sequence[Tensor]) -> list[Tensor]:
+def _recalled(settings: Settings, results: Sequence[Tensor]) -> list[Tensor]:
     """The final states that the backward pass starts from, beside the gradients."""
-    step = parse(call.step)
+    step = parse(settings.step)
     return (
-        [results[step.shown + index] for index in derive(step, call.derived())[1].recalled]
-        if call.wanted
+        [results[len(step.outputs) + index] for index in derive(step, settings.derived())[1].recalled]
+        if settings.requires_grad
         else []
     )
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
     tensors, lengths, *options = inputs
-    ctx.call = Call(*options)
+    ctx.settings = Settings(*options)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[-1])
-    recalled = _recalled(ctx.call, output)
+    recalled = _recalled(ctx.settings, output)
     ctx.count = len(tensors)
     ctx.save_for_backward(lengths, output[-1], *tensors, *(state.detach().clone() for state in recalled))
 
@@ -109,24 +107,24 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple:
     lengths, saved, *others = ctx.saved_tensors
     tensors, recalled = others[: ctx.count], others[ctx.count :]
-    call, wanted = ctx.call, list(ctx.needs_input_grad[0])
-    gradients = filled(call, tensors[0], given[:-1])
+    settings, wanted = ctx.settings, list(ctx.needs_input_grad[0])
+    gradients = filled(settings, tensors[0], given[:-1])
     # One for the lengths and for each option. PyTorch takes an empty `wanted` for a list of tensors.
-    no_gradients: list[Any] = [*[None] * len(call), None if call.wanted else []]
+    no_gradients: list[Any] = [*[None] * len(settings), None if settings.requires_grad else []]
     if needs_a_graph(gradients):
-        return backward_with_graph(call, tensors, lengths, gradients), *no_gradients
-    if wanted != list(call.wanted):  # an exported program that is trained otherwise than it was traced
-        call = call._replace(wanted=wanted)
-        *results, saved = torch.ops.cellwright.scan(tensors, lengths, *call)
-        recalled = _recalled(call, results)
-    return backward_by_operator(call, tensors, lengths, saved, gradients + recalled), *no_gradients
+        return backward_with_graph(settings, tensors, lengths, gradients), *no_gradients
+    if wanted != list(settings.requires_grad):  # an exported program that is trained otherwise than it was traced
+        settings = settings._replace(requires_grad=wanted)
+        *results, saved = torch.ops.cellwright.scan(tensors, lengths, *settings)
+        recalled = _recalled(settings, results)
+    return backward_by_operator(settings, tensors, lengths, saved, gradients + recalled), *no_gradients
 
 
 def backward_by_operator(
-    call: Call, tensors: list[Tensor], lengths: Tensor | None, saved: Tensor, gradients: list[Tensor]
+    settings: Settings, tensors: list[Tensor], lengths: Tensor | None, saved: Tensor, gradients: list[Tensor]
 ) -> list[Any]:
-    found = iter(torch.ops.cellwright.scan_backward(tensors, lengths, saved, gradients, *call))
-    return [next(found) if is_wanted else None for is_wanted in call.wanted]
+    found = iter(torch.ops.cellwright.scan_backward(tensors, lengths, saved, gradients, *settings))
+    return [next(found) if is_wanted else None for is_wanted in settings.requires_grad]
 
 
 _library.impl("scan", _scan, "CompositeExplicitAutograd")

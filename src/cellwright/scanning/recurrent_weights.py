@@ -5,29 +5,23 @@ from __future__ import annotations
 import functools
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cellwright.compiler import graph
-from cellwright.compiler.tracing import Untraceable
 from cellwright.scanning import traces
-from cellwright.scanning.job import call_cell
+from cellwright.scanning.job import Job
+from cellwright.scanning.reports import describe
 
 
-def recurrent_entries(
-    cell: nn.Module, input_size: int, container: type | None, state_widths: tuple[int, ...]
-) -> dict[str, Tensor | None]:
+def recurrent_entries(job: Job) -> dict[str, Tensor | None]:
     """By parameter, the entries that end up in a matrix that multiplies the state; None if all do."""
-    inputs = (((input_size,), torch.float32),)
-    signature = traces.Signature(call_cell, (None, container), inputs, state_widths, False, 1)
-    try:
-        found, tensors = traces.find(cell, signature)
-    except Untraceable as error:
-        raise ValueError(
-            f"weight_dropout needs a cell that compiles, to find its matrices: {error}"
-        ) from None
-    nodes, parameters = graph.ordered(found.trace.step.updates), dict(cell.named_parameters())
-    recurrent = {node.attr[0] for node in nodes if node.op == "product" and node.recurrent}
-    names = {index: name for index, name in found.names.items() if name in parameters}
+    found, reach = traces.find(job, traces.reach_of(job), traces.request_of(job))
+    if not isinstance(found, traces.Found):
+        raise ValueError(f"weight_dropout needs a cell that compiles, to find its matrices: {describe(found)}")
+    step, tensors = found.trace.step, {index: reach.tensors[at] for index, at in found.sources.items()}
+    first = len(step.fixed_inputs)
+    recurrent = {first + node.attr[0] for node in step.nodes if node.op == "product" and node.recurrent}
+    parameters = {id(parameter): name for name, parameter in job.cell.named_parameters()}
+    names = {index: parameters[id(tensor)] for index, tensor in tensors.items() if id(tensor) in parameters}
 
     # An entry matters if a gradient reaches it. Random values keep terms from cancelling.
     cpu = torch.device("cpu")
@@ -37,7 +31,7 @@ def recurrent_entries(
             index: draw(tensor.shape, requires_grad=index in names)
             if tensor.is_floating_point()
             else tensor.cpu()
-            for index, tensor in enumerate(tensors)
+            for index, tensor in tensors.items()
         }
         operands = found.trace.prelude.run(values, cpu)
         for matrix in (operands[index] for index in recurrent if operands[index].requires_grad):

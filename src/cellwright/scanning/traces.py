@@ -1,103 +1,222 @@
-"""Finds the trace for a job, tracing only when something that it bakes in has changed."""
+"""Finds the trace for a job, tracing only when something that it depends on has changed."""
 
 from __future__ import annotations
 
+import contextvars
+import dataclasses
+import functools
+import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from cellwright import internals
+from cellwright.compiler.generalisation import Family
 from cellwright.compiler.locks import COMPILING
-from cellwright.compiler.tracing import Trace, Untraceable, fingerprint, trace
+from cellwright.compiler.tracing import Blocker, Fingerprint, Form, Request, Scope, Trace, trace
+from cellwright.scanning.job import Job, with_weights
+from cellwright.scanning.programs import Memo
 
-_MAX_TRACES = 512
+_TRIAL_BATCHES = 11, 13  # for a trace that must hold at any batch size
 
 
-class Signature(NamedTuple):
-    """All that a trace depends on besides the cell."""
+class Reach(NamedTuple):
+    """What a step can read. Steps with one key have one trace; None if that cannot be vouched for."""
 
-    call: Any
-    options: tuple
-    inputs: tuple[tuple[tuple[int, ...], torch.dtype], ...]
-    state_widths: tuple[int, ...]
-    resets: bool
-    shown: int
+    key: Hashable
+    tensors: Sequence[Tensor]
+    objects: Sequence[Any] = ()
 
 
 class Found(NamedTuple):
+    """A trace that keeps nothing alive: its sources and scratch are known by their places in a `Reach`."""
+
     trace: Trace
-    names: dict[int, str]  # of the cell's tensors that have a dotted name
+    sources: dict[int, int]
+    scratch_owners: tuple[int, ...] = ()
+    any_batch: bool = False
 
 
-class _Seal:
-    def __init__(self) -> None:
-        self.known: dict[Signature, tuple[Found, list[Tensor]]] = {}
+Outcome = Found | tuple[Blocker, ...]
 
-
-_found: dict[Hashable, Found | str] = {}
-_sealed: dict[int, _Seal] = {}  # by the cell's id
+_scopes, _outcomes, _families = Memo(), Memo(), Memo()
+_seals: dict[int, object] = {}  # by the cell's id, a key that unlike the id is never another's
+_EMPTY = Scope()
 
 
 def seal(cell: nn.Module) -> None:
-    """Promises that `cell` will never change, which spares each call a walk through its attributes."""
-    if id(cell) not in _sealed:
-        _sealed[id(cell)] = _Seal()
-        weakref.finalize(cell, _sealed.pop, id(cell))
+    """Promises that `cell` never changes, holds no tensor but the weights that each job supplies, and treats
+    every batch size alike. That spares each call a walk through its attributes.
+    """
+    if id(cell) not in _seals:
+        _seals[id(cell)] = object()
+        weakref.finalize(cell, _seals.pop, id(cell))
 
 
-def seal_of(cell: Any) -> Hashable | None:
-    """What stands for a sealed cell in a key. Unlike its id, it is never another's."""
-    return _sealed.get(id(cell))
+def _kind_of(cell: Any) -> Hashable:
+    """What the steps have in common that are likely to run the same code."""
+    if isinstance(cell, functools.partial):
+        return _kind_of(cell.func)
+    return cell.__code__ if isinstance(cell, (types.FunctionType, types.MethodType)) and hasattr(cell, "__code__") else type(cell)
 
 
-def find(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
-    """The trace, and the cell's tensors in the order that it numbers them. Raises `Untraceable`."""
-    if id(cell) not in _sealed:
-        return _find_by_fingerprint(cell, signature)
-    known = _sealed[id(cell)].known
-    if (result := known.get(signature)) is None:
-        if len(known) > _MAX_TRACES:
-            known.clear()
-        result = known[signature] = _find_by_fingerprint(cell, signature)
-    return result
+def reach_of(job: Job) -> Reach:
+    if (sealed := _seals.get(id(job.cell))) is not None:
+        return Reach(sealed, list(job.weights.values()))
+    found = Fingerprint(with_weights(job.cell, job.weights), _scopes.get(_kind_of(job.cell), _EMPTY))
+    return Reach(found.key if found.vouches and not found.blockers else None, found.tensors, found.objects)
 
 
-def _find_by_fingerprint(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
-    if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
-        return _look_up(cell, signature)
-    # PyTorch's own tracers record what this thread does, and must not record our trial steps.
+def request_of(job: Job) -> Request:
+    """Sizes may be symbolic."""
+    batch, device = job.size()[1], job.states[0].device
+    inputs = tuple([Form((batch, *x.shape[2:]), x.dtype) for x in job.inputs])  # type: ignore[arg-type]
+    states = tuple([Form(tuple(state.shape), state.dtype) for state in job.states])
+    return Request(inputs, states, batch, device, autocast_dtype(device))
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def find(job: Job, reach: Reach, request: Request) -> tuple[Outcome, Reach]:
+    """Also gives the reach anew, as tracing may have shown that more code runs. The job's tensors are unused."""
+    if id(job.cell) in _seals:
+        request = _resized(request, _TRIAL_BATCHES[0], [0] * len(request.states))
+        weights = tuple([(tuple(map(int, w.shape)), w.dtype) for w in job.weights.values()])
+        key: Any = reach.key, job.call, job.options, request._replace(device=None), weights  # type: ignore[arg-type]
+        return _outcomes.get(key) or _outcomes.keep(key, _apart(_trace_sealed, job, request, weights)), reach
+    if isinstance(request.batch, torch.SymInt) or any(map(internals.is_stand_in, (*job.states, *reach.tensors))):
+        return _apart(_trace_symbolic, job, request, reach)
+    outcome = _outcomes.get((reach.key, job.call, job.options, request)) if reach.key is not None else None
+    if outcome and (not isinstance(outcome, Found) or still_holds(outcome, reach)):
+        return outcome, reach
+    outcome, reach, family = _apart(_trace_open, job, request, None)
+    if isinstance(outcome, Found):
+        outcome = outcome._replace(trace=family.generalised(outcome.trace))
+    if reach.key is not None:
+        _outcomes.keep((reach.key, job.call, job.options, request), outcome)
+    return outcome, reach
+
+
+def still_holds(found: Found, reach: Reach) -> bool:
+    """Whether the tensors whose values the step read in Python have them still."""
+    prelude, expected = found.trace.values_read
+    if not expected:
+        return True
+    with torch.no_grad():
+        values = prelude.run({i: reach.tensors[found.sources[i]] for i in prelude.sources}, expected[0].device)
+        return all(torch.equal(new.to(old), old) for new, old in zip(values, expected, strict=True))
+
+
+def _apart(function: Any, *arguments: Any) -> Any:
+    """PyTorch's own tracers record what this thread does, and must not record our trial steps."""
+    if not (torch.compiler.is_compiling() or internals.is_jit_tracing()):
+        return function(*arguments)
     with ThreadPoolExecutor(1) as other_thread:
-        return other_thread.submit(_look_up, cell, signature).result()
+        return other_thread.submit(contextvars.copy_context().run, function, *arguments).result()
 
 
-def _look_up(cell: Any, signature: Signature) -> tuple[Found, list[Tensor]]:
-    key, tensors = fingerprint(cell)
-    found = _found.get((key, signature))
-    if found is None:
-        with COMPILING:
-            found = _found[key, signature] = _trace(cell, signature, tensors)
-            if len(_found) > _MAX_TRACES:
-                del _found[next(iter(_found))]
-    if isinstance(found, str):
-        raise Untraceable(found)
-    return found, tensors
+def _resized(request: Request, batch: int, dims: Sequence[int | None]) -> Request:
+    """With plain numbers, and this batch size in dimension `dims[i]` of each state."""
+
+    def resized(form: Form, dim: int | None) -> Form:
+        return Form(tuple([batch if i == dim else int(size) for i, size in enumerate(form.shape)]), form.dtype)
+
+    inputs = tuple([resized(form, 0) for form in request.inputs])
+    return request._replace(inputs=inputs, states=tuple(map(resized, request.states, dims)), batch=batch)
 
 
-def _trace(cell: Any, signature: Signature, tensors: list[Tensor]) -> Found | str:
-    call, options, inputs, state_widths, resets, shown = signature
-    try:
-        traced = trace(
-            cell, lambda *args: call(*args, *options), inputs, state_widths, resets=resets, shown=shown
-        )
-    except Untraceable as error:
-        return str(error)
-    owner = cell.__self__ if isinstance(cell, MethodType) else cell
-    names: dict[int, str] = {}
-    for prefix, module in owner.named_modules() if isinstance(owner, nn.Module) else ():
-        for name, value in (module._parameters | module._buffers | vars(module)).items():
-            names.setdefault(id(value), f"{prefix}.{name}" if prefix else name)
-    return Found(traced, {i: names[id(tensor)] for i, tensor in enumerate(tensors) if id(tensor) in names})
+def _step_function(job: Job, cell: Any) -> Any:
+    return lambda inputs, states: job.call(cell, inputs, states, *job.options)[:3]
+
+
+def _trace_sealed(job: Job, request: Request, forms: tuple) -> Outcome:
+    with COMPILING, internals.without_dispatch_modes(), torch.inference_mode(False):
+        weights = [torch.ones(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in forms]
+        cell = with_weights(job.cell, dict(zip(job.weights, weights, strict=True)))
+        request = request._replace(device=torch.device("cpu"))
+        traced, scope = trace(_step_function(job, cell), cell, _scopes.get(_kind_of(cell), _EMPTY), request)
+        _scopes.keep(_kind_of(cell), scope)
+    return _found(traced, Reach(None, weights))[0]._replace(any_batch=True) if isinstance(traced, Trace) else traced
+
+
+def _trace_open(job: Job, request: Request, substitutes: _Substitutes | None, marks_batch: bool = False) -> tuple[Outcome, Reach, Family]:
+    cell, kind = with_weights(job.cell, job.weights), _kind_of(job.cell)
+    with COMPILING:
+        scope = _scopes.get(kind, _EMPTY)
+        traced, scope = trace(_step_function(job, cell), cell, scope, request, substitutes and substitutes.of, marks_batch)
+        _scopes.keep(kind, scope)
+    reach = reach_of(job._replace(cell=cell, weights={}))
+    # Weights of other shapes make another model, which deserves kernels of its own.
+    key = kind, job.call, job.options, tuple([t.shape for t in reach.tensors if type(t) is nn.Parameter])
+    family = _families.get(key) or _families.keep(key, Family())
+    if not isinstance(traced, Trace):
+        return traced, reach, family
+    originals = substitutes.originals if substitutes else {}
+    traced = dataclasses.replace(traced, sources=[originals.get(id(each), each) for each in traced.sources])
+    return *_found(traced, reach), family
+
+
+def _found(traced: Trace, reach: Reach) -> tuple[Found, Reach]:
+    """What the trace uses and the reach lacks is added to it, for this call alone."""
+    used = {index: traced.sources[index] for index in (*traced.prelude.sources, *traced.values_read[0].sources)}
+    tensors = {id(tensor): tensor for tensor in (*reach.tensors, *used.values())}
+    objects = {id(each): each for each in (*reach.objects, *(scratch.owner for scratch in traced.scratch))}
+    if traced.asks_settings or len(tensors) + len(objects) > len(reach.tensors) + len(reach.objects):
+        reach = Reach(None, list(tensors.values()), list(objects.values()))
+    sources = {index: list(tensors).index(id(tensor)) for index, tensor in used.items()}
+    owners = tuple([list(objects).index(id(scratch.owner)) for scratch in traced.scratch])
+    scratch = tuple([scratch._replace(owner=None) for scratch in traced.scratch])
+    return Found(dataclasses.replace(traced, sources=[], scratch=scratch), sources, owners), reach
+
+
+def _trace_symbolic(job: Job, request: Request, reach: Reach) -> tuple[Outcome, Reach]:
+    """Under torch.compile or torch.export. A symbolic batch size stays so if the step treats all alike."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    def at_batch(batch: int | None) -> tuple[Outcome, Reach]:
+        def plain(shape: Sequence[int]) -> tuple[int, ...]:
+            is_batch = [batch and isinstance(n, torch.SymInt) and statically_known_true(n == request.batch) for n in shape]
+            return tuple([batch if flag and batch else int(n) for n, flag in zip(shape, is_batch, strict=True)])
+
+        inputs, states = (tuple([Form(plain(shape), dtype) for shape, dtype in forms]) for forms in request[:2])
+        trial = Request(inputs, states, batch or (request.batch and int(request.batch)), *request[3:])
+        substitutes = _Substitutes(plain)
+        outcome, found_reach, _ = _trace_open(job, trial, substitutes, marks_batch=batch is not None)
+        if isinstance(outcome, Found) and any(map(internals.is_stand_in, [found_reach.tensors[outcome.sources[i]] for i in outcome.trace.values_read[0].sources])):
+            return (Blocker("it reads a tensor's value in Python, which a traced program lacks", "Use `torch.where`."),), found_reach
+        return outcome, found_reach
+
+    if isinstance(request.batch, torch.SymInt):
+        (first, reach), (second, _) = map(at_batch, _TRIAL_BATCHES)
+        if isinstance(first, Found) and isinstance(second, Found) and _are_alike(first.trace, second.trace):
+            return first._replace(any_batch=True), reach
+    return at_batch(None)
+
+
+class _Substitutes:
+    """Real tensors in place of a tracer's stand-ins, made as they are met."""
+
+    def __init__(self, plain: Callable[[Sequence[int]], tuple[int, ...]]) -> None:
+        self.plain = plain
+        self.originals: dict[int, Tensor] = {}  # by the substitute's id
+        self._made: dict[int, Tensor] = {}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._made and internals.is_stand_in(tensor):
+            with internals.without_dispatch_modes():
+                real = torch.ones(self.plain(tensor.shape), dtype=tensor.dtype, device=tensor.device)
+            self._made[id(tensor)] = real.requires_grad_(real.is_floating_point())
+            self.originals[id(real)] = tensor
+        return self._made.get(id(tensor), tensor)
+
+
+def _are_alike(first: Trace, second: Trace) -> bool:
+    same = first.step is second.step and repr(first.prelude) == repr(second.prelude)
+    return same and first.outputs == second.outputs and not (first.reads_batch or second.reads_batch)

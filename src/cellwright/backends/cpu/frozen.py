@@ -37,7 +37,7 @@ class Frozen:
             self.packed[start : start + len(appendix)] = appendix
             prepared[operand] = layout.precision.prepare(prepared[operand], transposed)
         given = [*self.example(1, 1), *prepared]
-        call = PreparedCall(kernel, given, False, self.packed)
+        call = PreparedCall(kernel, given, False, None, self.packed)
         call.run(call.divided(), given, torch.zeros(1, dtype=torch.int64, device="cpu"))
 
     def example(self, steps: int, batch: int) -> list[Tensor]:
@@ -46,11 +46,11 @@ class Frozen:
         inputs = [memory.allocate(steps, batch, width) for width in layout.plan.recurrence.input_widths]
         return inputs + [memory.allocate(batch, width) for width in layout.state_widths]
 
-    def prepare(self, example: Sequence[Tensor], reverse: bool) -> PreparedCall:
-        return PreparedCall(self.kernel, example, reverse, self.packed, packs=False)
+    def prepare(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None = None) -> PreparedCall:
+        return PreparedCall(self.kernel, example, reverse, packed_steps, self.packed, packs=False)
 
-    def forward(self, example: Sequence[Tensor], reverse: bool) -> Runner:
-        return self.prepare(example, reverse).infer
+    def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
+        return self.prepare(example, reverse, packed_steps).infer
 
 
 class Chain:

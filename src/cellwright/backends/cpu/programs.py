@@ -32,6 +32,10 @@ def variant(precision: str, device: torch.device) -> Variant:
     return target, available_precision(precision, target)
 
 
+def obstacle(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else f"its tensors are on {device}"
+
+
 def listing(recurrence: Recurrence, variant: Variant) -> str:
     """The generated code, as LLVM IR."""
     target, precision = variant

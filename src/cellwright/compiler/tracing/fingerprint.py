@@ -45,6 +45,7 @@ _REFLECTION = re.compile(
     r"(get|has)attr|vars|globals|eval|dir|__dict__|__getattribute__|as(dict|tuple)|attrgetter|state_dict|apply_"
     r"|(named_|_)?(parameters|buffers|modules|children)|get_(parameter|buffer|submodule)|functional_call|format"
 )
+_NOT_SETTINGS = internals.MODULE_BOOKKEEPING | {"__cellwright__"}  # the latter is a converted layer's engine
 _IS_PYTHON_CLASS, _IS_IMMUTABLE = 1 << 9, 1 << 8  # among a type's flags
 
 
@@ -196,7 +197,7 @@ class Fingerprint:
         own, kind = vars(module), _kind(type(module))
         self.vouches = self.vouches and not isinstance(module, torch.jit.ScriptModule)
         self._key.append((type(module), vars(type(module)).get("forward"), internals.has_hooks(module)))
-        attributes = {name: value for name, value in own.items() if name not in internals.MODULE_BOOKKEEPING}
+        attributes = {name: value for name, value in own.items() if name not in _NOT_SETTINGS}
         for table in internals.MODULE_TABLES:
             if isinstance(own[table], dict):
                 attributes.update(own[table])

@@ -6,7 +6,7 @@ import dis
 import functools
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,25 +29,25 @@ _BUILD_FROM_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "
 
 
 class Substitution(TorchFunctionMode):
-    """Gives PyTorch's functions other tensors in place of some, which it knows by their ids."""
+    """Gives PyTorch's functions `substitute(tensor)` in place of each tensor."""
 
-    def __init__(self, substitutes: Mapping[int, Tensor]) -> None:
+    def __init__(self, substitute: Callable[[Tensor], Tensor] | None) -> None:
         super().__init__()
-        self.substitutes = substitutes
+        self.substitute = substitute
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = self.substituted((args, kwargs or {}))
         return func(*args, **kwargs)
 
     def substituted(self, tree: Any) -> Any:
-        return map_tensors(lambda t: self.substitutes.get(id(t), t), tree) if self.substitutes else tree
+        return map_tensors(self.substitute, tree) if self.substitute else tree
 
 
 class FunctionGuard(Substitution):
     """With `marks_batch`, it also notices a step that computes with the batch size."""
 
-    def __init__(self, recorder: Recorder, substitutes: Mapping[int, Tensor], marks_batch: bool) -> None:
-        super().__init__(substitutes)
+    def __init__(self, recorder: Recorder, substitute: Callable[[Tensor], Tensor] | None, marks_batch: bool) -> None:
+        super().__init__(substitute)
         self.recorder, self.marks_batch, self.reads_batch = recorder, marks_batch, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

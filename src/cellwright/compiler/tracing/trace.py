@@ -80,6 +80,7 @@ class Trace:
     failures: tuple[Blocker, ...]
     narrow_products: torch.dtype | None  # only if all are
     values_read: tuple[Prelude, list[Tensor]]  # it holds while this prelude gives these
+    narrows: bool = False  # whether anything is in narrow floats
     has_custom_function: bool = False
     asks_settings: bool = False  # of PyTorch, which no fingerprint covers
     reads_batch: bool = False
@@ -110,11 +111,11 @@ def trace(
     root: object,
     scope: Scope,
     request: Request,
-    substitutes: Mapping[int, Tensor] = {},
+    substitute: Callable[[Tensor], Tensor] | None = None,
     marks_batch: bool = False,
 ) -> tuple[Trace | tuple[Blocker, ...], Scope]:
     """The trace or its blockers, and the scope with all the code that ran. `step` reads only from `root`."""
-    tracer = _Tracer(step, root, scope, request, substitutes, marks_batch)
+    tracer = _Tracer(step, root, scope, request, substitute, marks_batch)
     wants_grad, kind = torch.is_grad_enabled(), request.device.type
     with (
         within_a_step(),
@@ -136,11 +137,11 @@ class _Tracer:
         root: object,
         scope: Scope,
         request: Request,
-        substitutes: Mapping[int, Tensor],
+        substitute: Callable[[Tensor], Tensor] | None,
         marks_batch: bool,
     ) -> None:
         self.step, self.root, self.scope, self.request = step, root, scope, request
-        self.substitutes, self.marks_batch, self.asks_grad_mode = substitutes, marks_batch, False
+        self.substitute, self.marks_batch, self.asks_grad_mode = substitute, marks_batch, False
         self.choices: list[list[int]] = []  # for each, the option to take and the number of options
         self.chosen = 0
 
@@ -190,12 +191,12 @@ class _Tracer:
     def _run(self, watch: Watch, earlier: Mapping[str, Change]) -> tuple[Trace, list[Change], Memory]:
         request, self.chosen = self.request, 0
         batch = request.batch or self.choose([*dict.fromkeys(request.states[0].shape), 1])
-        memory = Memory(batch, len(request.inputs))
+        memory = Memory(batch, max(len(request.inputs), 1))
         narrows = request.autocast is not None or any(
             form.dtype in NARROW_DTYPES for form in (*request.inputs, *request.states)
         )
         recorder = Recorder(memory, self.choose, narrows)
-        guard = FunctionGuard(recorder, self.substitutes, self.marks_batch)
+        guard = FunctionGuard(recorder, self.substitute, self.marks_batch)
         profiler = Profiler(self.root, self.scope, recorder, watch)
         first = Axis(0) if batch > 1 else None
         inputs = tuple(Port(memory.one_sequence(shape, first), first, dtype) for shape, dtype in request.inputs)
@@ -221,7 +222,7 @@ class _Tracer:
                 traced = _assembled(recorder, inputs, states, guard.substituted(tuple(results)), changes)
         except Exception as error:
             raise Untraceable(*(map(watch.blocker, earlier.values()) if earlier else blockers_of(error))) from error
-        flags = profiler.has_custom_function, profiler.asks_settings, guard.reads_batch
+        flags = narrows, profiler.has_custom_function, profiler.asks_settings or profiler.asks_grad_mode, guard.reads_batch
         return Trace(*traced, *flags), changes, memory
 
     def _state_port(self, memory: Memory, form: Form) -> Port:
@@ -294,13 +295,19 @@ def _assembled(
         roots[len(updates) :],
         tuple(range(len(shapes) - len(fixed), len(shapes))),
     )
+
+    def with_axes(ports: Sequence[Port]) -> tuple[Port, ...]:
+        """A batch of one needs no axis in a trace. Any of size one serves its callers."""
+        lone = memory.batch == 1
+        return tuple(p._replace(axis=Axis(p.shape.index(1))) if lone and 1 in p.shape else p for p in ports)
+
     dtypes = memory.product_dtypes
     narrow = next(iter(dtypes)) if len(dtypes) == 1 and torch.float32 not in dtypes else None
     read = tape.finish([tensor for tensor, _ in recorder.values_read]), [copy for _, copy in recorder.values_read]
     return (
         *(parse(step.text), tape.finish([*fixed, *operands]), tape.sources, memory.batch),
-        *(inputs, tuple(states), tuple(port for _, port in outputs), structure),
-        *(tuple(recorder.noise), tuple(scratch), tuple(failures.values()), narrow, read),
+        *(with_axes(inputs), with_axes(states), with_axes([port for _, port in outputs]), structure),
+        *(tuple(Noise(normal, *with_axes([port])) for normal, port in recorder.noise), tuple(scratch), tuple(failures.values()), narrow, read),
     )
 
 
@@ -308,6 +315,7 @@ def _in_order_of_inputs(
     memory: Memory, inputs: tuple[Port, ...], roots: tuple[Node, ...]
 ) -> tuple[tuple[Node, ...], tuple[Shape, ...], list[Tensor]]:
     """Numbers the noise, then the fixed inputs that are used. Gives all inputs' shapes, and the fixed ones."""
+    inputs = inputs or (Port((), None, torch.float32),)  # something must count the steps
     extra = dict(enumerate(memory.extra_inputs, len(inputs)))
     shapes = {index: squeezed(port.shape) for index, port in (dict(enumerate(inputs)) | extra).items() if isinstance(port, Port)}
     fixed = {n.attr: n.shape for n in graph.ordered(roots) if n.op == "input" and n.attr not in shapes}

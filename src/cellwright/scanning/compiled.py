@@ -1,0 +1,196 @@
+"""Runs a job on kernels: its tensors as the kernels' rows, the kernels under autograd, and the way back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cellwright import internals
+from cellwright.compiler.step import Step, with_resets
+from cellwright.compiler.tracing import Blocker, Trace
+from cellwright.compiler.tracing.side_effects import variables_of
+from cellwright.scanning.checks import is_symbolic
+from cellwright.scanning.choice import COMPILED_DTYPES, Choice
+from cellwright.scanning.job import Job, Results
+from cellwright.scanning.operation import backward_by_operator, filled
+from cellwright.scanning.programs import Bound, Settings, backward_with_graph, bind, derive, needs_a_graph
+from cellwright.scanning.segments import run_in_segments
+from cellwright.scanning.traces import Found, Reach, autocast_dtype
+
+# Saving a matrix state at every step is bound by memory traffic, and soon by memory. Past these limits, the
+# backward pass computes each segment of steps again.
+_MAX_SAVED_FLOATS, _MAX_SAVED_RATIO, _SEGMENT_FLOATS = 1 << 24, 4, 1 << 21
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A narrow float tensor as float32; any other as it is."""
+    return tensor.float() if tensor.dtype is not torch.float32 and tensor.dtype in COMPILED_DTYPES else tensor
+
+
+def step_of(job: Job, trace: Trace) -> Step:
+    if job.resets is None:
+        return trace.step
+    if torch.compiler.is_dynamo_compiling():
+        return trace.steps_with_resets[job.restarts is None]  # type: ignore[attr-defined]
+    return with_resets(trace.step, len(job.states), job.restarts is None)
+
+
+def precision_of(trace: Trace) -> str:
+    return str(trace.narrow_products or torch.float32).removeprefix("torch.")
+
+
+def _sizes(job: Job, trace: Trace) -> tuple[Sequence[int], int]:
+    """The leading axes of the inputs, and the batch size."""
+    steps, batch = job.size()
+    batch = trace.batch if batch is None else batch
+    return job.inputs[0].shape[:2] if job.inputs else (steps, batch), batch
+
+
+def draw_noise(job: Job, trace: Trace, generator: torch.Generator | None = None) -> list[Tensor]:
+    rows, noise = _sizes(job, trace)[0], []
+    options: dict[str, Any] = {} if generator is None else {"generator": generator}
+    for normal, port in trace.noise:
+        shape = rows[0], rows[1] if port.axis else 1, math.prod(port.shape)
+        draw = torch.randn if normal else torch.rand
+        noise.append(draw(shape, dtype=torch.float32, device=job.states[0].device, **options).expand(*rows, -1))
+    return noise
+
+
+def _as_flags(resets: Tensor) -> Tensor:
+    return resets[..., None].float()
+
+
+def prelude_results(found: Found, reach: Reach, device: torch.device) -> list[Tensor]:
+    """The fixed inputs, then the operands."""
+    prelude = found.trace.prelude
+    sources = {index: reach.tensors[found.sources[index]] for index in prelude.sources}
+    sources = {i: widened(tensor if tensor.dim() else tensor.to(device)) for i, tensor in sources.items()}
+    if autocast_dtype(device) is None:
+        return prelude.run(sources, device)
+    with torch.autocast(device.type, enabled=False):
+        return prelude.run(sources, device)
+
+
+def kernel_tensors(job: Job, trace: Trace, given: Sequence[Tensor], noise: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs, states and operands of `step_of(job, trace)`. The prelude has `given` some."""
+    (rows, batch), fixed = _sizes(job, trace), len(trace.step.fixed_inputs)
+    inputs = [port.to_rows(x, rows[1], 1) for port, x in zip(trace.inputs, job.inputs, strict=True)]
+    states = [port.to_rows(state, batch) for port, state in zip(trace.states, job.states, strict=False)]
+    states += [states[0].new_zeros(width).expand(batch, -1) for width in trace.step.state_widths[len(states) :]]
+    inputs = [*(inputs or [states[0].new_zeros(1).expand(*rows, 1)]), *noise, *given[:fixed]]
+    if job.resets is not None:
+        inputs.append(_as_flags(job.resets))
+        inputs += [port.to_rows(start, batch) for port, start in zip(trace.states, job.restarts or (), strict=False)]
+    return [*inputs, *states, *given[fixed:]]
+
+
+def from_kernels(job: Job, found: Found, reach: Reach, results: Sequence[Tensor]) -> Results | Blocker:
+    """What the kernels' results mean, or the failure that they report."""
+    trace, count = found.trace, len(found.trace.outputs)
+    if trace.failures:
+        failed = results[-1].detach().max()
+        if torch.compiler.is_compiling() or is_symbolic(failed):
+            reasons = "; or ".join(dict.fromkeys([failure.reason for failure in trace.failures]))
+            internals.assert_async(failed == 0, f"in a compiled scan, {reasons}")
+        elif failed:
+            return trace.failures[int(failed) - 1]
+    outputs = [port.from_rows(rows) for port, rows in zip(trace.outputs, results, strict=False)]
+    states = [port.from_rows(rows) for port, rows in zip(trace.states, results[count:], strict=False)]
+    for scratch, owner in zip(trace.scratch, found.scratch_owners, strict=True):
+        value = scratch.value if scratch.state is None else states[scratch.state]
+        variables_of(reach.objects[owner])[scratch.group].write(scratch.name, value)
+    dims = [port.axis.dim if port.axis else 0 for port in trace.outputs]
+    return Results(outputs, states[: len(job.states)], trace.structure, dims)
+
+
+def run_compiled(
+    job: Job, choice: Choice, reach: Reach, segment: int | None, noise: Sequence[Tensor] | None = None
+) -> Results | Blocker:
+    found = choice.found
+    assert found is not None
+    trace, own = found.trace, [*job.inputs, *job.states]
+    if choice.direct and not segment and choice.direct[0].variant_now() == choice.direct[0].variant:
+        bound, positions = choice.direct
+        if job.resets is not None:
+            own.insert(len(job.inputs), _as_flags(job.resets))
+        results = run_bound(bound, own + [reach.tensors[position] for position in positions], job.lengths)
+        return Results(results[: len(trace.outputs)], results[len(trace.outputs) :], trace.structure)
+
+    given = prelude_results(found, reach, job.states[0].device)
+    tensors = kernel_tensors(job, trace, given, draw_noise(job, trace) if noise is None else noise)
+    step, packed_steps = step_of(job, trace), job.steps if job.is_packed else None
+    is_traced = torch.compiler.is_compiling() or is_symbolic(tensors[0])
+    last_bound: list[Bound] = []
+
+    def runner(tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+        # torch.jit.trace insists on the same graph with and without gradients.
+        training = torch.is_grad_enabled() and not torch.jit.is_tracing()
+        flags = [tensor.requires_grad for tensor in tensors] if training else []
+        settings = Settings(step.text, job.reverse, choice.backend, precision_of(trace), flags if any(flags) else [])
+        if is_traced:
+            return torch.ops.cellwright.scan(tensors, lengths, *settings)[:-1]
+        last_bound[:] = [bind(settings, tensors, packed_steps)]
+        return run_bound(last_bound[0], tensors, lengths)
+
+    if not (segment or is_traced or packed_steps):
+        segment = _segment_for_large_states(step, tensors)
+    stacked = [index for index in range(len(step.input_widths)) if index not in step.fixed_inputs]
+    states = range(len(step.input_widths), len(step.input_widths) + len(step.updates))
+    rows = run_in_segments(runner, tensors, stacked, states, job.lengths, job.reverse, segment, not is_traced)
+    results = from_kernels(job, found, reach, rows)
+    if last_bound and not segment and isinstance(results, Results) and reach.key is not None:
+        if job.resets is not None and not job.restarts:
+            del tensors[len(step.input_widths) - 1]
+        places = {id(tensor): position for position, tensor in enumerate(reach.tensors)}
+        positions = [places.get(id(tensor), -1) for tensor in tensors[len(own) :]]
+        is_own = _identical(own, tensors[: len(own)]) and _identical(rows, [*results.outputs, *results.states])
+        if is_own and -1 not in positions and len(places) == len(reach.tensors) and not trace.scratch:
+            choice.direct = last_bound[0], positions
+    return results
+
+
+def _identical(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _segment_for_large_states(step: Step, tensors: Sequence[Tensor]) -> int | None:
+    steps, batch, _ = tensors[0].shape
+    passing = sum(step.output_widths) + sum(w for i, w in enumerate(step.input_widths) if i not in step.fixed_inputs)
+    if sum(step.state_widths) <= _MAX_SAVED_RATIO * passing or not torch.is_grad_enabled():
+        return None
+    settings = Settings(step.text, False, "", "", [tensor.requires_grad for tensor in tensors])
+    per_step = batch * sum(derive(step, settings.derived())[0].saved_widths)
+    return max(math.isqrt(steps), _SEGMENT_FLOATS // per_step) if per_step * steps > _MAX_SAVED_FLOATS else None
+
+
+def run_bound(bound: Bound, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+    """Eager calls bypass the operator, and its tens of microseconds."""
+    if bound.settings.requires_grad:
+        return list(_EagerScan.apply(bound, lengths, *tensors))
+    return bound.forward(tensors, lengths, None)[0]
+
+
+class _EagerScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bound: Bound, lengths: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, saved = bound.forward(tensors, lengths, None)
+        ctx.bound, ctx.lengths = bound, lengths
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(saved, *tensors)
+        ctx.recalled = [results[i].clone() for i in bound.recalled]  # the caller may edit theirs
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        (saved, *tensors), bound = ctx.saved_tensors, ctx.bound
+        if needs_a_graph(given):
+            return None, None, *backward_with_graph(bound.settings, tensors, ctx.lengths, given, bound.packed_steps)
+        if is_symbolic(tensors[0]) and not bound.packed_steps:  # a mode that began after the forward pass
+            gradients = filled(bound.settings, tensors[0], given) + ctx.recalled
+            return None, None, *backward_by_operator(bound.settings, tensors, ctx.lengths, saved, gradients)
+        gradients = [zero if g is None else g for g, zero in zip(given, bound.zero_gradients, strict=True)]
+        return None, None, *bound.backward(tensors, gradients + ctx.recalled, ctx.lengths, saved)
