@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cell_catalogue import CELLS, cell_problem
+from cellwright.compiler.derivatives import DERIVATIVES
 from layer_tools import Branching, Minimal, assert_matches, leaves
 from onnx_tools import quick_exporter  # noqa: F401
 from random_cells import random_problem
@@ -16,7 +17,6 @@ from torch import nn
 
 import cellwright as cw
 from cellwright.compiler import graph
-from cellwright.compiler.derivatives import DERIVATIVES
 from cellwright.compiler.interpret import interpret
 from cellwright.compiler.step import Step
 from cellwright.compiler.tracing.rules import PRIMITIVES

@@ -65,7 +65,9 @@ find("torch:UntypedStorage._cdata")
 
 def is_transformed() -> bool:
     """Whether this call is inside a torch.func transform or a forward-mode derivative."""
-    return _transforms_are_active() or not _has_forward_levels or torch.autograd.forward_ad._current_level >= 0
+    return (
+        _transforms_are_active() or not _has_forward_levels or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def is_wrapped(tensor: Tensor) -> bool:

@@ -58,16 +58,22 @@ def loop(
     return [torch.stack(each[::-1] if reverse else each) for each in zip(*history, strict=True)], list(states)
 
 
-def _select(flags: Tensor, chosen: Tensor | Tensors | None, others: Tensors, dims: Sequence[int]) -> list[Tensor]:
+def _select(
+    flags: Tensor, chosen: Tensor | Tensors | None, others: Tensors, dims: Sequence[int]
+) -> list[Tensor]:
     """For each sequence, the chosen tensors or else the others. None stands for zeros."""
     results = []
     for index, (other, dim) in enumerate(zip(others, dims, strict=True)):
         mask = flags.reshape([-1, *[1] * (other.dim() - dim - 1)] if other.dim() else [])
-        results.append(other.masked_fill(mask, 0) if chosen is None else torch.where(mask, chosen[index], other))
+        results.append(
+            other.masked_fill(mask, 0) if chosen is None else torch.where(mask, chosen[index], other)
+        )
     return results
 
 
-def _step_rows(step: StepFunction, inputs: Tensors, states: Tensors, running: Tensor) -> tuple[Tensors, Tensors]:
+def _step_rows(
+    step: StepFunction, inputs: Tensors, states: Tensors, running: Tensor
+) -> tuple[Tensors, Tensors]:
     """The step sees only the running rows: even zeros for padding could put NaN in a gradient."""
     if running.all():
         return step(inputs, states)

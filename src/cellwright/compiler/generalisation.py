@@ -47,7 +47,9 @@ class Family:
             if new.op == "constant" and repr(old.attr) != repr(new.attr):
                 history.changed.add(index)
         # A kernel must see a denormal constant, to know that it may not flush them.
-        lifted = [step.nodes[i] for i in sorted(history.changed) if not 0 < abs(step.nodes[i].attr) < 2.0**-126]
+        lifted = [
+            step.nodes[i] for i in sorted(history.changed) if not 0 < abs(step.nodes[i].attr) < 2.0**-126
+        ]
         if not lifted and not history.resizable:
             return trace
         numbers = graph.leaf("parameter", len(step.operand_shapes), [len(lifted)])

@@ -191,12 +191,17 @@ class _Planner:
             )
             count = node.args[1].size
             sizes = node.attr, (node.size if node.op == "gather" else arg.size) // count, count
-            self.tasks[time._replace(turn=time.turn - 1)][node] = Lookup(node.op, home, source, indices, *sizes)
+            self.tasks[time._replace(turn=time.turn - 1)][node] = Lookup(
+                node.op, home, source, indices, *sizes
+            )
 
     def _gradients(self) -> list[Gradient]:
         return [
             Gradient(
-                operand, left and self._matrix(left, height, AFTER), self._matrix(right, height, AFTER), height
+                operand,
+                left and self._matrix(left, height, AFTER),
+                self._matrix(right, height, AFTER),
+                height,
             )
             for operand, left, right, height in self.recurrence.outers
         ]
@@ -251,8 +256,12 @@ class _Planner:
                 if place.buffer.space != "state":
                     continue
                 # A sweep may write the very element that it has just read.
-                later = [at for i, at in readers[place.buffer] if i > position or (i == position and at != place)]
-                later += [p.source for when, products in self.products.items() if when > time for p in products]
+                later = [
+                    at for i, at in readers[place.buffer] if i > position or (i == position and at != place)
+                ]
+                later += [
+                    p.source for when, products in self.products.items() if when > time for p in products
+                ]
                 if any(at.buffer is place.buffer and not are_disjoint(at.view, place.view) for at in later):
                     assert isinstance(sweep, Sweep)
                     waiting = self._temporary(node, LOOP)

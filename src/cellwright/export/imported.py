@@ -17,7 +17,7 @@ from cellwright.scanning.job import Job
 class Imported(Stack):
     """The stored states, each (directions, batch or 1, width), and lengths serve a call that gives none."""
 
-    reverse = False
+    reverse, _starts_differ = False, True
     initial_h: Tensor | None
     initial_c: Tensor | None
     sequence_lens: Tensor | None
@@ -31,11 +31,11 @@ class Imported(Stack):
         job = super().job(index, x, batch, given)
         return job._replace(reverse=True) if self.reverse else job
 
-    def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
-        states = super()._initial_states(index, x)
+    def _initial_states(self, index: int, x: Tensor, batch: int) -> list[Tensor]:
+        states = super()._initial_states(index, x, batch)
         for position, stored in enumerate([self.initial_h, self.initial_c]):
             if stored is not None:
-                if stored.shape[1] not in (1, x.shape[1]):
+                if stored.shape[1] not in (1, batch):
                     raise ShapeError(f"the file's initial state is for {stored.shape[1]} sequences; give hx")
                 states[position] = stored[index].to(x).expand_as(states[position])
         return states

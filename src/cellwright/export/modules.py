@@ -20,7 +20,7 @@ from cellwright.export.interface import Caller, Input, Interface, Wishes
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import Job
-from cellwright.scanning.watching import Run, watching
+from cellwright.scanning.looping import Run, watching
 
 
 class ModuleInterface(Interface):

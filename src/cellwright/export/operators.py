@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from cellwright import cells
 from cellwright.export.splicing import Splices, Writer
+from cellwright.internals import has_hooks
 from cellwright.layers.regularisers import regularised_step
-from cellwright.scanning import has_hooks
 from cellwright.scanning.job import Job, call_cell, with_weights
 
 ONNX_BLOCKS = {"RNN": "h", "GRU": "zrn", "LSTM": "iofg"}

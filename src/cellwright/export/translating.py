@@ -25,8 +25,8 @@ from cellwright.export.viterbi import decoding
 from cellwright.scanning import backend
 from cellwright.scanning.choice import choose
 from cellwright.scanning.job import Job
+from cellwright.scanning.looping import Run, watching
 from cellwright.scanning.running import kernel_inputs, kernel_operands
-from cellwright.scanning.watching import Run, watching
 from cellwright.version import __version__
 
 OPSET, ML_DOMAIN, ML_OPSET = 18, "ai.onnx.ml", 3

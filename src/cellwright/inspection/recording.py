@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from cellwright.errors import InputError
 from cellwright.layers.snapshots import snapshot_of
-from cellwright.scanning.job import Job
-from cellwright.scanning.watching import Run, watching
+from cellwright.scanning.job import Job, Results
+from cellwright.scanning.looping import Run, watching
 
 MOST_VALUES = 1 << 27  # of all states at all steps
 
@@ -36,8 +36,8 @@ def record(module: nn.Module, x: Tensor, lengths: Tensor | None = None) -> tuple
     """
     recorded: list[Recorded] = []
 
-    def watch(job: Job, run: Run) -> list[Tensor]:
-        steps, count = len(job.inputs[0]), len(job.states)
+    def watch(job: Job, run: Run) -> Results:
+        steps, count = job.size()[0], len(job.states)
         earlier = sum(state.numel() for each in recorded for state in each.states)
         if earlier + steps * sum(state.numel() for state in job.states) > MOST_VALUES:
             raise InputError(
@@ -45,7 +45,7 @@ def record(module: nn.Module, x: Tensor, lengths: Tensor | None = None) -> tuple
             )
         probes = [state.new_zeros(steps, *state.shape).requires_grad_() for state in job.states]
         options = job.call, job.options
-        probed = job._replace(call=_probed, options=options, inputs=[*job.inputs, *probes], shown=count)
+        probed = job._replace(call=_probed, options=options, inputs=[*job.inputs, *probes])
         try:
             results = run(probed)
         except RuntimeError as error:
@@ -56,8 +56,8 @@ def record(module: nn.Module, x: Tensor, lengths: Tensor | None = None) -> tuple
                 "give the tensors that its forward makes dtype=x.dtype"
             ) from error
         layer = (recorded[-1].layer if recorded else 0) + (not job.reverse or not recorded)
-        recorded.append(Recorded(job, layer, [state.detach() for state in results[:count]], probes))
-        return [*results[: job.shown], *results[count:]]
+        recorded.append(Recorded(job, layer, [state.detach() for state in results.outputs[:count]], probes))
+        return Results(results.outputs[count:], results.states, results.structure)
 
     twin, x = _widened_copy(module), _widened(x.detach())
     with watching(watch):
@@ -81,9 +81,13 @@ def _widened_copy(module: nn.Module) -> nn.Module:
 
 def _probed(
     cell: Any, inputs: Sequence[Tensor], states: Sequence[Tensor], call: Any, options: tuple
-) -> list[Tensor]:
+) -> Results:
+    """Outputs every state, then what the step itself outputs."""
     own, probes = inputs[: -len(states)], inputs[-len(states) :]
-    return [new + probe for new, probe in zip(call(cell, own, states, *options), probes, strict=True)]
+    outputs, old, structure, _ = call(cell, own, states, *options)
+    new = {id(state): state + probe for state, probe in zip(old, probes, strict=True)}
+    states = [new[id(state)] for state in old]
+    return Results([*states, *(new.get(id(y), y) for y in outputs)], states, structure)
 
 
 def for_json(values: Tensor) -> list[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cellwright.scanning.checks import check_device
 from cellwright.scanning.choice import COMPILED_DTYPES
-from cellwright.scanning.running import autocast_dtype
+from cellwright.scanning.traces import autocast_dtype
 
 
 class ShapeError(ValueError, RuntimeError):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cellwright.cells import IndRNNCell
-from cellwright.scanning.choice import is_transformed
+from cellwright.internals import is_transformed
 
 
 def keep_within_bound(owner: nn.Module, name: str, cell: IndRNNCell) -> None:

@@ -45,7 +45,7 @@ class BuiltIn(Stack):
             layer, reverse = divmod(index, self.directions)
             sizes = self._input_width(index), self.hidden_size
             cell = make_cell(*sizes, **options, **self._options_of(layer), device=device, dtype=dtype)
-            self.state_widths = cell.state_widths
+            self.state_shapes = tuple((width,) for width in cell.state_widths)
             self._names.append(
                 {name: f"{name}_l{layer}{'_reverse' * reverse}" for name, _ in cell.named_parameters()}
             )

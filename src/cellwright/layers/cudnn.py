@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from cellwright.internals import is_transformed
 from cellwright.layers.arguments import stock_arguments
 from cellwright.layers.stack import Stack
-from cellwright.scanning.choice import forced, is_transformed
-from cellwright.scanning.forcing import backend
-from cellwright.scanning.higher_order import gradients_of
+from cellwright.scanning.choice import forced
+from cellwright.scanning.compiled import widened
 from cellwright.scanning.job import pack, shallow_copy, unpack
-from cellwright.scanning.running import autocast_dtype, widened
+from cellwright.scanning.programs import gradients_by_running
+from cellwright.scanning.reports import backend
+from cellwright.scanning.traces import autocast_dtype
 
 PRESENT = torch.backends.cudnn.is_available()
 MAX_STEPS = 65_535
@@ -137,10 +139,9 @@ class _TwiceDifferentiable(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if not torch.is_grad_enabled():
             return None, None, *gradients, *[None] * (len(ctx.needs_input_grad) - 2 - len(gradients))
-        aliases = [source.view_as(source) for source in ctx.saved_tensors]
         return (
             None,
             None,
             *[None] * len(gradients),
-            *gradients_of(ctx.again(*aliases), aliases, gradients, True),
+            *gradients_by_running(ctx.again, ctx.saved_tensors, gradients),
         )

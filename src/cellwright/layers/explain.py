@@ -19,9 +19,12 @@ from cellwright.scanning.job import pack, unpack
 
 
 def explain(
-    layer_or_cell: Any, x: Any, state: Any = None, *, lengths: Any = None, resets: Any = None
+    layer_or_cell: Any, x: Any, state: Any = None, *, lengths: Any = None, resets: Any = None, **options: Any
 ) -> Explanation:
-    """Tells how `layer(x, state)` or `scan(cell, x, state)` would run. A layer's plan is its first cell's."""
+    """Tells how `layer(x, state)` or `scan(cell, x, state, **options)` would run.
+
+    A layer's plan is its first cell's.
+    """
     if is_converted(layer_or_cell):
         layer_or_cell = engine_of(layer_or_cell)
     if isinstance(layer_or_cell, nn.RNNBase) and not isinstance(layer_or_cell, Stack):
@@ -29,10 +32,11 @@ def explain(
     if isinstance(layer_or_cell, BuiltIn) and cudnn.takes(layer_or_cell, x, lengths, resets):
         return Explanation("cudnn", "it is a stock layer, and our kernels are not measured to be faster")
     with torch.random.fork_rng(devices=[]):  # jobs draw their dropout masks
+        options.pop("recompute", None)
         if isinstance(layer_or_cell, Stack):
             return explain_jobs(layer_or_cell.example_jobs(x, state, lengths, resets))
         state = _zero_state(layer_or_cell, x) if state is None else state
-        return explain_jobs([make_job(layer_or_cell, x, state, lengths, resets, False, False)])
+        return explain_jobs([make_job(layer_or_cell, x, state, lengths=lengths, resets=resets, **options)])
 
 
 def _zero_state(cell: Any, x: Any) -> Any:

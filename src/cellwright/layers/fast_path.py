@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.nn.utils.rnn import PackedSequence
 
+from cellwright.internals import is_transformed
 from cellwright.layers import cudnn
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.forms import time_major
@@ -21,14 +22,13 @@ from cellwright.layers.named import GRU, LSTM, RNN
 from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, are_products_wrapped, is_exporting_to_onnx
 from cellwright.layers.stock_dtypes import with_stock_dtypes
 from cellwright.layers.subclasses import Redirection
-from cellwright.scanning.choice import COMPILED_DTYPES, forced, is_transformed
+from cellwright.scanning.choice import COMPILED_DTYPES, forced
 from cellwright.scanning.job import shallow_copy
 
 _STRUCTURE = "mode", "input_size", "hidden_size", "num_layers", "bias", "bidirectional", "proj_size"
 _settings_of = operator.attrgetter(*_STRUCTURE, "batch_first", "dropout", "training")
 _PLAIN_TENSORS = Tensor, nn.Parameter  # kernels would drop a subclass's type
 _OWN_NAMES = FAST_PATH, "forward", "cell", "__reduce_ex__", "_replicate_for_data_parallel"
-_MOST_PADDING = 8  # padded rows for each packed one
 _STOCK_FORWARDS = tuple(kind.forward for kind in STOCK_CLASSES)
 # What those call. A subclass that overrides one must still have it called.
 _HELPERS = "check_forward_args", "check_input", "check_hidden_size", "permute_hidden"
@@ -113,9 +113,7 @@ class FastPath:
         if x.dtype not in COMPILED_DTYPES or not (x.is_cpu or x.is_cuda):
             return is_transformed()  # our plain loop is slower than torch.nn, but works under torch.func
         if not torch.compiler.is_compiling():
-            return type(x) in _PLAIN_TENSORS and not (
-                _is_observed() or (x is not input and _is_mostly_padding(input))
-            )
+            return type(x) in _PLAIN_TENSORS and not _is_observed()
         if not torch.compiler.is_exporting():
             return True
         from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
@@ -227,12 +225,6 @@ def _is_observed() -> bool:
         or _global_forward_hooks
         or _global_forward_pre_hooks
     )
-
-
-def _is_mostly_padding(packed: PackedSequence) -> bool:
-    """Whether padding it, as our kernels do, would take far more memory than torch.nn does."""
-    counts = packed.batch_sizes
-    return packed.data.is_cpu and len(counts) * counts[:1].sum().item() > _MOST_PADDING * len(packed.data)
 
 
 def _is_in_torch_compile() -> bool:

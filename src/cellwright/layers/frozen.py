@@ -18,18 +18,18 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from torch.utils._pytree import tree_map_only
 
 from cellwright.cells import Cell
+from cellwright.internals import has_hooks
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.fast_path import engine_of
 from cellwright.layers.packed_weights import PackedWeights, forget, packed_weights
 from cellwright.layers.snapshots import FROZEN, Module, snapshot_of
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_converted
-from cellwright.scanning import has_hooks
 from cellwright.scanning.api import make_job
 from cellwright.scanning.choice import is_plain_call
-from cellwright.scanning.forcing import backend
-from cellwright.scanning.job import Job, pack, unpack
+from cellwright.scanning.job import Job, Results, pack, unpack
 from cellwright.scanning.programs import load_backend
+from cellwright.scanning.reports import backend
 from cellwright.scanning.running import run
 
 PRECISIONS = ("float32", "bfloat16", "int8")
@@ -112,17 +112,18 @@ def _pack(module: nn.Module, packed: PackedWeights, index: int, job: Job) -> Any
     """The job's trace and its packed form, or None. Tells the module which precision is really in use."""
     found = packed.cell(index, job.weights).packed(job)
     if found and "precision" in vars(module)[FROZEN]:
-        vars(module)["precision"] = found[1].precision
+        vars(module)["precision"] = found.kernel.precision
     return found
 
 
 def _chain(found: Sequence[Any], dtype: torch.dtype, stacked: bool = True) -> Any:
-    if dtype == torch.float32 and all(each and not each[0].noise for each in found):
-        return load_backend("cpu").Chain([frozen for _, frozen in found], stacked)
+    if dtype == torch.float32 and all(each and each.is_flat for each in found):
+        cpu: Any = load_backend("cpu")
+        return cpu.Chain([each.kernel for each in found], stacked)
     return None
 
 
-def _run_layer(layer: nn.Module, precision: str, index: int, job: Job) -> list[Tensor]:
+def _run_layer(layer: nn.Module, precision: str, index: int, job: Job) -> Results:
     with torch.no_grad():
         if not is_plain_call():
             return run(job)
@@ -194,7 +195,7 @@ def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type, bool]
     return short
 
 
-def _run_cell(cell: nn.Module, precision: str, job: Job) -> list[Tensor]:
+def _run_cell(cell: nn.Module, precision: str, job: Job) -> Results:
     """What `cw.scan` calls."""
     with torch.no_grad():
         if not is_plain_call() or has_hooks(cell):
@@ -234,7 +235,7 @@ def _step(cell: nn.Module, packed: PackedWeights, x: Any, state: Any) -> Any:
 
 def _chain_of_cell(cell: nn.Module, packed: PackedWeights, x: Tensor, state: Any) -> tuple | None:
     """The short way, and the container that the cell returns, which may not be the one that it is given."""
-    job = make_job(cell, x.unsqueeze(0), state, None, None, False, False)
+    job = make_job(cell, x.unsqueeze(0), state)
     if chain := _chain([_pack(cell, packed, 0, job)], x.dtype, stacked=False):
         return chain, unpack(cell.forward(x, state), "the cell's result")[0]
     return None

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cellwright.layers.arguments import checked_flag
 from cellwright.layers.forms import Batch
+from cellwright.layers.snapshots import snapshot_of
 from cellwright.layers.stack import Options, Stack
-from cellwright.scanning.job import Job, attribute, unpack
+from cellwright.scanning.job import Job, attribute, call_step, unpack, with_restarts
 from cellwright.scanning.recurrent_weights import recurrent_entries
-from cellwright.scanning.restarts import with_restarts
 
 
 class Recurrent(Stack):
@@ -21,12 +22,15 @@ class Recurrent(Stack):
 
     The state starts, and restarts at `resets`, as zeros of `hidden_size`, unless the cell has a method
     `initial_state(batch)`.
+    With `has_output`, a cell returns `(output, state)`, whose output is one tensor shaped (batch, width).
     The other arguments are those of `Stack`.
 
     Example:
         >>> layer = Recurrent(torch.nn.GRUCell, 8, 16, num_layers=2, bidirectional=True)
         >>> outputs, h = layer(torch.randn(100, 4, 8))
     """
+
+    _starts_differ = True
 
     def __init__(
         self,
@@ -38,6 +42,7 @@ class Recurrent(Stack):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        has_output: bool = False,
         **options: Unpack[Options],
     ) -> None:
         if isinstance(make_cell, nn.Module) or not callable(make_cell):
@@ -53,28 +58,51 @@ class Recurrent(Stack):
             self._container, states = initial_states(
                 cell, 1, self.hidden_size, torch.empty((), device="meta")
             )
-            widths = tuple(state.shape[1] for state in states)
-            if index and widths != self.state_widths:
-                raise ValueError(f"make_cell gave states of the widths {self.state_widths}, then {widths}")
-            self.state_widths = widths
-        self._main_states = len(self.state_widths)
+            shapes = tuple(tuple(state.shape[1:]) for state in states)
+            if index and shapes != self.state_shapes:
+                raise ValueError(f"make_cell gave states of the shapes {self.state_shapes}, then {shapes}")
+            self.state_shapes = shapes
+            if checked_flag("has_output", has_output) and not index:
+                self._output_width = self._find_output_width()
+        if not has_output and len(self.state_shapes[0]) != 1:
+            raise ValueError(
+                "a layer outputs its first state, which must be shaped (batch, width); see has_output"
+            )
+        self._main_states = len(self.state_shapes)
         self._zoneout_rates()
         self._recurrent: list[dict[str, Tensor | None]] = []
         if self.weight_dropout:
             self._recurrent = self.recurrent_entries()
 
+    def _example(self, index: int) -> Job:
+        """One step of two sequences, for cell number `index` alone."""
+        cell = self.cells[index]
+        like = next(cell.parameters(), torch.zeros(()))
+        x, states = like.new_zeros(1, 2, self._input_width(index)), self._initial_states(index, like, 2)
+        return Job(
+            cell, call_step, (None, self._container, "own" if self._output_width else "first"), [x], states
+        )
+
+    def _find_output_width(self) -> int:
+        job = self._example(0)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            trial = snapshot_of(job.cell)  # as a step may update buffers
+            outputs, _, structure, _ = call_step(
+                trial, job.inputs[0], job.states, None, self._container, "own"
+            )
+        if structure is not None or outputs[0].dim() != 2:
+            raise ValueError("with has_output, a layer's cell must output one tensor shaped (batch, width)")
+        return outputs[0].shape[1]
+
     def recurrent_entries(self) -> list[dict[str, Tensor | None]]:
         """For each cell and parameter, the entries that multiply the state; None if all do."""
-        return [
-            recurrent_entries(cell, self._input_width(index), self._container, self.state_widths)
-            for index, cell in enumerate(self.cells)
-        ]
+        return [recurrent_entries(self._example(index)) for index in range(len(self.cells))]
 
     def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
         return with_restarts(super().job(index, x, batch, given))
 
-    def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
-        return initial_states(self.cells[index], x.shape[1], self.hidden_size, x)[1]
+    def _initial_states(self, index: int, x: Tensor, batch: int) -> list[Tensor]:
+        return initial_states(self.cells[index], batch, self.hidden_size, x)[1]
 
     def _cell(self, index: int) -> tuple[Any, dict[str, Tensor]]:
         cell, weights = self.cells[index], {}
@@ -95,6 +123,6 @@ def initial_states(cell: Any, batch: int, hidden_size: int, like: Tensor) -> tup
         zeros = like.new_zeros(batch, hidden_size)
         return (tuple, [zeros, zeros]) if isinstance(cell, nn.LSTMCell) else (None, [zeros])
     container, states = unpack(cell.initial_state(batch), "initial_state's result")
-    if any(state.dim() != 2 or state.shape[0] != batch for state in states):
-        raise ValueError(f"initial_state({batch}) must return tensors shaped ({batch}, width)")
+    if any(state.shape[:1] != (batch,) for state in states):
+        raise ValueError(f"initial_state({batch}) must return tensors shaped ({batch}, ...)")
     return container, [state.to(like if state.is_floating_point() else like.device) for state in states]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, cast
@@ -20,10 +21,12 @@ from cellwright.layers.arguments import (
     checked_rate,
     checked_size,
 )
-from cellwright.layers.forms import Batch, time_major
+from cellwright.layers.forms import Batch, as_rows, time_major
 from cellwright.layers.regularisers import regularised_step
-from cellwright.scanning.job import Job, pack, unpack
-from cellwright.scanning.running import autocast_dtype, run, widened
+from cellwright.scanning.compiled import widened
+from cellwright.scanning.job import Job, Results, pack, unpack
+from cellwright.scanning.running import run
+from cellwright.scanning.traces import autocast_dtype
 
 MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "concat": lambda ahead, back: torch.cat([ahead, back], -1),
@@ -67,11 +70,13 @@ class Stack(nn.Module):
     """
 
     # Subclasses set these once their cells exist. Cells are numbered as hx is: by layer, then direction.
-    state_widths: tuple[int, ...]
-    _container: type | None  # of a cell's state
+    state_shapes: tuple[tuple[int, ...], ...]  # for one sequence
+    _container: Any  # how a cell's state nests
+    _output_width: int | None = None  # if cells have an output apart from their state
+    _starts_differ = False  # whether sequences may have different initial states
     _outputs_only = 0  # leading states that a cell never reads, and that hx leaves out
     _main_states: int  # of the others, those that a single zoneout rate applies to
-    _run_packed: Callable[[int, Job], list[Tensor]] | None = None  # set by `freeze`
+    _run_packed: Callable[[int, Job], Results] | None = None  # set by `freeze`
 
     def __init__(
         self,
@@ -107,13 +112,24 @@ class Stack(nn.Module):
         if dropout and num_layers == 1:
             warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "state_widths" in state:  # pickled by version 0.2, whose states were all flat
+            state = state | {"state_shapes": tuple((width,) for width in state["state_widths"])}
+        super().__setstate__(state)
+
     @property
     def directions(self) -> int:
         return 2 if self.bidirectional else 1
 
     @property
+    def state_widths(self) -> tuple[int, ...]:
+        return tuple([math.prod(shape) for shape in self.state_shapes])
+
+    @property
     def output_size(self) -> int:
-        return self.state_widths[0] * (self.directions if self.merge == "concat" else 1)
+        return (self._output_width or self.state_shapes[0][-1]) * (
+            self.directions if self.merge == "concat" else 1
+        )
 
     def _input_width(self, index: int) -> int:
         return self.input_size if index < self.directions else self.output_size
@@ -122,11 +138,10 @@ class Stack(nn.Module):
         """A cell, and the weights to use in place of its own, with weight dropout applied."""
         raise NotImplementedError
 
-    def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
-        batch = x.shape[1]
-        return [x.new_zeros(batch, width) for width in self.state_widths]
+    def _initial_states(self, index: int, x: Tensor, batch: int) -> list[Tensor]:
+        return [x.new_zeros(batch, *shape) for shape in self.state_shapes]
 
-    def _run(self, index: int, job: Job) -> list[Tensor]:
+    def _run(self, index: int, job: Job) -> Results:
         return self._run_packed(index, job) if self._run_packed else run(job, self.recompute)
 
     def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
@@ -141,7 +156,7 @@ class Stack(nn.Module):
             return cast(Any, input.tracer.create_proxy("call_function", call_stack, call, {}))
         if result := self._run_whole(input, hx, lengths, resets):
             return result
-        return self.run_cells(time_major(input, lengths, resets, self.input_size, self.batch_first), hx)
+        return self.run_cells(as_rows(input, lengths, resets, self.input_size, self.batch_first), hx)
 
     def run_cells(self, batch: Batch, hx: Any) -> tuple[Any, Any]:
         x, given, finals = batch.x, () if hx is None else self._given_states(hx, batch), []
@@ -154,12 +169,14 @@ class Stack(nn.Module):
             if index and not second and self.training and self.dropout:
                 x = batch.dropout(x, self.dropout)
             results = self._run(index, self.job(index, x, batch, given))
-            finals.append(results[1 + self._outputs_only :])
+            finals.append(results.states[self._outputs_only :])
             if self.bidirectional and not second:
-                ahead = results[0]
+                ahead = results.outputs[0]
             else:
-                x = MERGES[self.merge](ahead, results[0]) if second else results[0]
+                x = MERGES[self.merge](ahead, results.outputs[0]) if second else results.outputs[0]
         stacked = list(map(torch.stack if batch.batched else torch.cat, zip(*finals)))  # noqa: B905 (quicker)
+        if batch.steps is not None and (back := batch.order()[1]) is not None:
+            stacked = [state.index_select(1, back) for state in stacked]
         return batch.restore(x), pack(None if self._outputs_only else self._container, stacked)
 
     def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
@@ -168,19 +185,30 @@ class Stack(nn.Module):
             check_weight(next(iter(weights.values())), x)
         elif not (x.is_floating_point() or x.is_complex()):
             raise ShapeError(f"x has dtype {x.dtype}, but a layer needs floats; convert it with .to()")
-        states = [] if len(given) == len(self.state_widths) else self._initial_states(index, x)
+        states = [] if len(given) == len(self.state_shapes) else self._initial_states(index, x, batch.size)
+        if (
+            batch.steps is not None
+            and (order := batch.order()[0]) is not None
+            and states
+            and self._starts_differ
+        ):
+            states = [state.index_select(0, order) for state in states]
         if given:
             states[self._outputs_only : self._outputs_only + len(given)] = [state[index] for state in given]
         inputs = [x]
         if self.training and self.recurrent_dropout:
             mask = functional.dropout(torch.ones_like(states[0]), self.recurrent_dropout)
-            inputs.append(mask.expand(x.shape[0], -1, -1))
+            inputs.append(batch.at_every_step(mask))
         zoneout = self._zoneout_rates() if self.zoneout else ()
-        options = self._container, zoneout, self.training and any(zoneout)
-        reverse = self.bidirectional and index % 2 == 1
-        return Job(
-            cell, regularised_step, options, inputs, states, batch.lengths, batch.resets, reverse, 1, weights
+        options = (
+            self._container,
+            "own" if self._output_width else "first",
+            zoneout,
+            self.training and any(zoneout),
         )
+        reverse = self.bidirectional and index % 2 == 1
+        rows = batch.lengths, batch.resets, reverse
+        return Job(cell, regularised_step, options, inputs, states, *rows, weights, None, batch.steps)
 
     def example_jobs(self, input: Any, hx: Any, lengths: Any, resets: Any) -> list[Job]:
         """The jobs of a call, with zeros for the input of every layer but the first."""
@@ -196,7 +224,7 @@ class Stack(nn.Module):
         """One for each of the cell's first states."""
         zoneout, count = self.zoneout, self._main_states
         rates = (zoneout,) * count if isinstance(zoneout, (int, float)) else tuple(zoneout)
-        if not count <= len(rates) <= len(self.state_widths) - self._outputs_only:
+        if not count <= len(rates) <= len(self.state_shapes) - self._outputs_only:
             raise ValueError(f"zoneout must be one rate, or one for each of {count} states; got {rates}")
         return (0.0,) * self._outputs_only + rates
 
@@ -205,16 +233,18 @@ class Stack(nn.Module):
         if hx is None:
             return []
         container, states = unpack(hx, "hx")
-        widths = self.state_widths[self._outputs_only :]
+        shapes = self.state_shapes[self._outputs_only :]
         bare = self._container is None or self._outputs_only > 0
-        fewest = self._main_states if self._main_states > 1 else len(widths)
-        if len(states) not in (len(widths), fewest) or (container is None) != bare:
-            expected = "a tensor" if bare else f"a tuple of {len(widths)} tensors"
+        fewest = self._main_states if self._main_states > 1 else len(shapes)
+        if len(states) not in (len(shapes), fewest) or (container is None) != bare:
+            expected = "a tensor" if bare else f"a tuple of {len(shapes)} tensors"
             got = "a tensor" if container is None else f"a tuple of {len(states)}"
             raise ShapeError(f"hx must be {expected}; got {got}")
-        leading = (self.num_layers * self.directions, *([batch.x.shape[1]] if batch.batched else []))
-        for position, (state, width) in enumerate(zip(states, widths, strict=False)):
-            check_state("hx" if bare else f"hx[{position}]", state, (*leading, width), batch.x)
+        leading = (self.num_layers * self.directions, *([batch.size] if batch.batched else []))
+        for position, (state, shape) in enumerate(zip(states, shapes, strict=False)):
+            check_state("hx" if bare else f"hx[{position}]", state, (*leading, *shape), batch.x)
+        if batch.steps is not None and (order := batch.order()[0]) is not None:
+            states = [state.index_select(1, order) for state in states]
         return [(state if batch.batched else state.unsqueeze(1)).unbind() for state in states]
 
     def extra_repr(self) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from cellwright.scanning.job import unpack
-from cellwright.scanning.running import autocast_dtype
+from cellwright.scanning.traces import autocast_dtype
 
 
 def with_stock_dtypes(result: tuple[Any, Any], engine: Any, input: Any, hx: Any) -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cellwright.scanning.checks import check_sequences, checked_lengths, checked_resets, checked_count
+from cellwright.scanning.checks import check_sequences, checked_count, checked_lengths, checked_resets
 from cellwright.scanning.job import Job, call_step, pack, unpack, with_restarts
 from cellwright.scanning.running import run
 
@@ -69,7 +69,9 @@ def make_job(
     all_states: bool = False,
 ) -> Job:
     if not callable(cell) or isinstance(cell, type):
-        raise TypeError(f"cell must be a function or a module, such as MyCell(input_size, hidden_size); got {cell!r}")
+        raise TypeError(
+            f"cell must be a function or a module, such as MyCell(input_size, hidden_size); got {cell!r}"
+        )
     if has_output and all_states:
         raise ValueError("all_states is for a cell without has_output; return the state in the output")
     if x is None and steps is None:
@@ -90,5 +92,17 @@ def make_job(
         resets = checked_resets(resets, (batch, count) if batch_first else (count, batch), states[0].device)
         resets = resets.t() if batch_first else resets
     options = of_x, of_state, "own" if has_output else "all" if all_states else "first"
-    job = Job(cell, call_step, options, inputs, states, lengths, resets, bool(reverse), {}, None, None if inputs else count)
+    job = Job(
+        cell,
+        call_step,
+        options,
+        inputs,
+        states,
+        lengths,
+        resets,
+        bool(reverse),
+        {},
+        None,
+        None if inputs else count,
+    )
     return with_restarts(job)

@@ -17,9 +17,7 @@ def check_sequences(inputs: Sequence[Tensor], states: Sequence[Tensor]) -> None:
     for x in inputs:
         if x.dim() < 2 or x.shape[:2] != first.shape[:2]:
             shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
-            raise ValueError(
-                f"x must be shaped (time, batch, ...), alike in time and batch; got {shapes}"
-            )
+            raise ValueError(f"x must be shaped (time, batch, ...), alike in time and batch; got {shapes}")
     if not any([first.shape[1] in state.shape for state in states]):
         shapes = ", ".join([str(tuple(state.shape)) for state in states])
         raise ValueError(f"state must have an axis of the batch size, {first.shape[1]}; got {shapes}")
@@ -49,7 +47,9 @@ def checked_lengths(lengths: Any, steps: int, batch: int | None) -> Tensor | Non
     if lengths.dim() != 1 or batch not in (None, lengths.shape[0]):
         shape = tuple(lengths.shape)
         raise ValueError(f"lengths must have one entry for each of the {batch} sequences; got shape {shape}")
-    if (lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool) and lengths.shape[0]:
+    if (lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool) and lengths.shape[
+        0
+    ]:
         raise TypeError(f"lengths must be integers, not {lengths.dtype}")
     lengths = lengths.to("cpu", torch.int64, copy=True)
     if torch.compiler.is_compiling() or is_symbolic(lengths):
@@ -86,7 +86,9 @@ def checked_resets(resets: Any, shape: Sequence[int | None], device: torch.devic
     if resets.dtype != torch.bool:
         raise TypeError(f"resets must be booleans, not {resets.dtype}")
     expected, got = tuple(shape), tuple(resets.shape)
-    if len(got) != len(expected) or any([a is not None and a != b for a, b in zip(expected, got, strict=True)]):
+    if len(got) != len(expected) or any(
+        [a is not None and a != b for a, b in zip(expected, got, strict=True)]
+    ):
         raise ValueError(f"resets must be shaped like the time and batch axes of x, {expected}; got {got}")
     return resets.to(device)
 

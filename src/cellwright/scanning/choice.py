@@ -87,7 +87,9 @@ def _choose(job: Job, reach: Reach | None) -> tuple[Choice, Reach]:
     trace = found.trace
     if (job.lengths is not None or job.resets is not None) and trace.batch > 1:
         if any([port.axis is None for port in (*trace.states[: len(job.states)], *trace.outputs)]):
-            raise ValueError("with lengths or resets, every tensor of the state and the output needs a batch axis")
+            raise ValueError(
+                "with lengths or resets, every tensor of the state and the output needs a batch axis"
+            )
     used = [reach.tensors[found.sources[index]] for index in trace.prelude.sources]
     for tensor in used:
         if tensor.device != device and tensor.dim():
@@ -110,7 +112,9 @@ def report(job: Job, choice: Choice) -> None:
 def is_plain_call() -> bool:
     """Whether nothing traces, transforms or redirects this call, so it may go straight to a CPU kernel."""
     watched = torch.compiler.is_compiling() or internals.dispatch_modes() or internals.is_jit_tracing()
-    return not (watched or internals.is_transformed() or reports.forced() not in (None, "cpu") or is_within_a_step())
+    return not (
+        watched or internals.is_transformed() or reports.forced() not in (None, "cpu") or is_within_a_step()
+    )
 
 
 def _dynamo() -> Any:

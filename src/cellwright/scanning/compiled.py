@@ -56,7 +56,9 @@ def draw_noise(job: Job, trace: Trace, generator: torch.Generator | None = None)
     for normal, port in trace.noise:
         shape = rows[0], rows[1] if port.axis else 1, math.prod(port.shape)
         draw = torch.randn if normal else torch.rand
-        noise.append(draw(shape, dtype=torch.float32, device=job.states[0].device, **options).expand(*rows, -1))
+        noise.append(
+            draw(shape, dtype=torch.float32, device=job.states[0].device, **options).expand(*rows, -1)
+        )
     return noise
 
 
@@ -80,11 +82,15 @@ def kernel_tensors(job: Job, trace: Trace, given: Sequence[Tensor], noise: Seque
     (rows, batch), fixed = _sizes(job, trace), len(trace.step.fixed_inputs)
     inputs = [port.to_rows(x, rows[1], 1) for port, x in zip(trace.inputs, job.inputs, strict=True)]
     states = [port.to_rows(state, batch) for port, state in zip(trace.states, job.states, strict=False)]
-    states += [states[0].new_zeros(width).expand(batch, -1) for width in trace.step.state_widths[len(states) :]]
+    states += [
+        states[0].new_zeros(width).expand(batch, -1) for width in trace.step.state_widths[len(states) :]
+    ]
     inputs = [*(inputs or [states[0].new_zeros(1).expand(*rows, 1)]), *noise, *given[:fixed]]
     if job.resets is not None:
         inputs.append(_as_flags(job.resets))
-        inputs += [port.to_rows(start, batch) for port, start in zip(trace.states, job.restarts or (), strict=False)]
+        inputs += [
+            port.to_rows(start, batch) for port, start in zip(trace.states, job.restarts or (), strict=False)
+        ]
     return [*inputs, *states, *given[fixed:]]
 
 
@@ -130,7 +136,9 @@ def run_compiled(
         # torch.jit.trace insists on the same graph with and without gradients.
         training = torch.is_grad_enabled() and not torch.jit.is_tracing()
         flags = [tensor.requires_grad for tensor in tensors] if training else []
-        settings = Settings(step.text, job.reverse, choice.backend, precision_of(trace), flags if any(flags) else [])
+        settings = Settings(
+            step.text, job.reverse, choice.backend, precision_of(trace), flags if any(flags) else []
+        )
         if is_traced:
             return torch.ops.cellwright.scan(tensors, lengths, *settings)[:-1]
         last_bound[:] = [bind(settings, tensors, packed_steps)]
@@ -147,7 +155,9 @@ def run_compiled(
             del tensors[len(step.input_widths) - 1]
         places = {id(tensor): position for position, tensor in enumerate(reach.tensors)}
         positions = [places.get(id(tensor), -1) for tensor in tensors[len(own) :]]
-        is_own = _identical(own, tensors[: len(own)]) and _identical(rows, [*results.outputs, *results.states])
+        is_own = _identical(own, tensors[: len(own)]) and _identical(
+            rows, [*results.outputs, *results.states]
+        )
         if is_own and -1 not in positions and len(places) == len(reach.tensors) and not trace.scratch:
             choice.direct = last_bound[0], positions
     return results
@@ -159,12 +169,16 @@ def _identical(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 def _segment_for_large_states(step: Step, tensors: Sequence[Tensor]) -> int | None:
     steps, batch, _ = tensors[0].shape
-    passing = sum(step.output_widths) + sum(w for i, w in enumerate(step.input_widths) if i not in step.fixed_inputs)
+    passing = sum(step.output_widths) + sum(
+        w for i, w in enumerate(step.input_widths) if i not in step.fixed_inputs
+    )
     if sum(step.state_widths) <= _MAX_SAVED_RATIO * passing or not torch.is_grad_enabled():
         return None
     settings = Settings(step.text, False, "", "", [tensor.requires_grad for tensor in tensors])
     per_step = batch * sum(derive(step, settings.derived())[0].saved_widths)
-    return max(math.isqrt(steps), _SEGMENT_FLOATS // per_step) if per_step * steps > _MAX_SAVED_FLOATS else None
+    return (
+        max(math.isqrt(steps), _SEGMENT_FLOATS // per_step) if per_step * steps > _MAX_SAVED_FLOATS else None
+    )
 
 
 def run_bound(bound: Bound, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
@@ -188,7 +202,11 @@ class _EagerScan(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         (saved, *tensors), bound = ctx.saved_tensors, ctx.bound
         if needs_a_graph(given):
-            return None, None, *backward_with_graph(bound.settings, tensors, ctx.lengths, given, bound.packed_steps)
+            return (
+                None,
+                None,
+                *backward_with_graph(bound.settings, tensors, ctx.lengths, given, bound.packed_steps),
+            )
         if is_symbolic(tensors[0]) and not bound.packed_steps:  # a mode that began after the forward pass
             gradients = filled(bound.settings, tensors[0], given) + ctx.recalled
             return None, None, *backward_by_operator(bound.settings, tensors, ctx.lengths, saved, gradients)

@@ -43,7 +43,10 @@ def explain_jobs(jobs: Sequence[Job]) -> Explanation:
     floats = {index for index, x in enumerate(job.inputs) if x.is_floating_point()}
     of_inputs = [index in floats or index in step.fixed_inputs for index in range(len(step.input_widths))]
     loops = derive(step, (*of_inputs, *[True] * len(step.operand_shapes)))
-    named, variant = list(zip(("forward", "backward"), loops, strict=True)), backend.variant(precision_of(trace), job.states[0].device)
+    named, variant = (
+        list(zip(("forward", "backward"), loops, strict=True)),
+        backend.variant(precision_of(trace), job.states[0].device),
+    )
     plan = "\n\n".join(f"{name} plan\n{schedule(loop)}" for name, loop in named)
     code = "\n\n".join(f"{name} code\n{backend.listing(loop, variant)}" for name, loop in named)
     return Explanation(choice.backend, choice.reason, (), plan, code)

@@ -28,7 +28,9 @@ class Packed(NamedTuple):
         """Whether the kernel takes one input and the states, and gives the first state, all as they are."""
         trace, step = self.found.trace, self.found.trace.step
         ports = *trace.inputs, *trace.states, *trace.outputs
-        flat = all(len(port.shape) == 2 and port.axis == (0, 1) and port.dtype is torch.float32 for port in ports)
+        flat = all(
+            len(port.shape) == 2 and port.axis == (0, 1) and port.dtype is torch.float32 for port in ports
+        )
         return flat and len(step.input_widths) == len(step.outputs) == 1 and not trace.failures
 
 
@@ -56,7 +58,9 @@ class FrozenCell:
             try:
                 kernels = program(step, "cpu", backend.variant(self.precision, device), None)
                 with building():
-                    self._kernels[step] = None if mismatch(job, choice, reach) else backend.Frozen(kernels, operands)
+                    self._kernels[step] = (
+                        None if mismatch(job, choice, reach) else backend.Frozen(kernels, operands)
+                    )
             except BuildError:  # the ordinary path reports it
                 self._kernels[step] = None
         return self._kernels[step] and Packed(found, self._kernels[step])
@@ -68,7 +72,9 @@ class FrozenCell:
         found, kernel = packed
         tensors = kernel_tensors(ready, found.trace, kernel.stand_ins, draw_noise(ready, found.trace))
         packed_steps = job.steps if job.is_packed else None
-        if (runner := self._runners.get(key := (kernel, job.reverse, packed_steps, layouts(tensors)))) is None:
+        if (
+            runner := self._runners.get(key := (kernel, job.reverse, packed_steps, layouts(tensors)))
+        ) is None:
             step = step_of(ready, found.trace)
             shapes = tensor_shapes(step, tensors[0].shape[:2], job.size()[1] or found.trace.batch)
             prepare = functools.partial(kernel.forward, reverse=job.reverse, packed_steps=packed_steps)

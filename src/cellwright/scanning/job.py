@@ -101,7 +101,9 @@ def _flatten(value: Any, tensors: list[Tensor], name: str) -> Any:
         return type(value), tuple(value), tuple([parts[key] for key in value])
     if isinstance(value, (tuple, list)) or value is None:
         return type(value), None, tuple([_flatten(item, tensors, name) for item in value or ()])
-    raise TypeError(f"{name} must be a tensor, or hold them in tuples, lists and dicts, not {type(value).__name__}")
+    raise TypeError(
+        f"{name} must be a tensor, or hold them in tuples, lists and dicts, not {type(value).__name__}"
+    )
 
 
 def pack(structure: Any, tensors: Sequence[Any]) -> Any:
@@ -110,7 +112,11 @@ def pack(structure: Any, tensors: Sequence[Any]) -> Any:
         return tensors[0]
     if structure is tuple:
         return tuple(tensors)
-    return _unflatten(structure, iter(tensors)) if isinstance(structure, tuple) else _sequence(structure, tensors)
+    return (
+        _unflatten(structure, iter(tensors))
+        if isinstance(structure, tuple)
+        else _sequence(structure, tensors)
+    )
 
 
 def _sequence(kind: Any, items: Sequence[Any]) -> Any:
@@ -157,9 +163,13 @@ def _checked_states(result: Any, states: Sequence[Tensor], of_state: Any, hint: 
     structure, new = unpack(result, "the cell's result")
     if [tensor.shape for tensor in new] != [state.shape for state in states]:
         given, returned = ([tuple(tensor.shape) for tensor in group] for group in (states, new))
-        raise ValueError(f"a cell returns its new state, but given a state of {given} it returned {returned}{hint}")
+        raise ValueError(
+            f"a cell returns its new state, but given a state of {given} it returned {returned}{hint}"
+        )
     if _keys(structure) != _keys(of_state):
-        raise ValueError(f"a cell returns its new state, but given the keys {_keys(of_state)} it returned {_keys(structure)}")
+        raise ValueError(
+            f"a cell returns its new state, but given the keys {_keys(of_state)} it returned {_keys(structure)}"
+        )
     return new
 
 

@@ -46,7 +46,9 @@ def run_loop(job: Job, segment: int | None = None, trace: Trace | None = None) -
     autocasting = autocast_dtype(job.states[0].device) is not None
     last: list[Results] = []
 
-    def step(inputs: Sequence[Tensor], previous: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def step(
+        inputs: Sequence[Tensor], previous: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         try:
             last[:] = [job.call(cell, inputs[:count], previous, *job.options)]
         except RuntimeError as error:
@@ -67,9 +69,13 @@ def run_loop(job: Job, segment: int | None = None, trace: Trace | None = None) -
         return [*outputs, *finals]
 
     stacked = [*job.inputs, *[job.resets] * (job.resets is not None)] or [torch.empty(steps)]
-    weights = list(cell.parameters()) if segment and isinstance(cell, nn.Module) else []  # a step may update buffers
+    weights = (
+        list(cell.parameters()) if segment and isinstance(cell, nn.Module) else []
+    )  # a step may update buffers
     places = range(len(stacked)), range(len(stacked), len(stacked) + len(job.states))
-    results = run_in_segments(runner, [*stacked, *job.states, *weights], *places, job.lengths, job.reverse, segment, False)  # type: ignore[list-item]
+    results = run_in_segments(
+        runner, [*stacked, *job.states, *weights], *places, job.lengths, job.reverse, segment, False
+    )  # type: ignore[list-item]
     outputs = results[: -len(job.states)]
     dims = rows.output_dims or [_first_dim(y.shape[1:], batch) for y in outputs]
     return Results(outputs, results[-len(job.states) :], last[0].structure, dims)
@@ -86,10 +92,14 @@ def _first_dim(shape: Sequence[int], batch: int | None) -> int:
 def _rows_of(job: Job, step: reference.StepFunction, trace: Trace | None) -> reference.Rows:
     batch, has_own_output = job.size()[1], "own" in job.options
     if trace is not None:
-        dims = [[port.axis.dim if port.axis else 0 for port in ports] for ports in (trace.states, trace.outputs)]
+        dims = [
+            [port.axis.dim if port.axis else 0 for port in ports] for ports in (trace.states, trace.outputs)
+        ]
         return reference.Rows(None, None, job.restarts, dims[0][: len(job.states)], dims[1], True)
     if any([batch not in state.shape for state in job.states]) and batch != 1:
-        raise ValueError("with lengths or resets, every tensor of the state and the output needs a batch axis")
+        raise ValueError(
+            "with lengths or resets, every tensor of the state and the output needs a batch axis"
+        )
     state_dims, output_dims = [_first_dim(state.shape, batch) for state in job.states], None
     if has_own_output or any([state.dim() > 2 or state.shape[:1] != (batch,) for state in job.states]):
         output_dims, state_dims = _probe(job, step)
@@ -120,12 +130,16 @@ def _probe(job: Job, step: reference.StepFunction) -> list[list[int]]:
     def dim_of(old: Tensor, new: Tensor) -> int:
         dims = [dim for dim, size in enumerate(old.shape) if size == batch]
         changed = (old != new) & ~old.isnan()
-        return next((dim for dim in dims if not changed.narrow(dim, 1, old.shape[dim] - 1).any()), (*dims, 0)[0])
+        return next(
+            (dim for dim in dims if not changed.narrow(dim, 1, old.shape[dim] - 1).any()), (*dims, 0)[0]
+        )
 
     if torch.compiler.is_compiling() or not has_values(job.states[0]):
         return [[_first_dim(each.shape, batch) for each in group] for group in step(first, job.states)]
     before = trial(first)
     if all(each.shape.count(batch) < 2 for group in before for each in group):
         return [[_first_dim(each.shape, batch) for each in group] for group in before]
-    after = trial([torch.cat([x[:1] / 2 if x.is_floating_point() else torch.ones_like(x[:1]), x[1:]]) for x in first])
+    after = trial(
+        [torch.cat([x[:1] / 2 if x.is_floating_point() else torch.ones_like(x[:1]), x[1:]]) for x in first]
+    )
     return [list(map(dim_of, old, new)) for old, new in zip(before, after, strict=True)]

@@ -12,7 +12,15 @@ from torch import Tensor
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.step import parse
 from cellwright.scanning.checks import check_range
-from cellwright.scanning.programs import Settings, backward_with_graph, bind, derive, load_backend, needs_a_graph, result_shapes
+from cellwright.scanning.programs import (
+    Settings,
+    backward_with_graph,
+    bind,
+    derive,
+    load_backend,
+    needs_a_graph,
+    result_shapes,
+)
 
 
 def filled(settings: Settings, like: Tensor, gradients: Sequence[Tensor | None]) -> list[Tensor]:
@@ -56,13 +64,18 @@ def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
 
 def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
     settings, like = Settings(*options), tensors[0]
-    results, saved = bind(settings, tensors).forward(tensors, _verified(lengths, like), _blank_saved(settings, like))
+    results, saved = bind(settings, tensors).forward(
+        tensors, _verified(lengths, like), _blank_saved(settings, like)
+    )
     return [*results, saved]
 
 
 def _fake_scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
     settings, like = Settings(*options), tensors[0]
-    return [*map(like.new_empty, result_shapes(parse(settings.step), like.shape[:2], like.shape[1])), _blank_saved(settings, like)]
+    return [
+        *map(like.new_empty, result_shapes(parse(settings.step), like.shape[:2], like.shape[1])),
+        _blank_saved(settings, like),
+    ]
 
 
 def _scan_backward(
@@ -80,7 +93,9 @@ def _fake_scan_backward(
     tensors: list[Tensor], lengths: Any, saved: Tensor, gradients: list[Tensor], *options: Any
 ) -> list[Tensor]:
     return [
-        t.new_empty(t.shape) for t, is_wanted in zip(tensors, Settings(*options).requires_grad, strict=True) if is_wanted
+        t.new_empty(t.shape)
+        for t, is_wanted in zip(tensors, Settings(*options).requires_grad, strict=True)
+        if is_wanted
     ]
 
 
@@ -113,7 +128,9 @@ def _differentiate(ctx: Any, given: list[Tensor | None]) -> tuple:
     no_gradients: list[Any] = [*[None] * len(settings), None if settings.requires_grad else []]
     if needs_a_graph(gradients):
         return backward_with_graph(settings, tensors, lengths, gradients), *no_gradients
-    if wanted != list(settings.requires_grad):  # an exported program that is trained otherwise than it was traced
+    if wanted != list(
+        settings.requires_grad
+    ):  # an exported program that is trained otherwise than it was traced
         settings = settings._replace(requires_grad=wanted)
         *results, saved = torch.ops.cellwright.scan(tensors, lengths, *settings)
         recalled = _recalled(settings, results)

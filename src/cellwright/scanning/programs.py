@@ -140,7 +140,10 @@ class Bound:
         step, inputs, states, _ = settings.split(tensors)
         if tensors[0].dim() != 3 or not states:
             raise ValueError("the cell needs a first input shaped (time, batch, width), and its states")
-        self.step, sizes = step, (tensors[0].shape[:2], states[0].shape[0] if packed_steps else tensors[0].shape[1])
+        self.step, sizes = (
+            step,
+            (tensors[0].shape[:2], states[0].shape[0] if packed_steps else tensors[0].shape[1]),
+        )
         shapes, self.result_shapes = tensor_shapes(step, *sizes), result_shapes(step, *sizes)
         self._key = *settings[:1], *settings[2:4], tuple(settings.requires_grad)
         self.variant_now: Callable[[], Hashable] = lambda: None
@@ -149,7 +152,9 @@ class Bound:
             self.variant = variant(settings.precision, self.device)
             self.variant_now = functools.partial(variant, settings.precision, self.device)
             self.kernels = program(step, settings.backend, self.variant, settings.derived())
-            prepare = functools.partial(self.kernels.forward, reverse=settings.reverse, packed_steps=packed_steps)
+            prepare = functools.partial(
+                self.kernels.forward, reverse=settings.reverse, packed_steps=packed_steps
+            )
             self._forward = checked_runner(prepare, tensors, shapes, step.fixed_inputs)
         except BuildError as error:
             _failures[self._key], self.variant = str(error), self.variant_now()
@@ -221,7 +226,9 @@ class Bound:
         given = [*tensors[self._inputs], *gradients, *tensors[self._operands]]
         if (runner := self._backwards.get(key := layouts(given))) is None:
             reverse = self.settings.reverse
-            prepare = functools.partial(self.kernels.backward, reverse=reverse, packed_steps=self.packed_steps)
+            prepare = functools.partial(
+                self.kernels.backward, reverse=reverse, packed_steps=self.packed_steps
+            )
             runner = checked_runner(prepare, given, self._backward_shapes, self.step.fixed_inputs)
             self._backwards.keep(key, runner)
         if saved.dtype is not torch.float32 or saved.device != self.device or not saved.is_contiguous():
@@ -264,7 +271,9 @@ def interpreted(
     ]
     with torch.autocast(tensors[0].device.type, enabled=False):
         one_step = functools.partial(interpret, step, operands=operands)
-        outputs, finals = reference.loop(one_step, inputs, states, steps, settings.reverse, reference.Rows(lengths))
+        outputs, finals = reference.loop(
+            one_step, inputs, states, steps, settings.reverse, reference.Rows(lengths)
+        )
     return [*(map(job.unpad, outputs) if packed_steps else outputs), *finals]
 
 
@@ -276,7 +285,9 @@ def backward_with_graph(
     packed_steps: int | None = None,
 ) -> list[Any]:
     """For a backward pass that must itself be differentiated or batched, which a kernel cannot be."""
-    return gradients_by_running(lambda *own: interpreted(settings, own, lengths, packed_steps), tensors, gradients)
+    return gradients_by_running(
+        lambda *own: interpreted(settings, own, lengths, packed_steps), tensors, gradients
+    )
 
 
 def needs_a_graph(gradients: Sequence[Tensor | None]) -> bool:
@@ -293,9 +304,14 @@ def gradients_by_running(
         # Aliases keep a tensor that is passed twice, or made from another of them, from being counted twice.
         aliases = [tensor.view_as(tensor) for tensor in tensors]
         results = compute(*aliases)
-        pairs = [(r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad and seed is not None]
+        pairs = [
+            (r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad and seed is not None
+        ]
         if not pairs:
             return [None] * len(tensors)
-        (roots, given), sources = zip(*pairs, strict=True), [alias for alias in aliases if alias.requires_grad]
+        (roots, given), sources = (
+            zip(*pairs, strict=True),
+            [alias for alias in aliases if alias.requires_grad],
+        )
         found = iter(torch.autograd.grad(roots, sources, given, create_graph=create_graph, allow_unused=True))
         return [next(found) if alias.requires_grad else None for alias in aliases]

@@ -16,7 +16,9 @@ def recurrent_entries(job: Job) -> dict[str, Tensor | None]:
     """By parameter, the entries that end up in a matrix that multiplies the state; None if all do."""
     found, reach = traces.find(job, traces.reach_of(job), traces.request_of(job))
     if not isinstance(found, traces.Found):
-        raise ValueError(f"weight_dropout needs a cell that compiles, to find its matrices: {describe(found)}")
+        raise ValueError(
+            f"weight_dropout needs a cell that compiles, to find its matrices: {describe(found)}"
+        )
     step, tensors = found.trace.step, {index: reach.tensors[at] for index, at in found.sources.items()}
     first = len(step.fixed_inputs)
     recurrent = {first + node.attr[0] for node in step.nodes if node.op == "product" and node.recurrent}

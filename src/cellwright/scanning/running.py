@@ -56,7 +56,9 @@ def prepared(job: Job) -> Job:
         # Seen from the other side, an episode starts at the step before the next one's first.
         resets = (job.pad(job.resets) if job.is_packed else job.resets).roll(-1, 0)
         following = torch.arange(1, resets.shape[0] + 1, device=resets.device)[:, None]
-        resets = resets & (following < (resets.shape[0] if job.lengths is None else job.lengths.to(resets.device)))
+        resets = resets & (
+            following < (resets.shape[0] if job.lengths is None else job.lengths.to(resets.device))
+        )
         job = job._replace(resets=job.unpad(resets) if job.is_packed else resets)
     if internals.is_any_autocast_enabled() and autocast_dtype(job.states[0].device) is not None:
         job = job._replace(inputs=list(map(widened, job.inputs)), states=list(map(widened, job.states)))

@@ -31,7 +31,12 @@ def run_in_segments(
     A runner that `is_pure` depends on nothing but its arguments: not on a generator, nor on other tensors.
     """
     # Checkpoints do not work under torch.func, and would fix the number of steps of an exported program.
-    if not segment or not torch.is_grad_enabled() or internals.is_transformed() or torch.compiler.is_exporting():
+    if (
+        not segment
+        or not torch.is_grad_enabled()
+        or internals.is_transformed()
+        or torch.compiler.is_exporting()
+    ):
         return runner(tensors, lengths)
     if tensors[stacked[0]].shape[0] <= segment:
         return runner(tensors, lengths)
@@ -68,5 +73,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = gradients_by_running(lambda *tensors: ctx.runner(tensors, ctx.lengths), ctx.saved_tensors, gradients)
+        found = gradients_by_running(
+            lambda *tensors: ctx.runner(tensors, ctx.lengths), ctx.saved_tensors, gradients
+        )
         return None, None, *found

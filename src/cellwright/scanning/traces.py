@@ -61,7 +61,11 @@ def _kind_of(cell: Any) -> Hashable:
     """What the steps have in common that are likely to run the same code."""
     if isinstance(cell, functools.partial):
         return _kind_of(cell.func)
-    return cell.__code__ if isinstance(cell, (types.FunctionType, types.MethodType)) and hasattr(cell, "__code__") else type(cell)
+    return (
+        cell.__code__
+        if isinstance(cell, (types.FunctionType, types.MethodType)) and hasattr(cell, "__code__")
+        else type(cell)
+    )
 
 
 def reach_of(job: Job) -> Reach:
@@ -69,6 +73,12 @@ def reach_of(job: Job) -> Reach:
         return Reach(sealed, list(job.weights.values()))
     found = Fingerprint(with_weights(job.cell, job.weights), _scopes.get(_kind_of(job.cell), _EMPTY))
     return Reach(found.key if found.vouches and not found.blockers else None, found.tensors, found.objects)
+
+
+def settings_of(cell: Any) -> Hashable:
+    """Equal for cells that have the same trace. Never equal, if that cannot be vouched for."""
+    found = Fingerprint(cell, _scopes.get(_kind_of(cell), _EMPTY))
+    return found.key if found.vouches else object()
 
 
 def request_of(job: Job) -> Request:
@@ -91,7 +101,9 @@ def find(job: Job, reach: Reach, request: Request) -> tuple[Outcome, Reach]:
         weights = tuple([(tuple(map(int, w.shape)), w.dtype) for w in job.weights.values()])
         key: Any = reach.key, job.call, job.options, request._replace(device=None), weights  # type: ignore[arg-type]
         return _outcomes.get(key) or _outcomes.keep(key, _apart(_trace_sealed, job, request, weights)), reach
-    if isinstance(request.batch, torch.SymInt) or any(map(internals.is_stand_in, (*job.states, *reach.tensors))):
+    if isinstance(request.batch, torch.SymInt) or any(
+        map(internals.is_stand_in, (*job.states, *reach.tensors))
+    ):
         return _apart(_trace_symbolic, job, request, reach)
     outcome = _outcomes.get((reach.key, job.call, job.options, request)) if reach.key is not None else None
     if outcome and (not isinstance(outcome, Found) or still_holds(outcome, reach)):
@@ -110,7 +122,9 @@ def still_holds(found: Found, reach: Reach) -> bool:
     if not expected:
         return True
     with torch.no_grad():
-        values = prelude.run({i: reach.tensors[found.sources[i]] for i in prelude.sources}, expected[0].device)
+        values = prelude.run(
+            {i: reach.tensors[found.sources[i]] for i in prelude.sources}, expected[0].device
+        )
         return all(torch.equal(new.to(old), old) for new, old in zip(values, expected, strict=True))
 
 
@@ -126,7 +140,9 @@ def _resized(request: Request, batch: int, dims: Sequence[int | None]) -> Reques
     """With plain numbers, and this batch size in dimension `dims[i]` of each state."""
 
     def resized(form: Form, dim: int | None) -> Form:
-        return Form(tuple([batch if i == dim else int(size) for i, size in enumerate(form.shape)]), form.dtype)
+        return Form(
+            tuple([batch if i == dim else int(size) for i, size in enumerate(form.shape)]), form.dtype
+        )
 
     inputs = tuple([resized(form, 0) for form in request.inputs])
     return request._replace(inputs=inputs, states=tuple(map(resized, request.states, dims)), batch=batch)
@@ -143,14 +159,22 @@ def _trace_sealed(job: Job, request: Request, forms: tuple) -> Outcome:
         request = request._replace(device=torch.device("cpu"))
         traced, scope = trace(_step_function(job, cell), cell, _scopes.get(_kind_of(cell), _EMPTY), request)
         _scopes.keep(_kind_of(cell), scope)
-    return _found(traced, Reach(None, weights))[0]._replace(any_batch=True) if isinstance(traced, Trace) else traced
+    return (
+        _found(traced, Reach(None, weights))[0]._replace(any_batch=True)
+        if isinstance(traced, Trace)
+        else traced
+    )
 
 
-def _trace_open(job: Job, request: Request, substitutes: _Substitutes | None, marks_batch: bool = False) -> tuple[Outcome, Reach, Family]:
+def _trace_open(
+    job: Job, request: Request, substitutes: _Substitutes | None, marks_batch: bool = False
+) -> tuple[Outcome, Reach, Family]:
     cell, kind = with_weights(job.cell, job.weights), _kind_of(job.cell)
     with COMPILING:
         scope = _scopes.get(kind, _EMPTY)
-        traced, scope = trace(_step_function(job, cell), cell, scope, request, substitutes and substitutes.of, marks_batch)
+        traced, scope = trace(
+            _step_function(job, cell), cell, scope, request, substitutes and substitutes.of, marks_batch
+        )
         _scopes.keep(kind, scope)
     reach = reach_of(job._replace(cell=cell, weights={}))
     # Weights of other shapes make another model, which deserves kernels of its own.
@@ -165,7 +189,9 @@ def _trace_open(job: Job, request: Request, substitutes: _Substitutes | None, ma
 
 def _found(traced: Trace, reach: Reach) -> tuple[Found, Reach]:
     """What the trace uses and the reach lacks is added to it, for this call alone."""
-    used = {index: traced.sources[index] for index in (*traced.prelude.sources, *traced.values_read[0].sources)}
+    used = {
+        index: traced.sources[index] for index in (*traced.prelude.sources, *traced.values_read[0].sources)
+    }
     tensors = {id(tensor): tensor for tensor in (*reach.tensors, *used.values())}
     objects = {id(each): each for each in (*reach.objects, *(scratch.owner for scratch in traced.scratch))}
     if traced.asks_settings or len(tensors) + len(objects) > len(reach.tensors) + len(reach.objects):
@@ -182,15 +208,31 @@ def _trace_symbolic(job: Job, request: Request, reach: Reach) -> tuple[Outcome, 
 
     def at_batch(batch: int | None) -> tuple[Outcome, Reach]:
         def plain(shape: Sequence[int]) -> tuple[int, ...]:
-            is_batch = [batch and isinstance(n, torch.SymInt) and statically_known_true(n == request.batch) for n in shape]
-            return tuple([batch if flag and batch else int(n) for n, flag in zip(shape, is_batch, strict=True)])
+            is_batch = [
+                batch and isinstance(n, torch.SymInt) and statically_known_true(n == request.batch)
+                for n in shape
+            ]
+            return tuple(
+                [batch if flag and batch else int(n) for n, flag in zip(shape, is_batch, strict=True)]
+            )
 
-        inputs, states = (tuple([Form(plain(shape), dtype) for shape, dtype in forms]) for forms in request[:2])
+        inputs, states = (
+            tuple([Form(plain(shape), dtype) for shape, dtype in forms]) for forms in request[:2]
+        )
         trial = Request(inputs, states, batch or (request.batch and int(request.batch)), *request[3:])
         substitutes = _Substitutes(plain)
         outcome, found_reach, _ = _trace_open(job, trial, substitutes, marks_batch=batch is not None)
-        if isinstance(outcome, Found) and any(map(internals.is_stand_in, [found_reach.tensors[outcome.sources[i]] for i in outcome.trace.values_read[0].sources])):
-            return (Blocker("it reads a tensor's value in Python, which a traced program lacks", "Use `torch.where`."),), found_reach
+        if isinstance(outcome, Found) and any(
+            map(
+                internals.is_stand_in,
+                [found_reach.tensors[outcome.sources[i]] for i in outcome.trace.values_read[0].sources],
+            )
+        ):
+            return (
+                Blocker(
+                    "it reads a tensor's value in Python, which a traced program lacks", "Use `torch.where`."
+                ),
+            ), found_reach
         return outcome, found_reach
 
     if isinstance(request.batch, torch.SymInt):

@@ -85,12 +85,18 @@ def _compare(job: Job, choice: Choice, reach: Reach, attempt: int) -> str | None
         sources = [*short.inputs, *short.states, *([] if trace.has_custom_function else copies.values())]
         noise = draw_noise(short, trace, generator)
         own_reach = Reach(None, [copies.get(id(tensor), tensor) for tensor in reach.tensors], reach.objects)
-        ours = run_compiled(short, Choice(choice.backend, choice.reason, (), choice.found), own_reach, None, noise)
+        ours = run_compiled(
+            short, Choice(choice.backend, choice.reason, (), choice.found), own_reach, None, noise
+        )
         if isinstance(ours, Blocker):
             raise _Undecided
         replay = _Replay(trace, noise, short.reverse) if noise else contextlib.nullcontext()
         try:
-            with torch.autocast(job.states[0].device.type, **_uncached_autocast(job)), Substitution(lambda tensor: copies.get(id(tensor), tensor)), replay:
+            with (
+                torch.autocast(job.states[0].device.type, **_uncached_autocast(job)),
+                Substitution(lambda tensor: copies.get(id(tensor), tensor)),
+                replay,
+            ):
                 theirs = run_loop(short, None, trace)
             expected = _with_gradients(theirs, sources, attempt)
         except Exception as error:
@@ -111,9 +117,13 @@ def _shortened(job: Job) -> Job:
         assert lengths is not None
         packed, rows = job._replace(steps=steps, lengths=lengths), int(lengths.sum())
         resets = None if job.resets is None else packed.pad(job.resets[:rows])
-        return job._replace(inputs=[packed.pad(x[:rows]) for x in job.inputs], lengths=lengths, resets=resets, steps=None)
+        return job._replace(
+            inputs=[packed.pad(x[:rows]) for x in job.inputs], lengths=lengths, resets=resets, steps=None
+        )
     resets = None if job.resets is None else job.resets[:steps]
-    return job._replace(inputs=[x[:steps] for x in job.inputs], lengths=lengths, resets=resets, steps=job.steps and steps)
+    return job._replace(
+        inputs=[x[:steps] for x in job.inputs], lengths=lengths, resets=resets, steps=job.steps and steps
+    )
 
 
 def _with_gradients(results: Results, sources: Sequence[Tensor], seed: int) -> dict[str, list[Tensor]]:
@@ -124,7 +134,9 @@ def _with_gradients(results: Results, sources: Sequence[Tensor], seed: int) -> d
         # Each result has a generator of its own, as the loop's may need no gradient where the kernel's do.
         seeds = [_pattern(each, seed + index) for index, each in enumerate(values) if each.requires_grad]
         found = torch.autograd.grad(roots, sources, seeds, retain_graph=True, allow_unused=True)
-        gradients = [zero if each is None else each.to_dense() for each, zero in zip(found, gradients, strict=True)]
+        gradients = [
+            zero if each is None else each.to_dense() for each, zero in zip(found, gradients, strict=True)
+        ]
     return {"result": [each.detach() for each in values], "gradient": gradients}
 
 
@@ -133,7 +145,9 @@ def _pattern(like: Tensor, seed: int) -> Tensor:
     return torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device) - 0.25
 
 
-def _difference(actual: dict[str, list[Tensor]], expected: dict[str, list[Tensor]], tolerance: float) -> str | None:
+def _difference(
+    actual: dict[str, list[Tensor]], expected: dict[str, list[Tensor]], tolerance: float
+) -> str | None:
     for name in expected:
         pairs = list(zip(actual[name], expected[name], strict=True))
         if any(ours.shape != theirs.shape for ours, theirs in pairs):

@@ -2,6 +2,25 @@
 
 from cellwright.backends.cpu.cross_entropy import CrossEntropy
 from cellwright.backends.cpu.frozen import Chain, Frozen
-from cellwright.backends.cpu.programs import READS_PACKED, Inference, Training, listing, obstacle, saved_floats, variant
+from cellwright.backends.cpu.programs import (
+    READS_PACKED,
+    Inference,
+    Training,
+    listing,
+    obstacle,
+    saved_floats,
+    variant,
+)
 
-__all__ = ["READS_PACKED", "Chain", "CrossEntropy", "Frozen", "Inference", "Training", "listing", "obstacle", "saved_floats", "variant"]
+__all__ = [
+    "READS_PACKED",
+    "Chain",
+    "CrossEntropy",
+    "Frozen",
+    "Inference",
+    "Training",
+    "listing",
+    "obstacle",
+    "saved_floats",
+    "variant",
+]

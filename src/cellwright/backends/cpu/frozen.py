@@ -46,7 +46,9 @@ class Frozen:
         inputs = [memory.allocate(steps, batch, width) for width in layout.plan.recurrence.input_widths]
         return inputs + [memory.allocate(batch, width) for width in layout.state_widths]
 
-    def prepare(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None = None) -> PreparedCall:
+    def prepare(
+        self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None = None
+    ) -> PreparedCall:
         return PreparedCall(self.kernel, example, reverse, packed_steps, self.packed, packs=False)
 
     def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:

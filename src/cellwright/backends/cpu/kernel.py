@@ -86,7 +86,9 @@ class PreparedCall:
         strides = [tensor.stride() for tensor in given]
         strides += [(s[1] * s[2], s[2], 1) if len(s) == 3 else s[-1:] for s in self.result_shapes]
         if self.is_packed:  # a row's number is its step's start plus its sequence's
-            stacks = [len(s) == 3 and (i >= len(given) or given[i].shape[1] == 1) for i, s in enumerate(strides)]
+            stacks = [
+                len(s) == 3 and (i >= len(given) or given[i].shape[1] == 1) for i, s in enumerate(strides)
+            ]
             strides = [(s[0], s[0]) if stack else s for s, stack in zip(strides, stacks, strict=True)]
         self.strides = [word for stride in strides for word in (0, *stride, 0)[:3]]
         self.addresses = slice(_ADDRESSES, _ADDRESSES + len(self.strides), 3)
@@ -143,7 +145,9 @@ class PreparedCall:
             arguments[_ORDER], arguments[_LENGTHS] = order.buffer_info()[0], sorted_lengths.buffer_info()[0]
             if self.is_packed:
                 ended = Counter(sorted_lengths)
-                running = itertools.accumulate((-ended[step] for step in range(1, self.steps)), initial=self.batch)
+                running = itertools.accumulate(
+                    (-ended[step] for step in range(1, self.steps)), initial=self.batch
+                )
                 starts = array("q", itertools.accumulate(running, initial=0))
                 arguments[_STEP_STARTS] = starts.buffer_info()[0]
         threads.launch(self.kernel.entry, arguments.buffer_info()[0], division.threads, self.kernel.target)

@@ -73,7 +73,9 @@ class Layout:
         }
         # A large matrix that is used once a chunk is packed block by block, which saves a copy of it.
         once = [p for stage in plan.after for p in stage.products if plan.gradients]
-        unpacked = [p for p in once if not p.transposed and p.height == 1 and self.elements(p.operand) > NEAR_FLOATS]
+        unpacked = [
+            p for p in once if not p.transposed and p.height == 1 and self.elements(p.operand) > NEAR_FLOATS
+        ]
         matrices = {
             (p.operand, p.transposed): products.packed_floats(*self.plan.sizes(p), precision)
             for p in plan.products()

@@ -193,7 +193,9 @@ def _phase(layout: Layout, stages: list[plans.Stage]) -> Phase:
     lowered = (
         Stage(
             tuple(_multiply(layout, product) for product in stage.products),
-            tuple(_nest(layout, t) if isinstance(t, plans.Sweep) else _lookup(layout, t) for t in stage.tasks),
+            tuple(
+                _nest(layout, t) if isinstance(t, plans.Sweep) else _lookup(layout, t) for t in stage.tasks
+            ),
         )
         for stage in stages
     )

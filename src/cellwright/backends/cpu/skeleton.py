@@ -222,7 +222,9 @@ class _Skeleton:
                 self._run_tasks(tasks, rows, step, self.member, count, members)
         self._wait(self.header.members)
 
-    def _to_prefetch(self, phase: Phase, members: Int, rows: _Rows, count: Int, skip: int) -> tuple[Pointer, Int]:
+    def _to_prefetch(
+        self, phase: Phase, members: Int, rows: _Rows, count: Int, skip: int
+    ) -> tuple[Pointer, Int]:
         """What products fetch as they run: their weights if those outgrow the cache, else saved rows.
 
         With a `skip` of one, these are not the `count` rows in hand but the ones that will be run next.
@@ -318,7 +320,9 @@ class _Skeleton:
             tasks, strides = _with_sizes((tasks, self.unsized.strides), arguments)
             with code.loop(own_first, own_end, own_stride) as slot:
                 sequence = order.index_at(slot)
-                row = {s: start + slot * n for s, start, n in zip(_Rows._fields, firsts, strides, strict=True)}
+                row = {
+                    s: start + slot * n for s, start, n in zip(_Rows._fields, firsts, strides, strict=True)
+                }
 
                 def locate(address: Address) -> Pointer:
                     space, index, offset = address

@@ -96,7 +96,9 @@ class _NestEmitter:
             if not _is_plain(stride, 1):
                 return (start + unit * stride).load_strided(lanes, count, stride)
             start += unit
-            return start.load_first(lanes, count) if isinstance(count, Int) else start.load(count).resized(lanes)
+            return (
+                start.load_first(lanes, count) if isinstance(count, Int) else start.load(count).resized(lanes)
+            )
 
         def store(access: Access, value: Floats) -> None:
             start, stride = starts[id(access)], access.strides[-1]
@@ -138,7 +140,9 @@ def _emit_lookup(code: Function, task: Lookup, locate: Locate, lanes: int) -> No
         with code.loop(0, task.width, lanes) as unit:
             count = task.width - unit
             if task.op == "gather":
-                (target + in_order + unit).store_first((source + in_table + unit).load_first(lanes, count), count)
+                (target + in_order + unit).store_first(
+                    (source + in_table + unit).load_first(lanes, count), count
+                )
             else:
                 place, added = target + in_table + unit, (source + in_order + unit).load_first(lanes, count)
                 place.store_first(place.load_first(lanes, count) + added, count)

@@ -5,4 +5,15 @@ from cellwright.compiler.tracing.fingerprint import Fingerprint, Scope
 from cellwright.compiler.tracing.memory import Axis, Port
 from cellwright.compiler.tracing.trace import Form, Request, Trace, trace
 
-__all__ = ["Axis", "Blocker", "Fingerprint", "Form", "Port", "Request", "Scope", "Trace", "Untraceable", "trace"]
+__all__ = [
+    "Axis",
+    "Blocker",
+    "Fingerprint",
+    "Form",
+    "Port",
+    "Request",
+    "Scope",
+    "Trace",
+    "Untraceable",
+    "trace",
+]

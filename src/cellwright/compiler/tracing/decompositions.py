@@ -145,7 +145,9 @@ def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: An
     return x.clone() if keepdim else x.squeeze(dim).clone()
 
 
-def _top(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
+def _top(
+    x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
     if k > _MAX_TOP:
         raise unsupported(f"sorting more than {_MAX_TOP} elements")
     lines = x.movedim(dim, -1)
@@ -160,7 +162,12 @@ def _top(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
 
 
 def _windows(
-    x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Any, fill: float
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Any,
+    fill: float,
 ) -> Tensor:
     """From (batch, channels, *space) to (batch, *space, *kernel, channels)."""
     count = len(kernel)
@@ -178,11 +185,15 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
     kernel, count = weight.shape[2:], weight.dim() - 2
     if transposed:  # an ordinary convolution, of the input with zeros between its elements
         for dim, size in enumerate(kernel):
-            step, gap, extra, pad = ((list(o) * count)[dim] for o in (stride, dilation, output_padding, padding))
+            step, gap, extra, pad = (
+                (list(o) * count)[dim] for o in (stride, dilation, output_padding, padding)
+            )
             apart = functional.pad(x.movedim(2 + dim, -1)[..., None], (0, step - 1)).flatten(-2)
             edge = (size - 1) * gap - pad
             x = functional.pad(apart, (edge, edge + extra - step + 1)).movedim(-1, 2 + dim)
-        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, 2 + count)))
+        weight = (
+            weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, 2 + count)))
+        )
         stride, padding = [1], [0]
     windows = _windows(x, kernel, stride, padding, dilation, 0)
     space, filters = windows.shape[: 1 + count], weight.movedim(1, -1)
@@ -195,7 +206,9 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
     return (sums if bias is None else sums + bias).movedim(-1, 1).contiguous()
 
 
-def _pooled(x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, fill: float) -> Tensor:
+def _pooled(
+    x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, fill: float
+) -> Tensor:
     if ceil or x.dim() != 4:
         raise unsupported("pooling with ceil_mode, or without a batch")
     kernel = (list(kernel) * 2)[:2]
@@ -278,8 +291,13 @@ def _leaky(x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3,
     return functional.leaky_relu(x, (lower + upper) / 2)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, is_causal: bool = False, **named: Any) -> Any:
-    k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) if each.shape[1] != q.shape[1] else each for each in (k, v))
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, is_causal: bool = False, **named: Any
+) -> Any:
+    k, v = (
+        each.repeat_interleave(q.shape[1] // each.shape[1], 1) if each.shape[1] != q.shape[1] else each
+        for each in (k, v)
+    )
     scores = (q * (named.get("scale") or q.shape[-1] ** -0.5)) @ k.mT
     if is_causal:
         scores = scores + torch.full(scores.shape[-2:], -math.inf, dtype=q.dtype, device=q.device).triu(1)
@@ -348,7 +366,11 @@ def _categorical(noise: Noise, like: Tensor, named: dict[str, Any]) -> Tensor:
         like = like.unsqueeze(-2).expand(*like.shape[:-1], named["num_samples"], -1)
         return (like / _exponential(noise, like)).argmax(-1)
     speeds = like / _exponential(noise, like)
-    return speeds.argmax(-1, keepdim=True) if named["num_samples"] == 1 else _top(speeds, named["num_samples"])[1]
+    return (
+        speeds.argmax(-1, keepdim=True)
+        if named["num_samples"] == 1
+        else _top(speeds, named["num_samples"])[1]
+    )
 
 
 def _integers(noise: Noise, like: Tensor, named: dict[str, Any]) -> Tensor:

@@ -36,7 +36,13 @@ _PLAIN = frozenset({int, complex, str, bytes, type(None), torch.dtype, torch.dev
 # Objects whose insides say nothing about a step's arithmetic.
 _OPAQUE = (
     *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.EllipsisType),
-    *(types.WrapperDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType, np.ufunc, np.dtype),
+    *(
+        types.WrapperDescriptorType,
+        types.MemberDescriptorType,
+        types.GetSetDescriptorType,
+        np.ufunc,
+        np.dtype,
+    ),
     *(enum.Enum, logging.Logger, re.Pattern, type(threading.Lock()), type(threading.RLock())),
     *(torch.memory_format, torch.layout, torch.finfo, torch.iinfo, *internals.OPERATOR_TYPES),
 )
@@ -62,9 +68,13 @@ class Scope(NamedTuple):
         global_names, imports, attributes = _names_in(code)
         owners = [vars(Tensor), *(vars(v) for v in map(scope.get, global_names) if _is_library_module(v))]
         owners += [vars(v) for own in owners[1:] for v in map(own.get, attributes) if _is_library_module(v)]
-        functions = [(own, n) for own in owners for n in attributes if callable(own.get(n)) or own is owners[0]]
+        functions = [
+            (own, n) for own in owners for n in attributes if callable(own.get(n)) or own is owners[0]
+        ]
         known = {(id(own), name) for own, name in self.functions}
-        functions = [(own, n) for own, n in functions if (id(own), n) not in known and hasattr(Tensor, n) | (n in own)]
+        functions = [
+            (own, n) for own, n in functions if (id(own), n) not in known and hasattr(Tensor, n) | (n in own)
+        ]
         grown = self._replace(codes=self.codes | {code}, functions=(*self.functions, *functions))
         if is_library(scope.get("__name__")):
             return grown
@@ -116,7 +126,12 @@ def _kind(kind: type) -> _Kind:
     slots = tuple(name for items in members for name, v in items if isinstance(v, types.MemberDescriptorType))
     in_python = [base.__flags__ & (_IS_PYTHON_CLASS | _IS_IMMUTABLE) == _IS_PYTHON_CLASS for base in bases]
     transparent = kind is types.SimpleNamespace or (all(in_python) and "pybind" not in type(kind).__name__)
-    return _Kind(users, slots, any(b not in users and b.__module__ not in ("abc", "typing") for b in bases), transparent)
+    return _Kind(
+        users,
+        slots,
+        any(b not in users and b.__module__ not in ("abc", "typing") for b in bases),
+        transparent,
+    )
 
 
 class Fingerprint:
@@ -172,7 +187,9 @@ class Fingerprint:
             reason = f"it holds a {type(tensor).__name__}, which redefines PyTorch's functions"
             self.blockers.append(Blocker(reason, "Use a plain tensor."))
         else:
-            self._key.append((type(tensor), tensor.requires_grad, tensor.dtype, tensor.is_nested or str(tensor.shape)))
+            self._key.append(
+                (type(tensor), tensor.requires_grad, tensor.dtype, tensor.is_nested or str(tensor.shape))
+            )
 
     def _items(self, items: Collection[Any]) -> None:
         self._key.append(len(items))

@@ -46,7 +46,9 @@ class Substitution(TorchFunctionMode):
 class FunctionGuard(Substitution):
     """With `marks_batch`, it also notices a step that computes with the batch size."""
 
-    def __init__(self, recorder: Recorder, substitute: Callable[[Tensor], Tensor] | None, marks_batch: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, substitute: Callable[[Tensor], Tensor] | None, marks_batch: bool
+    ) -> None:
         super().__init__(substitute)
         self.recorder, self.marks_batch, self.reads_batch = recorder, marks_batch, False
 
@@ -81,7 +83,9 @@ class FunctionGuard(Substitution):
             raise refusal("the shape of `x[mask]` depends on a tensor's values", "Use `mask.sum(-1)`.")
         read = args[:1] if name in _READ_VALUES else ()
         if name in _BUILD_FROM_LISTS:
-            given = args[1] if name == "__getitem__" and isinstance(args[1], tuple) else (*args, *kwargs.values())
+            given = (
+                args[1] if name == "__getitem__" and isinstance(args[1], tuple) else (*args, *kwargs.values())
+            )
             read = tuple(tensors_in([each for each in given if not isinstance(each, Tensor)]))
         for tensor in read:
             with recorder.suspended():
@@ -101,7 +105,9 @@ class FunctionGuard(Substitution):
         return _BatchSize(size, self)
 
 
-def _guarded(apply: Callable[[int, Any], Any], harmless: Callable[[int, Any], bool], marks: bool = False) -> Any:
+def _guarded(
+    apply: Callable[[int, Any], Any], harmless: Callable[[int, Any], bool], marks: bool = False
+) -> Any:
     def method(self: _BatchSize, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             return NotImplemented
@@ -145,7 +151,9 @@ def _one_hot(index: Tensor, num_classes: int = -1) -> Tensor:
     return (index[..., None] == torch.arange(num_classes, device=index.device)).long()
 
 
-def _lstm_cell(x: Tensor, state: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
+def _lstm_cell(
+    x: Tensor, state: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
     i, f, g, o = (functional.linear(x, w_ih, b_ih) + functional.linear(state[0], w_hh, b_hh)).chunk(4, -1)
     c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
     return o.sigmoid() * c.tanh(), c

@@ -43,7 +43,10 @@ def _eliminate(matrix: Tensor, right: Tensor | None) -> tuple[Tensor, list[Tenso
         require(pivot != 0, "a matrix is singular")
         factors.append(torch.where(chosen[..., k : k + 1, :], pivot, -pivot)[..., 0, 0])
         if matrix.shape[-1] > 1:  # each turn finishes the first column, and drops it
-            swapped, scaled = torch.where(chosen, matrix[..., k : k + 1, :], matrix), pivot_row[..., 1:] / pivot
+            swapped, scaled = (
+                torch.where(chosen, matrix[..., k : k + 1, :], matrix),
+                pivot_row[..., 1:] / pivot,
+            )
             matrix = torch.where(rows == k, scaled, swapped[..., 1:] - swapped[..., :1] * scaled)
     return matrix, factors
 
@@ -53,7 +56,9 @@ def _inverse(matrix: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor
     return _eliminate(matrix, identity)[0], _unused(matrix, 2)
 
 
-def _solve(matrix: Tensor, right: Tensor, left: bool = True, check_errors: bool = False) -> tuple[Tensor, ...]:
+def _solve(
+    matrix: Tensor, right: Tensor, left: bool = True, check_errors: bool = False
+) -> tuple[Tensor, ...]:
     if right.dim() == 1 or right.shape == matrix.shape[:-1]:
         solution = _eliminate(matrix, right[..., None])[0][..., 0]
     else:
@@ -79,7 +84,9 @@ def _cholesky(matrix: Tensor, upper: bool = False, check_errors: bool = False) -
     rest, columns = read.detach() + (mean - mean.detach()), []
     for k in range(len(rows)):
         require(rest[..., k, k] > 0, "a matrix is not positive definite")
-        columns.append(torch.where(rows >= k, rest[..., k : k + 1] / rest[..., k : k + 1, k : k + 1].sqrt(), 0))
+        columns.append(
+            torch.where(rows >= k, rest[..., k : k + 1] / rest[..., k : k + 1, k : k + 1].sqrt(), 0)
+        )
         rest = rest - columns[-1] * columns[-1].mT
     factor = torch.cat(columns, -1)
     return factor.mT if upper else factor, _unused(matrix, 2)
@@ -94,7 +101,9 @@ def _solve_triangular(
     for k in reversed(range(len(rows))) if upper else range(len(rows)):
         row, column = right[..., k : k + 1, :], matrix[..., k : k + 1]
         row = row if unitriangular else row / column[..., k : k + 1, :]
-        right = torch.where(rows == k, row, right - torch.where(rows < k if upper else rows > k, column, 0) * row)
+        right = torch.where(
+            rows == k, row, right - torch.where(rows < k if upper else rows > k, column, 0) * row
+        )
     return right
 
 

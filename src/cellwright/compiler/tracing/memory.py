@@ -189,7 +189,9 @@ class Memory:
                 node = self._operand(root, layout, axis)
         if node is None:
             for dim, (size, stride) in enumerate(layout_of(tensor).axes if root.is_contiguous() else ()):
-                tensor = self.tape.call(aten.narrow.default, tensor, dim, 0, 1) if size > 1 > stride else tensor
+                tensor = (
+                    self.tape.call(aten.narrow.default, tensor, dim, 0, 1) if size > 1 > stride else tensor
+                )
             dense = self.tape.call(aten.clone.default, tensor, memory_format=torch.contiguous_format)
             node = self._operand(dense, View.dense(dense.shape).expand(shape), axis)
         assert node is not None
@@ -218,7 +220,10 @@ class Memory:
             flat = given if given.dim() == 1 else call(aten.reshape.default, given, [-1])
             node = graph.leaf("parameter", self.operand(flat), root.shape)
         else:
-            shape, width = self._split(View.dense(root.shape), batch_stride)[1].shape, root.numel() // self.batch
+            shape, width = (
+                self._split(View.dense(root.shape), batch_stride)[1].shape,
+                root.numel() // self.batch,
+            )
             if width > batch_stride:
                 given = call(aten.reshape.default, given, [width // batch_stride, -1, batch_stride])
                 given = call(aten.transpose.int, given, 0, 1)
@@ -315,7 +320,10 @@ class Memory:
                 raise mixes_rows()
             whole = self._split(layout_of(owner), batch_stride)[0] if batch_stride else None
             content = self._content(owner, self.read(owner, whole), whole)
-        old, place = content.node, (self._split(layout, batch_stride)[1] if batch_stride else layout).squeezed()
+        old, place = (
+            content.node,
+            (self._split(layout, batch_stride)[1] if batch_stride else layout).squeezed(),
+        )
         if not place.is_injective:
             raise refusal("it writes to a tensor whose elements overlap", "Clone it first.")
         self._varying[storage] = _Content(_overwritten(old, node, place), batch_stride)
@@ -330,7 +338,9 @@ def _overwritten(old: Node, new: Node, place: View) -> Node:
         if 0 < count <= size - start and box.size == place.size and (inside := locate(box, place)):
             rest = whole.narrow(axis, 0, start), whole.narrow(axis, start + count, size - start - count)
             kept = [(graph.view(old, part), part) for part in rest if part.size]
-            return graph.assemble([*kept[: start > 0], (graph.view(new, inside), box), *kept[start > 0 :]], old.shape)
+            return graph.assemble(
+                [*kept[: start > 0], (graph.view(new, inside), box), *kept[start > 0 :]], old.shape
+            )
     written = graph.assemble([(new, place)], old.shape)
     if place.size == old.size:
         return written

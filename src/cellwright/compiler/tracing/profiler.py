@@ -109,8 +109,12 @@ class Profiler:
             return
         module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
         self._check_purity(module, name)
-        if not is_library(module) and not (owner is not None and hasattr(owner, "__dict__") and not function.__module__):
-            raise refusal(f"`{name}`: it calls an extension, which may keep state", "Call it before the scan.")
+        if not is_library(module) and not (
+            owner is not None and hasattr(owner, "__dict__") and not function.__module__
+        ):
+            raise refusal(
+                f"`{name}`: it calls an extension, which may keep state", "Call it before the scan."
+            )
         if module.startswith("torch"):
             self.asks_grad_mode |= name in _MODES
             is_setting = name.startswith(("get_", "_get_")) or name.endswith("_enabled")
@@ -119,7 +123,9 @@ class Profiler:
     def _check_purity(self, module: str, name: str) -> None:
         package = module.partition(".")[0].lstrip("_")
         if package in _IMPURE or (package == "builtins" and name in ("print", "open", "input", "breakpoint")):
-            raise refusal(f"`{name}`: it must be called anew at every step", "Pass what it gives as an input.")
+            raise refusal(
+                f"`{name}`: it must be called anew at every step", "Pass what it gives as an input."
+            )
         if package == "torch" and name in _SEEDING:
             raise refusal(f"`{name}`: it seeds a generator", "Seed it before the scan.")
 
@@ -139,13 +145,17 @@ class Profiler:
                     memory.note_made(each)
                 return
             differentiable = [each for each in results if each.requires_grad]
-        replaced = [(each, *self._with_gradient(function, context, args, results, each)) for each in differentiable]
+        replaced = [
+            (each, *self._with_gradient(function, context, args, results, each)) for each in differentiable
+        ]
         with recorder.suspended():
             for tensor, node, axis in replaced:
                 tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)  # it may be a view
                 memory.assign(tensor, node, axis)
 
-    def _with_gradient(self, function: Any, context: Any, args: tuple, results: list[Tensor], result: Tensor) -> Any:
+    def _with_gradient(
+        self, function: Any, context: Any, args: tuple, results: list[Tensor], result: Tensor
+    ) -> Any:
         recorder, memory = self.recorder, self.recorder.memory
         with recorder.suspended():
             axis = memory.axis_of([result, *tensors_in(args)], result.dim())
@@ -162,7 +172,9 @@ class Profiler:
         del memory.failures[failures:]  # the forward kernel has no gradient to check
         pairs = []
         with recorder.suspended():
-            for argument, gradient in zip(args, gradients if isinstance(gradients, tuple) else [gradients], strict=False):
+            for argument, gradient in zip(
+                args, gradients if isinstance(gradients, tuple) else [gradients], strict=False
+            ):
                 if isinstance(argument, Tensor) and argument.requires_grad and gradient is not None:
                     if internals.storage_of(gradient) in recorder.unknown:
                         raise Untraceable()

@@ -130,11 +130,15 @@ class Recorder(internals.TorchDispatchMode):
         self._budget -= 1
         if self._budget < 0:
             if not self.blockers:
-                self.block(refusal(f"it runs over {MAX_OPERATIONS:,} operations", "Vectorise its inner loops."))
+                self.block(
+                    refusal(f"it runs over {MAX_OPERATIONS:,} operations", "Vectorise its inner loops.")
+                )
             raise Abandoned
 
     def _is_supported(self, call: Call) -> bool:
-        special = call.name in (*rules.FILLS, *_QUANTIFIERS, *_VIEWS, "index", "index_put") or call.func.is_view
+        special = (
+            call.name in (*rules.FILLS, *_QUANTIFIERS, *_VIEWS, "index", "index_put") or call.func.is_view
+        )
         random = call.name.removesuffix("_like") in decompositions.DRAWS
         return bool(special or random or translation_of(call) or decompositions.decomposition_of(call))
 
@@ -146,7 +150,9 @@ class Recorder(internals.TorchDispatchMode):
             result = call.func(*args, **kwargs)
         result = call.written[0] if len(call.written) == 1 and isinstance(result, Tensor) else result
         self._kept.append(result)
-        self.unknown.update(storage_of(t) for t in tensors_in(result) if self.memory.has_made(t) or not copies)
+        self.unknown.update(
+            storage_of(t) for t in tensors_in(result) if self.memory.has_made(t) or not copies
+        )
         return result
 
     def _record(self, call: Call) -> Any:
@@ -171,7 +177,9 @@ class Recorder(internals.TorchDispatchMode):
         if call.func.is_view or name in _VIEWS or torch.Tag.inplace_view in call.func.tags:
             return self._view(call, bool(varying))
         if torch.Tag.nondeterministic_seeded in call.func.tags and not decompositions.decomposition_of(call):
-            return self._decompose(call, lambda: decompositions.draw(name, call.named, self._noise), named=True)
+            return self._decompose(
+                call, lambda: decompositions.draw(name, call.named, self._noise), named=True
+            )
         if name in rules.FILLS and not call.written:
             return self._fill(call)
         if not varying:
@@ -231,7 +239,9 @@ class Recorder(internals.TorchDispatchMode):
             return NotImplemented
         expected, holds = self._claims[storage_of(claimed[0])]
         if call.name == "_assert_async" and expected:
-            return self.memory.require(holds, Blocker(call.args[-1] if call.args[1:] else "an assertion fails"))
+            return self.memory.require(
+                holds, Blocker(call.args[-1] if call.args[1:] else "an assertion fails")
+            )
         if call.name in ("_local_scalar_dense", "is_nonzero"):
             self.memory.require(holds, reads_value().blockers[0])
             return expected
@@ -299,10 +309,17 @@ class Recorder(internals.TorchDispatchMode):
             for tensor in () if by_position else call.tensors[call.name in ("index", "masked_select") :]:
                 self.read_value(tensor)
         result, differentiable = call.run(), torch.is_grad_enabled()
-        if source is not None and call.name == "_to_copy" and differentiable and source.device == result.device:
+        if (
+            source is not None
+            and call.name == "_to_copy"
+            and differentiable
+            and source.device == result.device
+        ):
             if {source.dtype, result.dtype} <= {torch.float32, *NARROW_DTYPES} and self.narrows:
                 if source.stride() == result.stride() and not memory.is_uniform(source):
-                    self.tape.bind(result, self.tape.slot_of(source))  # the prelude computes in float32 anyway
+                    self.tape.bind(
+                        result, self.tape.slot_of(source)
+                    )  # the prelude computes in float32 anyway
                     memory.protect(self._made(result), "a copy of a weight")
                     return result
         for tensor in tensors_in(result):
@@ -312,7 +329,11 @@ class Recorder(internals.TorchDispatchMode):
         if call.written:
             return result
         uniform = None
-        if call.name in rules.ELEMENTWISE and any(map(memory.is_uniform, call.tensors)) and self._is_float(call, result):
+        if (
+            call.name in rules.ELEMENTWISE
+            and any(map(memory.is_uniform, call.tensors))
+            and self._is_float(call, result)
+        ):
             with contextlib.suppress(Untraceable):
                 uniform = translation_of(call)(memory, call, result)[0][0]  # type: ignore[misc]
                 uniform = uniform if differentiable else graph.apply("detach", uniform)
@@ -331,7 +352,9 @@ class Recorder(internals.TorchDispatchMode):
     def check_dtype(self, tensor: Tensor) -> None:
         if tensor.dtype in NARROW_DTYPES and not self.narrows:
             raise refusal(f"it rounds to {tensor.dtype}", "Use `torch.autocast` around the whole scan.")
-        if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype not in (torch.float32, *NARROW_DTYPES)):
+        if tensor.is_complex() or (
+            tensor.is_floating_point() and tensor.dtype not in (torch.float32, *NARROW_DTYPES)
+        ):
             raise refusal(f"it computes in {tensor.dtype}", "Use float32.")
 
     def _compute(self, call: Call, translation: Any) -> Any:
@@ -339,7 +362,13 @@ class Recorder(internals.TorchDispatchMode):
         for tensor in call.written:
             memory.check_writable(tensor, value_varies=True)
         # Only the results' shapes matter, and the stand-ins' values must not make an index or a division fail.
-        harmless = {id(t): torch.ones_like(t) if "div" in call.name or call.name in ("fmod", "remainder") else torch.zeros_like(t) for t in call.tensors if not t.is_floating_point() or any(t is w for w in call.written)}
+        harmless = {
+            id(t): torch.ones_like(t)
+            if "div" in call.name or call.name in ("fmod", "remainder")
+            else torch.zeros_like(t)
+            for t in call.tensors
+            if not t.is_floating_point() or any(t is w for w in call.written)
+        }
         args, kwargs = map_tensors(lambda tensor: harmless.get(id(tensor), tensor), (call.args, call.kwargs))
         results = tensors_in(outcome := call.func(*args, **kwargs))
         self.check_dtype(results[0])
@@ -360,7 +389,9 @@ class Recorder(internals.TorchDispatchMode):
     def _write(self, target: Tensor, node: Node, axis: Axis | None, sources: Sequence[Tensor]) -> Tensor:
         memory = self.memory
         node = graph.reshape(node, memory.one_sequence(target.shape, axis))
-        is_recorded = torch.is_grad_enabled() and (target.requires_grad or not memory.owner_requires_grad(target))
+        is_recorded = torch.is_grad_enabled() and (
+            target.requires_grad or not memory.owner_requires_grad(target)
+        )
         if not is_recorded and not self._depth:
             if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
                 raise refusal("it overwrites a tensor that it has detached", "Clone it first.")
@@ -424,7 +455,10 @@ class Recorder(internals.TorchDispatchMode):
 
     def _index(self, call: Call) -> Tensor:
         x, indices = call.args[0], {dim: i for dim, i in enumerate(call.args[1]) if i is not None}
-        assigns, masks = "put" in call.name, [i for i in indices.values() if i.dtype in (torch.bool, torch.uint8)]
+        assigns, masks = (
+            "put" in call.name,
+            [i for i in indices.values() if i.dtype in (torch.bool, torch.uint8)],
+        )
         accumulate = assigns and call.named["accumulate"]
         if masks and len(indices) > 1:
             raise unsupported("a mask beside other indices")
@@ -440,11 +474,14 @@ class Recorder(internals.TorchDispatchMode):
             selected = self.masks.get(id(values))
             trailing = values.dim() <= x.dim() - dim - mask.dim() or values.numel() == 1
             if not (trailing if selected is None else self._same(selected, mask) and values.shape == x.shape):
-                raise unsupported("an assignment through a mask, of values that the same mask has not selected,")
+                raise unsupported(
+                    "an assignment through a mask, of values that the same mask has not selected,"
+                )
             self.masks.pop(id(values), None)
             try:
                 return self._decompose(
-                    call, lambda x, _, new, *rest: torch.where(mask.view(shape), new + x if accumulate else new, x)
+                    call,
+                    lambda x, _, new, *rest: torch.where(mask.view(shape), new + x if accumulate else new, x),
                 )
             finally:
                 self.masks |= {} if selected is None else {id(values): selected}
@@ -453,7 +490,9 @@ class Recorder(internals.TorchDispatchMode):
             first = next(iter(indices))
             found = self.tape.call(aten.unbind.int, self.tape.call(aten.nonzero.default, masks[0]), 1)
             indices = dict(enumerate(found, first))
-        own_row = next((dim for dim, index in indices.items() if self._counts_rows(x, dim, index, indices)), None)
+        own_row = next(
+            (dim for dim, index in indices.items() if self._counts_rows(x, dim, index, indices)), None
+        )
         if assigns:
             return self._decompose(
                 call, lambda x, _, new, *rest: decompositions.index_put(x, indices, own_row, new, accumulate)

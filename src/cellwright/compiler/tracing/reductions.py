@@ -26,7 +26,9 @@ class Line:
 
     def once(self, x: Node) -> Node:
         """Undoes `spread`."""
-        return graph.view(x, View.of(a for i, a in enumerate(View.dense(self.shape).axes) if i not in self.dims))
+        return graph.view(
+            x, View.of(a for i, a in enumerate(View.dense(self.shape).axes) if i not in self.dims)
+        )
 
     def sum(self, x: Node) -> Node:
         return self.spread(graph.reduce("sum", x, self.shape, self.dims))

@@ -62,9 +62,13 @@ def variables_of(value: Any) -> list[Variables]:
                 lambda name: delattr(cells[name], "cell_contents"),
             )
         )
-    elif slots := [n for b in type(value).__mro__ if not is_library(b.__module__) for n in vars(b).get("__slots__", ())]:
+    elif slots := [
+        n for b in type(value).__mro__ if not is_library(b.__module__) for n in vars(b).get("__slots__", ())
+    ]:
         setter, deleter = functools.partial(setattr, value), functools.partial(delattr, value)
-        groups.append(Variables(lambda: {n: getattr(value, n) for n in slots if hasattr(value, n)}, setter, deleter))
+        groups.append(
+            Variables(lambda: {n: getattr(value, n) for n in slots if hasattr(value, n)}, setter, deleter)
+        )
     return groups
 
 
@@ -101,7 +105,9 @@ class Watch:
             if step.argval == name and step.positions and (line := step.positions.lineno)
         ]
         place = min(mentions)[2:] if mentions else (None, None)
-        return Blocker(f"it changes `{name}` in the step", "Carry the value in the state, or output it.", *place)
+        return Blocker(
+            f"it changes `{name}` in the step", "Carry the value in the state, or output it.", *place
+        )
 
     def _name_of(self, value: Any) -> str:
         groups = (group for owner, _ in self._watched.values() for group in variables_of(owner))
@@ -121,9 +127,13 @@ def _watchers(value: Any) -> Iterator[Callable[[], Iterator[Change]]]:
     elif isinstance(value, np.random.RandomState):
         yield contents(value.get_state, value.set_state)
     elif isinstance(value, np.random.Generator):
-        yield contents(lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state"))
+        yield contents(
+            lambda: value.bit_generator.state, functools.partial(setattr, value.bit_generator, "state")
+        )
     elif isinstance(value, np.ndarray):
-        yield contents(value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes())
+        yield contents(
+            value.copy, functools.partial(np.copyto, value), lambda a, b: a.tobytes() == b.tobytes()
+        )
     elif isinstance(value, (list, deque, set, bytearray)):
         yield contents(lambda: list(value), functools.partial(_refill, value), _identical)
     else:
@@ -137,7 +147,11 @@ def _changed_entries(owner: Any, group: int, variables: Variables, before: Mappi
         old, new = before.get(name, ABSENT), after.get(name, ABSENT)
         # Python keeps caches of its own in attributes such as __slotnames__.
         if not is_unchanged(old, new) and not str(name).startswith("__"):
-            undo = functools.partial(variables.delete, name) if old is ABSENT else functools.partial(variables.write, name, old)
+            undo = (
+                functools.partial(variables.delete, name)
+                if old is ABSENT
+                else functools.partial(variables.write, name, old)
+            )
             yield Change(owner, group if isinstance(name, str) else None, str(name), new, undo)
 
 

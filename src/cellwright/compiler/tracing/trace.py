@@ -199,7 +199,9 @@ class _Tracer:
         guard = FunctionGuard(recorder, self.substitute, self.marks_batch)
         profiler = Profiler(self.root, self.scope, recorder, watch)
         first = Axis(0) if batch > 1 else None
-        inputs = tuple(Port(memory.one_sequence(shape, first), first, dtype) for shape, dtype in request.inputs)
+        inputs = tuple(
+            Port(memory.one_sequence(shape, first), first, dtype) for shape, dtype in request.inputs
+        )
         states = [self._state_port(memory, form) for form in request.states]
         x = [self._stand_in(memory, "input", *each) for each in enumerate(inputs)]
         previous = [self._stand_in(memory, "state", *each) for each in enumerate(states)]
@@ -221,8 +223,15 @@ class _Tracer:
             with recorder.suspended():
                 traced = _assembled(recorder, inputs, states, guard.substituted(tuple(results)), changes)
         except Exception as error:
-            raise Untraceable(*(map(watch.blocker, earlier.values()) if earlier else blockers_of(error))) from error
-        flags = narrows, profiler.has_custom_function, profiler.asks_settings or profiler.asks_grad_mode, guard.reads_batch
+            raise Untraceable(
+                *(map(watch.blocker, earlier.values()) if earlier else blockers_of(error))
+            ) from error
+        flags = (
+            narrows,
+            profiler.has_custom_function,
+            profiler.asks_settings or profiler.asks_grad_mode,
+            guard.reads_batch,
+        )
         return Trace(*traced, *flags), changes, memory
 
     def _state_port(self, memory: Memory, form: Form) -> Port:
@@ -230,7 +239,9 @@ class _Tracer:
         return Port(memory.one_sequence(form.shape, axis), axis, form.dtype)
 
     def _stand_in(self, memory: Memory, kind: str, index: int, port: Port) -> Tensor:
-        shape = [size * memory.batch if port.axis == (dim, 1) else size for dim, size in enumerate(port.shape)]
+        shape = [
+            size * memory.batch if port.axis == (dim, 1) else size for dim, size in enumerate(port.shape)
+        ]
         tensor = torch.full(shape, 0.5, dtype=port.dtype, device=self.request.device)
         if tensor.is_floating_point():
             tensor = tensor.requires_grad_().clone()
@@ -248,14 +259,22 @@ def _result(recorder: Recorder, tensor: Tensor, state: Port | None = None) -> tu
     if internals.storage_of(tensor) in recorder.unknown or id(tensor) in recorder.masks:
         raise refusal("it returns a value that cannot be computed in a kernel", "Return another.")
     recorder.check_dtype(tensor)
-    if state and (tensor.dtype != state.dtype and not (tensor.is_floating_point() and state.dtype.is_floating_point)):
-        raise refusal(f"it is given a state of {state.dtype} and returns {tensor.dtype}", "Start from the latter.")
+    if state and (
+        tensor.dtype != state.dtype and not (tensor.is_floating_point() and state.dtype.is_floating_point)
+    ):
+        raise refusal(
+            f"it is given a state of {state.dtype} and returns {tensor.dtype}", "Start from the latter."
+        )
     axis = state.axis if state else memory.axis_of([tensor])
     if not (state or axis or memory.varies(tensor)) and memory.batch > 1:
         axis = next(iter(batch_axes(tensor.shape, memory.batch)), None)
     shape = memory.one_sequence(tensor.shape, axis)
     # Under autocast, results are float32, as states are from one step to the next.
-    dtype = torch.float32 if tensor.dtype in NARROW_DTYPES and torch.is_autocast_enabled(tensor.device.type) else tensor.dtype
+    dtype = (
+        torch.float32
+        if tensor.dtype in NARROW_DTYPES and torch.is_autocast_enabled(tensor.device.type)
+        else tensor.dtype
+    )
     return graph.reshape(memory.read(tensor, axis), shape), Port(shape, axis, dtype)
 
 
@@ -303,11 +322,20 @@ def _assembled(
 
     dtypes = memory.product_dtypes
     narrow = next(iter(dtypes)) if len(dtypes) == 1 and torch.float32 not in dtypes else None
-    read = tape.finish([tensor for tensor, _ in recorder.values_read]), [copy for _, copy in recorder.values_read]
+    read = (
+        tape.finish([tensor for tensor, _ in recorder.values_read]),
+        [copy for _, copy in recorder.values_read],
+    )
     return (
         *(parse(step.text), tape.finish([*fixed, *operands]), tape.sources, memory.batch),
         *(with_axes(inputs), with_axes(states), with_axes([port for _, port in outputs]), structure),
-        *(tuple(Noise(normal, *with_axes([port])) for normal, port in recorder.noise), tuple(scratch), tuple(failures.values()), narrow, read),
+        *(
+            tuple(Noise(normal, *with_axes([port])) for normal, port in recorder.noise),
+            tuple(scratch),
+            tuple(failures.values()),
+            narrow,
+            read,
+        ),
     )
 
 
@@ -317,8 +345,14 @@ def _in_order_of_inputs(
     """Numbers the noise, then the fixed inputs that are used. Gives all inputs' shapes, and the fixed ones."""
     inputs = inputs or (Port((), None, torch.float32),)  # something must count the steps
     extra = dict(enumerate(memory.extra_inputs, len(inputs)))
-    shapes = {index: squeezed(port.shape) for index, port in (dict(enumerate(inputs)) | extra).items() if isinstance(port, Port)}
+    shapes = {
+        index: squeezed(port.shape)
+        for index, port in (dict(enumerate(inputs)) | extra).items()
+        if isinstance(port, Port)
+    }
     fixed = {n.attr: n.shape for n in graph.ordered(roots) if n.op == "input" and n.attr not in shapes}
     number = {index: position for position, index in enumerate(shapes | fixed)}
-    roots = graph.rewrite(roots, lambda n, _: graph.leaf("input", number[n.attr], n.shape) if n.op == "input" else None)
+    roots = graph.rewrite(
+        roots, lambda n, _: graph.leaf("input", number[n.attr], n.shape) if n.op == "input" else None
+    )
     return roots, tuple((shapes | fixed).values()), [extra[index] for index in fixed]  # type: ignore[misc]

@@ -223,7 +223,9 @@ def is_row_lookup(call: Call) -> bool:
     table, dim, index = call.args[:3]
     if (table.dim(), dim) != (3, 1) or table.shape[::2] != index.shape[::2]:
         return False
-    return (index.shape[2] == 1 or not index.stride(2)) and all(t.shape == index.shape for t in call.args[3:4])
+    return (index.shape[2] == 1 or not index.stride(2)) and all(
+        t.shape == index.shape for t in call.args[3:4]
+    )
 
 
 _Translation = Callable[[Memory, Call, Tensor], Translated]

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cellwright.cells import IndRNNCell
+from cellwright.internals import has_hooks
 from cellwright.layers.bounds import keep_within_bound
 from cellwright.layers.deep_indrnn.fusion import Pending
 from cellwright.layers.deep_indrnn.norm import Moments, SequenceNorm
-from cellwright.scanning import has_hooks, scan
+from cellwright.scanning import scan
 from cellwright.scanning.choice import is_plain_call
 
 
