@@ -43,7 +43,7 @@ def push_views(roots: Sequence[Node]) -> tuple[Node, ...]:
 
     def fetch(node: Node, layout: View) -> Node:
         base, distinct, repeated = _resolved(node, layout)
-        return graph.view(built[base, distinct], repeated)
+        return graph.view(base if base.op == "constant" else built[base, distinct], repeated)
 
     for node in nodes:
         if node in pushed:

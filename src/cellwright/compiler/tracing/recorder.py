@@ -473,7 +473,9 @@ class Recorder(internals.TorchDispatchMode):
                 return result
             selected = self.masks.get(id(values))
             trailing = values.dim() <= x.dim() - dim - mask.dim() or values.numel() == 1
-            if not (trailing if selected is None else self._same(selected, mask) and values.shape == x.shape):
+            if not (
+                trailing if selected is None else self._same(selected, mask) and values.numel() == x.numel()
+            ):
                 raise unsupported(
                     "an assignment through a mask, of values that the same mask has not selected,"
                 )
@@ -519,6 +521,10 @@ class Recorder(internals.TorchDispatchMode):
         mask = self.masks[id(selected[0])]
         others = [t for t in call.tensors if id(t) not in self.masks and t.numel() > 1]
         keeps_shape = call.name in rules.ELEMENTWISE or call.name in ("detach", "alias")
+        if call.name == "view":  # an assignment drops its value's leading dimensions of size one
+            keeps_shape = [1] * (selected[0].dim() - len(call.args[1])) + call.args[1] == list(
+                selected[0].shape
+            )
         if (
             not keeps_shape
             or not all(self._same(self.masks[id(tensor)], mask) for tensor in selected)
