@@ -161,7 +161,7 @@ def test_every_rule_has_an_expression(backend):
     with Spy():
         for expression in listed(ELEMENTWISE) + listed(ACROSS_UNITS):
             Expression(expression)(torch.rand(2, 3, 12), None)
-    assert {*rules.ELEMENTWISE, *reductions.ALONG_UNITS, *reductions.OVER_UNITS} - seen == set()
+    assert {*rules.ELEMENTWISE, *reductions.ALONG_AXES, *reductions.OVER_AXES} - seen == set()
 
 
 @pytest.mark.parametrize(
