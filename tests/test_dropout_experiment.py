@@ -9,7 +9,7 @@ import cellwright as cw
 from cellwright import plots
 from cellwright.errors import InputError
 from cellwright.experiments import dropout
-from cellwright.layers.naive_dropout import NaiveDropout
+from cellwright.layers.dropout import NaiveDropout
 from cellwright.tasks.lm import LanguageModel, Settings
 from cellwright.tasks.model import Files
 from cellwright.tasks.settings.cells import resolve

@@ -9,20 +9,21 @@ import numpy as np
 import pytest
 import torch
 from cell_catalogue import CELLS, cell_problem
-from cellwright.compiler.derivatives import DERIVATIVES
 from layer_tools import Branching, Minimal, assert_matches, leaves
 from onnx_tools import quick_exporter  # noqa: F401
 from random_cells import random_problem
 from torch import nn
 
 import cellwright as cw
-from cellwright.compiler import graph
+from cellwright.compiler import graph, primitives
 from cellwright.compiler.interpret import interpret
 from cellwright.compiler.step import Step
-from cellwright.compiler.tracing.rules import PRIMITIVES
+from cellwright.compiler.views import View
 from cellwright.scanning.api import make_job
 from cellwright.scanning.choice import choose
-from cellwright.scanning.running import kernel_inputs, kernel_operands, prepared
+from cellwright.scanning.compiled import from_kernels, kernel_tensors, prelude_results, step_of
+from cellwright.scanning.job import pack
+from cellwright.scanning.running import prepared
 
 onnx = pytest.importorskip("onnx")
 ir = pytest.importorskip("onnx_ir")
@@ -31,6 +32,7 @@ pytest.importorskip("onnxscript")
 from cellwright.export import scans  # noqa: E402
 from cellwright.export.checking import session_of  # noqa: E402
 from cellwright.export.operators import operator_of  # noqa: E402
+from cellwright.export.primitives import ELEMENTWISE  # noqa: E402
 from cellwright.export.splicing import Writer  # noqa: E402
 
 
@@ -68,6 +70,21 @@ class Remembering(Minimal):
         return h, h.mean(-1, keepdim=True).cos()
 
 
+class Associating(nn.Module):
+    """A matrix state, and an output apart from it."""
+
+    def __init__(self, input_size, hidden_size):
+        super().__init__()
+        self.key, self.value = nn.Linear(input_size, 3), nn.Linear(input_size, hidden_size)
+
+    def initial_state(self, batch):
+        return torch.ones(batch, 3, self.value.out_features)
+
+    def forward(self, x, memory):
+        memory = 0.8 * memory + self.key(x)[..., None] * self.value(x)[:, None]
+        return memory.tanh().sum(1), memory
+
+
 def one_of_each():
     """Directions that no one node can hold, two that one can, and cells without a bias."""
     kinds = iter([nn.GRUCell, cw.cells.IRNNCell, cw.cells.GRUCell, nn.GRUCell, nn.RNNCell, Minimal])
@@ -83,6 +100,7 @@ LAYERS = {
     "mixed": (one_of_each, ["GRU", "RNN", "GRU", "GRU", "RNN", "Scan"]),
     "projected": (lambda: cw.LSTM(4, 6, proj_size=3, layer_norm=True, zoneout=(0.2, 0.4)), ["Scan"]),
     "own cell": (lambda: cw.Recurrent(Remembering, 4, 6, bidirectional=True, merge="product"), ["Scan"] * 2),
+    "matrix": (lambda: cw.Recurrent(Associating, 4, 6, 2, has_output=True), ["Scan"] * 2),
     "sru": (lambda: cw.SRU(4, 6), ["Scan"]),
     "deep": (lambda: cw.DeepIndRNN(4, 3, 2, kernel_size=3), ["Scan"] * 2),
 }
@@ -163,7 +181,7 @@ def test_a_cell_that_is_random_in_eval_mode_stays_random(tmp_path):
 
 
 def test_a_mismatch_is_reported_and_the_old_file_stays(tmp_path, monkeypatch):
-    monkeypatch.setitem(scans.RULES, "sigmoid", scans.RULES["tanh"])
+    monkeypatch.setitem(ELEMENTWISE, "sigmoid", ELEMENTWISE["tanh"])
     (path := tmp_path / "layer.onnx").write_text("old")
     with pytest.raises(cw.ExportError, match=r"given x \(11, 3, 4\), onnxruntime's y holds"):
         cw.export_onnx(cw.MinGRU(4, 6), path, states=False, lengths=False)
@@ -217,24 +235,70 @@ def test_the_scan_of_every_cell_equals_the_plain_loop(name):
     made = PROBLEMS[name]()
     options = {"lengths": None, "resets": None, "reverse": False, "all_states": False} | made.options
     job = prepared(make_job(made.cell, made.x, made.state, **options))
-    _, _, trace, tensors, _ = choose(job)
-    values = [*kernel_inputs(job, trace), *job.states, *kernel_operands(trace, tensors, torch.device("cpu"))]
+    choice, reach = choose(job)
+    trace, given = choice.found.trace, prelude_results(choice.found, reach, torch.device("cpu"))
+    values = kernel_tensors(job, trace, given, []) + [job.lengths] * (job.lengths is not None)
+    results = from_kernels(job, choice.found, reach, scanned(step_of(job, trace), values, job.reverse))
     with cw.backend("reference"):
         expected = cw.scan(made.cell, made.x, made.state, **options)
-    lengths = [] if job.lengths is None else [job.lengths]
-    assert_matches(scanned(trace.step, values + lengths, job.reverse), expected)
+    assert_matches([pack(results.structure, results.outputs), results.states], expected)
 
 
-def test_every_primitive_agrees_with_pytorch_at_awkward_values():
-    binary = {"add", "sub", "mul", "div", "pow", "maximum", "minimum", *graph.COMPARISONS}
-    unary = {*PRIMITIVES.split(), *DERIVATIVES, "round", "detach"} - binary - {"where", "broadcast", "sum"}
+def test_every_elementwise_primitive_agrees_with_pytorch_at_awkward_values():
     values = [0, 1e-9, -1e-6, 0.5, -1, 1.5, 2.5, -3, 30, np.inf, -np.inf, np.nan]
     a, b = torch.cartesian_prod(*[torch.tensor(values)] * 2).T.reshape(2, 1, 1, -1)
-    x, y = (graph.leaf("input", index, a.shape[2]) for index in range(2))
-    updates = {op: graph.apply(op, x) for op in sorted(unary)} | {op: graph.apply(op, x, y) for op in binary}
-    updates["where"] = graph.where(x < y, x, y)
-    step, states = Step((a.shape[2],) * 2, (), tuple(updates.values()), 0), [a[0]] * len(updates)
-    actual, expected = scanned(step, [a, b, *states]), interpret(step, [a[0], b[0]], states, [])
-    for op, got, wanted in zip(updates, actual, expected, strict=True):
+    x, y = (graph.leaf("input", index, a.shape[2:]) for index in range(2))
+    updates = {op: graph.apply(op, *(x < y, x, y)[-p.arity :]) for op, p in primitives.ELEMENTWISE.items()}
+    step, states = Step((x.shape,) * 2, (), tuple(updates.values()), ()), [a[0]] * len(updates)
+    actual, expected = scanned(step, [a, b, *states]), interpret(step, [a[0], b[0]], states, [])[1]
+    for op, got, want in zip(updates, actual, expected, strict=True):
         slack = 1e-7 if op == "sigmoid" else 0  # onnxruntime's is accurate only beside 1
-        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=slack, equal_nan=True, msg=op)
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=slack, equal_nan=True, msg=op)
+
+
+def structural_nodes(x, index):
+    """Of a node shaped (4, 6), and three row numbers."""
+    whole = View.dense((4, 6))
+    views = [
+        *(whole.narrow(1, 2, 3), whole.permute([1, 0]), whole.flip(0), View((3, 2, 3), (6, 1, 1), 2)),
+        *(View((2, 5, 3), (1, 0, 6), 7), View((3,), (7,), 1), View((), (), 9), View((4,), (0,), 3)),
+    ]
+    left, top = graph.view(x, whole.narrow(1, 0, 2)), graph.view(x, whole.narrow(0, 0, 3))
+    return [
+        *(graph.view(x, view) for view in views),
+        graph.concat([x, graph.constant(2, [4]), left], (4, 9), 1),
+        graph.assemble([(left, whole.narrow(1, 3, 2)), (top, whole.narrow(0, 1, 3))], (4, 6)),
+        *(graph.reduce(op, x, (4, 6), axes) for op in graph.REDUCTIONS for axes in ([0], [0, 1])),
+        graph.reduce("sum", graph.view(x, views[4]), (2, 5, 3), [1]),
+        *(graph.product(x, 1, False, 6, 4), graph.product(x, 1, True, 4, 6)),
+        *(graph.gather(x, index, 4), graph.scatter(top, index, 5), graph.surrogate(x * 2, [(x, x)])),
+    ]
+
+
+@pytest.mark.parametrize("of_index", ["parameter", "fixed", "input", "state"])
+def test_every_other_primitive_agrees_with_the_interpreter_wherever_it_is_computed(of_index):
+    def leaves_of(number, shape):
+        inputs = {
+            "input": graph.leaf("input", number, shape),
+            "fixed": graph.leaf("input", 2 + number, shape),
+        }
+        return inputs | {
+            "parameter": graph.leaf("parameter", 2 * number, shape),
+            "state": graph.leaf("state", number, shape),
+        }
+
+    tables, indices = leaves_of(0, (4, 6)), leaves_of(1, (3,))
+    outputs = tuple(node for x in tables.values() for node in structural_nodes(x, indices[of_index]))
+    updates = tables["state"], indices["state"]
+    step = Step(((4, 6), (3,)) * 2, ((24,), (6, 4), (3,)), updates, outputs, (2, 3))
+    only_in_gradients = {"saved", "cotangent"}
+    assert {node.op for node in step.nodes} >= primitives.STRUCTURAL.keys() - only_in_gradients
+
+    def draw(*leading):
+        return [torch.randn(*leading, 24), torch.randint(-1, 6, (*leading, 3)).float()]
+
+    inputs, fixed, states, operands = draw(2, 5), draw(5), draw(5), draw()
+    operands.insert(1, torch.randn(6, 4))
+    expected = interpret(step, [x[1] for x in inputs] + fixed, states, operands)[0]
+    actual = scanned(step, [*inputs, *fixed, *states, *operands])[: len(outputs)]
+    torch.testing.assert_close([y[1] for y in actual], expected)

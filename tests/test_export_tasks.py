@@ -17,7 +17,7 @@ from onnx_tools import quick_exporter  # noqa: F401
 import cellwright as cw
 from cellwright.cli import main
 from cellwright.data.spans import SCHEMES
-from cellwright.export.interface import Wishes
+from cellwright.export.interface import ExportOptions
 from cellwright.export.tasks.tag import TagInterface
 from cellwright.training.run import BEST, Run
 
@@ -104,7 +104,7 @@ def test_from_words_to_tags_in_the_training_files_scheme(deploy):
     inputs = example["text_inputs"](sentences := [model.tokenize(text) for text in texts])
     caller = SimpleNamespace(gives=lambda name, _: torch.from_numpy(inputs[name]), checked=lambda x, *_: x)
     for model.tagset.scheme in SCHEMES:  # in PyTorch, which the export's own check holds the file to
-        interface = TagInterface(model, Wishes())
+        interface = TagInterface(model, ExportOptions())
         tags = np.array(interface.labels["tags"])[interface(caller, **interface.tensors(inputs))["tags"].T]
         actual = [list(zip(*pair, strict=False)) for pair in zip(sentences, tags, strict=True)]
         assert actual == model.predict(sentences)

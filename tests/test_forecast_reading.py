@@ -7,7 +7,7 @@ import pytest
 from cellwright.data.table_columns import Columns
 from cellwright.errors import InputError
 from cellwright.tasks.forecast import Settings
-from cellwright.tasks.forecast.series import Layout, Series
+from cellwright.tasks.forecast.series import ColumnRoles, Series
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def read(tmp_path):
     def read(header, rows, **options):
         (tmp_path / "t.csv").write_text("\n".join([header, *rows]) + "\n", "utf-8")
         columns, settings = Columns.read(tmp_path / "t.csv", "utf-8", ["y"]), Settings(target="y", **options)
-        return Series.read(columns, Layout.find(columns, settings), settings)
+        return Series.read(columns, ColumnRoles.find(columns, settings), settings)
 
     return read
 
@@ -172,7 +172,7 @@ def test_fiscal_years_are_not_sorted_as_calendar_years(read):
 def test_the_last_steps_take_the_decimal_mark_that_earlier_rows_show(tmp_path):
     (file := tmp_path / "t.tsv").write_text("x\ty\n1\t1.234,5\n" + "2\t1.456\n" * 9)
     columns, settings = Columns.read(file, "utf-8", ["y"]), Settings(target="y")
-    assert Series.read(columns, Layout.find(columns, settings), settings, last=3).target[-1] == 1456
+    assert Series.read(columns, ColumnRoles.find(columns, settings), settings, last=3).target[-1] == 1456
 
 
 @pytest.mark.parametrize("start", ["2024-03-28", "2024-10-24"])

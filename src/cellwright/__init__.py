@@ -5,6 +5,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from cellwright.registry import LAYER_NAMES
 from cellwright.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -13,16 +14,8 @@ if TYPE_CHECKING:
     from cellwright.export import export_onnx, import_onnx
     from cellwright.layers import (
         CRF,
-        GRU,
-        IRNN,
-        LSTM,
-        RNN,
-        SLSTM,
-        SRU,
         DeepIndRNN,
         Highway,
-        IndRNN,
-        MinGRU,
         Recurrent,
         WordEncoder,
         freeze,
@@ -30,22 +23,16 @@ if TYPE_CHECKING:
     )
     from cellwright.layers.convert import NotConvertedWarning, convert
     from cellwright.layers.explain import explain
+    from cellwright.layers.named import *  # noqa: F403
     from cellwright.scanning import SlowCellWarning, backend, scan
     from cellwright.tasks import load
 
 __all__ = [
+    *LAYER_NAMES,
     "CRF",
-    "GRU",
-    "IRNN",
-    "LSTM",
-    "RNN",
-    "SLSTM",
-    "SRU",
     "DeepIndRNN",
     "ExportError",
     "Highway",
-    "IndRNN",
-    "MinGRU",
     "NotConvertedWarning",
     "Recurrent",
     "SlowCellWarning",

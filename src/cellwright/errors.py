@@ -25,6 +25,6 @@ def flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
-def require(holds: bool, option: str, value: object, wanted: str) -> None:
+def require(holds: bool, option: str, value: object, expected: str) -> None:
     if not holds:
-        raise InputError(f"{flag(option)} {value}: give {wanted}")
+        raise InputError(f"{flag(option)} {value}: give {expected}")

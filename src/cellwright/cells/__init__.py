@@ -3,9 +3,10 @@
 from cellwright.cells.base import Cell
 from cellwright.cells.gru import GRUCell, MinGRUCell
 from cellwright.cells.indrnn import IndRNNCell
-from cellwright.cells.lstm import LSTM_VARIANTS, LSTMCell, SLSTMCell
+from cellwright.cells.lstm import LSTMCell, SLSTMCell
 from cellwright.cells.rnn import IRNNCell, RNNCell
 from cellwright.cells.sru import SRUCell
+from cellwright.registry import LSTM_VARIANTS
 
 __all__ = [
     "LSTM_VARIANTS",

@@ -9,19 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear, logsigmoid
 
 from cellwright.cells.base import Cell, Mask
+from cellwright.registry import LSTM_VARIANTS
 
-# The blocks of each variant's weights, in PyTorch's order: input, forget, candidate (g), output.
-LSTM_VARIANTS = {
-    "np": "ifgo",  # no peepholes; all the others have them
-    "vanilla": "ifgo",
-    "nig": "fgo",
-    "nfg": "igo",
-    "nog": "ifg",
-    "niaf": "ifgo",  # no tanh on the candidate
-    "noaf": "ifgo",  # no tanh on the cell state
-    "cifg": "igo",  # f = 1 - i
-    "fgr": "ifgo",  # the gates also see the previous gates
-}
 _GATES = {"i": "input", "f": "forget", "o": "output"}
 
 
@@ -89,39 +78,50 @@ class LSTMCell(Cell):
             self.set_gate_bias(LSTM_VARIANTS[self.variant].find("f"), self.forget_bias)
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...], mask: Mask = 1) -> tuple[Tensor, ...]:
-        h, c, *previous_gates = state
-        blocks = LSTM_VARIANTS[self.variant]
-        total = _affine(x, self.weight_ih, self.gain_ih, self.bias_ih) + _affine(
-            h * mask, self.weight_hh, self.gain_hh, self.bias_hh
-        )
-        a = _by_name(blocks, total)
-        peephole = _by_name(blocks.replace("g", ""), self.weight_peephole)
-        feedback = _by_name(
-            "ifo", None if self.weight_gates is None else linear(previous_gates[0], self.weight_gates)
+        h, c = state[:2]
+        from_x = _affine(x, self.weight_ih, self.gain_ih, self.bias_ih)
+        from_h = _affine(h * mask, self.weight_hh, self.gain_hh, self.bias_hh)
+        a_i, a_f, a_g, a_o = self._blocks(from_x + from_h, "ifgo")
+        p_i, p_f, p_o = self._blocks(self.weight_peephole, "ifo")
+        r_i, r_f, r_o = self._blocks(
+            None if self.weight_gates is None else linear(state[2], self.weight_gates), "ifo"
         )
 
-        def gate(name: str, c: Tensor) -> Any:
-            if name not in blocks:
-                return 1
-            return torch.sigmoid(a[name] + (peephole[name] * c if peephole else 0) + feedback.get(name, 0))
+        i = _gate(a_i, p_i, c, r_i)
+        f = 1 - i if self.variant == "cifg" else _gate(a_f, p_f, c, r_f)
+        g = a_g if self.variant == "niaf" else torch.tanh(a_g)
+        c = f * c + i * g
+        o = _gate(a_o, p_o, c, r_o)
+        h = o * self._output_activation(c)
 
-        i = gate("i", c)
-        f = 1 - i if self.variant == "cifg" else gate("f", c)
-        c = f * c + i * (a["g"] if self.variant == "niaf" else torch.tanh(a["g"]))
-        o = gate("o", c)
-        shown = c if self.gain_c is None else layer_norm(c, c.shape[-1:], self.gain_c, self.shift_c)
-        h = o * (shown if self.variant == "noaf" else torch.tanh(shown))
-        h = h if self.weight_hr is None else linear(h, self.weight_hr)
-        return (h, c, torch.cat([i, f, o], -1)) if feedback else (h, c)
+        if self.weight_hr is not None:
+            h = linear(h, self.weight_hr)
+        return (h, c, torch.cat([i, f, o], -1)) if self.variant == "fgr" else (h, c)
+
+    def _blocks(self, stacked: Tensor | None, names: str) -> list[Any]:
+        """The block of each name, or None where this variant lacks it."""
+        present = [name for name in names if name in LSTM_VARIANTS[self.variant]]
+        blocks = {} if stacked is None else dict(zip(present, stacked.chunk(len(present), -1), strict=True))
+        return [blocks.get(name) for name in names]
+
+    def _output_activation(self, c: Tensor) -> Tensor:
+        if self.gain_c is not None:
+            c = layer_norm(c, c.shape[-1:], self.gain_c, self.shift_c)
+        return c if self.variant == "noaf" else torch.tanh(c)
+
+
+def _gate(a: Tensor | None, peephole: Tensor | None, c: Tensor, from_gates: Tensor | None) -> Any:
+    """sigmoid(a + peephole * c + from_gates), of the terms that exist. A missing gate is always open."""
+    if a is None:
+        return 1
+    if peephole is not None:
+        a = a + peephole * c
+    return torch.sigmoid(a if from_gates is None else a + from_gates)
 
 
 def _affine(x: Tensor, weight: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor:
     """With a gain, the product is normalised over all gates before the bias is added."""
     return linear(x, weight, bias) if gain is None else layer_norm(linear(x, weight), gain.shape, gain, bias)
-
-
-def _by_name(names: str, blocks: Tensor | None) -> dict[str, Tensor]:
-    return {} if blocks is None else dict(zip(names, blocks.chunk(len(names), -1), strict=True))
 
 
 class SLSTMCell(Cell):

@@ -1,16 +1,19 @@
-"""Which examples go together. Each function returns their indices."""
+"""Which examples go together."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 _BATCHES_SORTED_TOGETHER = 20
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 10_000
 
+Item = TypeVar("Item")
+
 
 def shuffled_batches(lengths: np.ndarray, batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:
-    """ceil(examples / batch_size) batches, in random order, each of examples of similar length."""
+    """The indices of ceil(examples / batch_size) batches, shuffled, each of examples of similar length."""
     random = np.random.default_rng([seed, epoch])
     order, pool = random.permutation(len(lengths)), batch_size * _BATCHES_SORTED_TOGETHER
     for start in range(0, len(order), pool):
@@ -21,7 +24,7 @@ def shuffled_batches(lengths: np.ndarray, batch_size: int, seed: int, epoch: int
 
 
 def scoring_batches(lengths: np.ndarray, most_steps: int = 4096) -> Iterator[np.ndarray]:
-    """Longest first. Padding included, a batch has at most `most_steps` steps, or else one example."""
+    """Indices, longest first. With padding, a batch has at most `most_steps` steps, or else one example."""
     order = np.argsort(-lengths, kind="stable")
     while len(order):
         size = max(1, most_steps // max(1, lengths[order[0]]))
@@ -30,7 +33,7 @@ def scoring_batches(lengths: np.ndarray, most_steps: int = 4096) -> Iterator[np.
 
 
 def hold_out(classes: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation examples, given the class of each; pass zeros where there are no classes.
+    """Training and validation indices, given each example's class; pass zeros where there are no classes.
 
     A random tenth is held out, at most 10,000, evenly over the classes. Every class keeps an example to
     train on, so validation is empty only if no class has two.
@@ -42,3 +45,18 @@ def hold_out(classes: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
     held = np.zeros(len(classes), bool)
     held[spare[((np.arange(count) + 0.5) * len(spare) / max(count, 1)).astype(int)]] = True
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def in_blocks(
+    items: Iterable[Item], enough: int, size: Callable[[Item], int] = lambda _: 1
+) -> Iterator[list[Item]]:
+    """Cuts a stream into blocks. One ends with the item that brings its sizes to `enough`."""
+    block, total = [], 0
+    for item in items:
+        block.append(item)
+        total += size(item)
+        if total >= enough:
+            yield block
+            block, total = [], 0
+    if block:
+        yield block

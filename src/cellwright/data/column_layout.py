@@ -44,7 +44,7 @@ def content(cell: str) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     separator: str
     width: int  # cells a row
     rows: list[list[str]]  # the contents of the sample's rows of that width

@@ -12,7 +12,7 @@ from cellwright.data.column_layout import (
     SENTENCE_NAME,
     TAG_NAMES,
     WORD_NAMES,
-    Layout,
+    ColumnLayout,
     content,
     split,
 )
@@ -55,7 +55,7 @@ class ColumnFile:
                 break
         self.lines = itertools.chain(self.sample, lines)
         named = [column for column in (word_column, tag_column) if column and not column.isdecimal()]
-        self.layout = Layout.of(self.sample, named)
+        self.layout = ColumnLayout.of(self.sample, named)
         names = self.layout.names
         self._sentence_ids = next((i for i, name in enumerate(names) if SENTENCE_NAME.fullmatch(name)), None)
         self._last = self.layout.filled()[-1]

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from cellwright.errors import require
 from cellwright.experiments import trials
-from cellwright.experiments.adding_plot import draw
 from cellwright.experiments.entrants import name_of, resolved
+from cellwright.experiments.figures import draw_adding
 from cellwright.experiments.folder import Folder
 from cellwright.experiments.last_step import LastStep, published_layers, scored_in_batches
 from cellwright.experiments.settings.trials import AddingSettings
@@ -79,7 +79,7 @@ def run(
     with folder.lock:
         found = trials.finished_trials(folder)
         results = {"experiment": "adding", "summary": _summary(found), "trials": found}
-        folder.finish(results, {"adding": draw(results)})
+        folder.finish(results, {"adding": draw_adding(results)})
     return results
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from cellwright.data.corpus import Corpus
 from cellwright.data.text import digest
 from cellwright.errors import Diverged, InputError
-from cellwright.experiments.dropout_plot import draw
 from cellwright.experiments.entrants import identity, name_of, resolved
+from cellwright.experiments.figures import draw_dropout
 from cellwright.experiments.folder import Folder
 from cellwright.experiments.settings.dropout import DEFAULTS, FIXED, PAPER_PRESET, RATE, SCHEMES
 from cellwright.tasks.lm import LanguageModel, Settings
@@ -88,7 +88,7 @@ def run(
             row = {"cell": name, "scheme": scheme, "diverged": model is None, "test_perplexity": tested}
             rows.append(row | _course(own))
     results = {"experiment": "dropout", "settings": shared, "runs": rows}
-    folder.finish(results, {"dropout": draw(rows)})
+    folder.finish(results, {"dropout": draw_dropout(rows)})
     return results
 
 

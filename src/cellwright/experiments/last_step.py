@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from cellwright.cells import IndRNNCell
 from cellwright.layers import IndRNN, Stack
+from cellwright.registry import BUILT_IN
 from cellwright.tasks.recurrent import keep_one_bias, named_layers
-from cellwright.tasks.settings.cells import BUILT_IN
 
 _STEPS_AT_FULL_RATE = 10
 _SCORED_STEPS = 16_384

@@ -17,9 +17,9 @@ from cellwright.data.idx import Images, read_images
 from cellwright.errors import InputError, require
 from cellwright.experiments import trials
 from cellwright.experiments.entrants import name_of, resolved
+from cellwright.experiments.figures import draw_mnist
 from cellwright.experiments.folder import Folder
 from cellwright.experiments.last_step import LastStep, published_layers, scored_in_batches
-from cellwright.experiments.mnist_plot import draw
 from cellwright.experiments.settings.trials import MnistSettings
 from cellwright.layers import DeepIndRNN
 from cellwright.layers.deep_indrnn.norm import SequenceNorm
@@ -56,8 +56,8 @@ def run(
     settings, group = MnistSettings.choose(paper, options), ProcessGroup(device)
     train, test = _read(Path(data))
     most = len(train.labels) - settings.batch_size
-    wanted = f"fewer, to leave a batch of the {len(train.labels):,} training images"
-    require(settings.held_out <= most, "held_out", settings.held_out, wanted)
+    expected = f"fewer, to leave a batch of the {len(train.labels):,} training images"
+    require(settings.held_out <= most, "held_out", settings.held_out, expected)
     folder = Folder(out or default_folder(settings.permuted), "mnist")
     planned = []
     for cell in resolved(cells):
@@ -80,7 +80,7 @@ def run(
             "trials": trials.finished_trials(folder),
         }
         results["summary"] = [_summary(trial) for trial in results["trials"]]
-        folder.finish(results, {"mnist": draw(results)})
+        folder.finish(results, {"mnist": draw_mnist(results)})
     return results
 
 

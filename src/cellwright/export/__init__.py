@@ -45,9 +45,9 @@ def export_onnx(
     """
     _require_extra()
     from cellwright.export.exporting import export
-    from cellwright.export.interface import Wishes
+    from cellwright.export.interface import ExportOptions
 
-    export(layer, path, Wishes(states, lengths, resets, optional), inputs, dynamic_axes)
+    export(layer, path, ExportOptions(states, lengths, resets, optional), inputs, dynamic_axes)
 
 
 def import_onnx(path: str | os.PathLike[str], node: str | int | None = None) -> Stack:

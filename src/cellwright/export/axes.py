@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +12,19 @@ from cellwright.errors import ExportError
 
 Axes = Mapping[str, Mapping[int, str]]  # by input and position, the name of each axis of any size
 Arrays = dict[str, np.ndarray]
-Extents = list[tuple[int, int]]  # the steps and the batch of each scan of a call
 
 _MOST_TRIALS = 500
+
+
+class Extent(NamedTuple):
+    """The sizes of one scan."""
+
+    steps: int
+    batch: int
+    within_step: tuple = ()  # the other sizes, which a Scan builds in
+
+
+Extents = list[Extent]  # of each scan of a call
 
 
 def resized(arrays: Arrays, axes: Axes, sizes: Mapping[str, int]) -> Arrays:
@@ -63,7 +74,9 @@ def _plausible(group: tuple[tuple[str, int], ...]) -> bool:
 def _kind(before: Extents, after: Extents) -> str | None:
     if len(before) != len(after):
         return None  # a Python loop runs along it, and the file holds that loop unrolled
-    for old, new in zip(before, after, strict=True):
-        if old != new:
-            return "time" if old[0] != new[0] else "batch"
-    return None
+    changes = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
+    if not changes or any(
+        old.batch == new.batch and old.within_step != new.within_step for old, new in changes
+    ):
+        return None
+    return "time" if changes[0][0].steps != changes[0][1].steps else "batch"

@@ -69,7 +69,7 @@ def _compare(
     defaults: dict[str, np.ndarray] = {}
     caller = _Feeder(feeds, defaults)
     outputs = {name: output.numpy() for name, output in interface(caller, **interface.tensors(feeds)).items()}
-    results = session.run(list(outputs), feeds if interface.wishes.optional else defaults | dict(feeds))
+    results = session.run(list(outputs), feeds if interface.options.optional else defaults | dict(feeds))
     for (name, expected), actual in zip(outputs.items(), results, strict=True):
         if difference := _difference(actual, expected, interface.labels.get(name)):
             inputs = ", ".join(f"{name} {value.shape}" for name, value in feeds.items())

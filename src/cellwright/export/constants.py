@@ -14,7 +14,7 @@ from cellwright.export.checking import session_of
 _ANY_SIZE = 2
 
 
-class Source(enum.IntEnum):
+class Dependence(enum.IntEnum):
     """What a value depends on, when every input that can be left out is."""
 
     FILE = 0
@@ -22,15 +22,15 @@ class Source(enum.IntEnum):
     INPUTS = 2
 
 
-def source_of(value: ir.Value) -> Source:
-    found, seen, waiting = Source.FILE, {value}, [value]
+def dependence_of(value: ir.Value) -> Dependence:
+    found, seen, waiting = Dependence.FILE, {value}, [value]
     while waiting:
         current = waiting.pop()
         if (node := current.producer()) is None:
             if current.graph is value.graph and _is_required(current):
-                return Source.INPUTS
+                return Dependence.INPUTS
         elif node.op_type in ("Shape", "Size"):
-            found = Source.SHAPES
+            found = Dependence.SHAPES
         else:
             bodies = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
             read = [*node.inputs, *(output for body in bodies for output in body.outputs)]

@@ -16,7 +16,7 @@ from torch import nn
 from cellwright.errors import ExportError
 from cellwright.export.axes import Axes
 from cellwright.export.checking import check
-from cellwright.export.interface import Interface, Wishes
+from cellwright.export.interface import ExportOptions, Interface
 from cellwright.export.layers import RecurrentInterface, layer_interface
 from cellwright.export.modules import ModuleInterface
 from cellwright.export.translating import translate
@@ -26,7 +26,7 @@ from cellwright.layers.stock import is_converted
 
 
 def export(
-    model: Any, path: str | os.PathLike[str], wishes: Wishes, inputs: Any, dynamic_axes: Axes | None
+    model: Any, path: str | os.PathLike[str], options: ExportOptions, inputs: Any, dynamic_axes: Axes | None
 ) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -36,9 +36,11 @@ def export(
     if inputs is None and dynamic_axes is not None:
         raise ValueError("dynamic_axes names axes of inputs, so give those too")
     interface = (
-        _interface(model, wishes) if inputs is None else ModuleInterface(model, wishes, inputs, dynamic_axes)
+        _interface(model, options)
+        if inputs is None
+        else ModuleInterface(model, options, inputs, dynamic_axes)
     )
-    if wishes.resets and not isinstance(interface, RecurrentInterface):
+    if options.resets and not isinstance(interface, RecurrentInterface):
         raise ValueError(f"resets is for recurrent layers, not a {type(model).__name__}")
     if (size := 4 * sum(weight.numel() for weight in interface.parameters())) > onnx.checker.MAXIMUM_PROTOBUF:
         raise ExportError(f"its weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2 GiB at most")
@@ -56,14 +58,14 @@ def export(
     _write(target, content)
 
 
-def _interface(model: Any, wishes: Wishes) -> Interface:
+def _interface(model: Any, options: ExportOptions) -> Interface:
     if is_converted(model):
-        return layer_interface(as_stack(snapshot_of(model)), wishes)
+        return layer_interface(as_stack(snapshot_of(model)), options)
     if isinstance(model, nn.Module) or not hasattr(model, "task"):
-        return layer_interface(model, wishes)
+        return layer_interface(model, options)
     from cellwright.export.tasks import task_interface  # tasks load pandas and more
 
-    return task_interface(model, wishes)
+    return task_interface(model, options)
 
 
 def _write(path: Path, content: bytes) -> None:

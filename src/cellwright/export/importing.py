@@ -15,7 +15,7 @@ from torch import Tensor
 from cellwright import layers
 from cellwright.errors import InputError
 from cellwright.export import imported
-from cellwright.export.constants import Source, source_of, value_of
+from cellwright.export.constants import Dependence, dependence_of, value_of
 from cellwright.export.operators import ONNX_BLOCKS, ONNX_PEEPHOLES, input_names, operator_of, reordered
 from cellwright.layers.builtin import BuiltIn
 
@@ -35,12 +35,12 @@ _OWN_CELL = "write the cell for cw.Recurrent"
 _STORED = "initial_h", "initial_c", "sequence_lens"
 
 
-def read_layer(path: str | os.PathLike[str], wanted: str | int | None) -> BuiltIn:
+def read_layer(path: str | os.PathLike[str], choice: str | int | None) -> BuiltIn:
     try:
         model = ir.from_proto(onnx.load(path, format="protobuf"))
     except (DecodeError, onnx.checker.ValidationError, ir.serde.SerdeError) as error:
         raise InputError(f"{path}: cannot be read as ONNX ({error}); give a whole .onnx file") from None
-    node = _chosen(model, wanted, str(path))
+    node = _chosen(model, choice, str(path))
     place = f"{path}, {node.op_type} node {node.name or 'without a name'!r}"
     attributes = _attributes(node, place)
     inputs = _inputs(model, node, place)
@@ -52,13 +52,13 @@ def read_layer(path: str | os.PathLike[str], wanted: str | int | None) -> BuiltI
     return layer.eval()
 
 
-def _chosen(model: ir.Model, wanted: str | int | None, path: str) -> ir.Node:
+def _chosen(model: ir.Model, choice: str | int | None, path: str) -> ir.Node:
     nodes = [node for node in model.graph if node.op_type in ONNX_BLOCKS and not node.domain]
     if not nodes:
         raise InputError(f"{path}: its main graph has no RNN, LSTM or GRU node; give a model that has")
-    matches = [node for number, node in enumerate(nodes) if wanted in (None, number, node.name)]
+    matches = [node for number, node in enumerate(nodes) if choice in (None, number, node.name)]
     if len(matches) != 1:
-        problem = "has several recurrent nodes" if wanted is None else f"has no single node {wanted!r}"
+        problem = "has several recurrent nodes" if choice is None else f"has no single node {choice!r}"
         choices = ", ".join(f"{n} ({node.op_type} {node.name or ''!r})" for n, node in enumerate(nodes))
         raise InputError(f"{path}: {problem}; give node= one of these numbers or names: {choices}")
     return matches[0]
@@ -89,8 +89,8 @@ def _inputs(model: ir.Model, node: ir.Node, place: str) -> dict[str, Tensor]:
     for name, value in list(zip(input_names(node.op_type), node.inputs, strict=False))[1:]:
         if value is None:
             continue
-        source, is_state = source_of(value), name.startswith("initial")
-        if source is Source.FILE or (source is Source.SHAPES and is_state):
+        source, is_state = dependence_of(value), name.startswith("initial")
+        if source is Dependence.FILE or (source is Dependence.SHAPES and is_state):
             array = value_of(model, value, f"{place}, input {name}")
             found[name] = torch.from_numpy(np.array(array, np.float32 if array.dtype.kind == "V" else None))
         elif name not in _STORED:

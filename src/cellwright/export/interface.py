@@ -23,7 +23,7 @@ class Caller(Protocol):
         """These integers, unless any flag in `wrong`, which has their shape, fails the call."""
 
 
-class Wishes(NamedTuple):
+class ExportOptions(NamedTuple):
     """The options of `export_onnx`."""
 
     states: bool = True
@@ -62,9 +62,9 @@ class Input(NamedTuple):
 class Interface(nn.Module):
     """Called as `interface(caller, **inputs)`, and returns the outputs by name."""
 
-    def __init__(self, wishes: Wishes, **inputs: Input) -> None:
+    def __init__(self, options: ExportOptions, **inputs: Input) -> None:
         super().__init__()
-        self.wishes, self.inputs = wishes, inputs
+        self.options, self.inputs = options, inputs
         self.labels: dict[str, Sequence[str]] = {}  # for outputs whose numbers stand for strings
         self.metadata: dict[str, Any] = {}
         self.least_steps = 1
@@ -93,7 +93,7 @@ class Interface(nn.Module):
 
     def lengths(self, caller: Caller, steps: int, batch: int) -> Tensor:
         whole = torch.full((batch,), steps)
-        if not self.wishes.lengths:
+        if not self.options.lengths:
             return whole
         lengths = caller.gives(LENGTHS, whole)
         wrong = (lengths < 0) | (lengths > whole)

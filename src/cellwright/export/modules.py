@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import warnings
@@ -16,20 +17,21 @@ from torch.utils import _pytree as pytree
 
 from cellwright.errors import ExportError
 from cellwright.export.axes import Arrays, Axes, Extents, find_axes, resized
-from cellwright.export.interface import Caller, Input, Interface, Wishes
+from cellwright.export.interface import Caller, ExportOptions, Input, Interface
+from cellwright.export.jobs import extent_of
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.stack import Stack
-from cellwright.scanning.job import Job
-from cellwright.scanning.looping import Run, watching
+from cellwright.scanning.job import Job, Results
+from cellwright.scanning.looping import Run, Watcher, watching
 
 
 class ModuleInterface(Interface):
-    def __init__(self, module: nn.Module, wishes: Wishes, example: Any, axes: Axes | None) -> None:
+    def __init__(self, module: nn.Module, options: ExportOptions, example: Any, axes: Axes | None) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"inputs are for a torch.nn.Module, not {type(module).__name__}")
-        if wishes != Wishes():
+        if options != ExportOptions():
             raise ValueError("states, lengths, resets and optional do not apply when inputs are given")
-        super().__init__(wishes)
+        super().__init__(options)
         self.module = module
         arguments = _by_name(module, example)
         paths, self._structure = pytree.tree_flatten_with_path(arguments)
@@ -44,9 +46,11 @@ class ModuleInterface(Interface):
     def prepare(self) -> None:
         with warnings.catch_warnings(action="ignore", category=NotConvertedWarning):
             convert(self.module)  # torch.nn's layers would fix the number of steps
-        for module in self.module.modules():
-            if isinstance(module, (Stack, nn.RNNBase)):
-                module.register_forward_pre_hook(_refuse_packed)
+        layers = [module for module in self.module.modules() if isinstance(module, (Stack, nn.RNNBase))]
+        with contextlib.ExitStack() as hooks:  # which would keep a step that calls a layer from compiling
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(_refuse_packed))
+            self._call(self._example, lambda job, run: run(job))
         if not self._run(self._example):
             raise ExportError("it runs no recurrent layer or scan; use torch.onnx.export")
         if self._axes is None:
@@ -97,13 +101,16 @@ class ModuleInterface(Interface):
     def _run(self, arrays: Arrays) -> Extents:
         extents: Extents = []
 
-        def note(job: Job, run: Run) -> list[Tensor]:
-            extents.append((job.inputs[0].shape[0], job.inputs[0].shape[1]))
+        def note(job: Job, run: Run) -> Results:
+            extents.append(extent_of(job))
             return run(job)
 
-        with watching(note), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            self(None, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+        self._call(arrays, note)
         return extents
+
+    def _call(self, arrays: Arrays, watcher: Watcher) -> None:
+        with watching(watcher), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            self(None, **{name: torch.from_numpy(array) for name, array in arrays.items()})
 
     def _try(self, arrays: Arrays) -> Extents | None:
         try:

@@ -13,7 +13,7 @@ from cellwright import cells
 from cellwright.export.splicing import Splices, Writer
 from cellwright.internals import has_hooks
 from cellwright.layers.regularisers import regularised_step
-from cellwright.scanning.job import Job, call_cell, with_weights
+from cellwright.scanning.job import Job, call_step, with_weights
 
 ONNX_BLOCKS = {"RNN": "h", "GRU": "zrn", "LSTM": "iofg"}
 ONNX_PEEPHOLES = "iof"
@@ -43,8 +43,11 @@ def operator_of(cell: Any) -> Operator | None:
 
 
 def operator_for(job: Job) -> Operator | None:
-    bare = job.call is call_cell or (job.call is regularised_step and not any(job.options[1]))
-    simple = bare and job.resets is None and job.shown == 1 and len(job.inputs) == 1
+    if job.call is regularised_step:
+        bare = job.options[1] == "first" and not any(job.options[2])  # its outputs, and its zoneout
+    else:
+        bare = job.call is call_step and job.options[2] == "first"
+    simple = bare and job.resets is None and len(job.inputs) == 1
     return operator_of(job.cell) if simple else None
 
 

@@ -36,6 +36,15 @@ class Writer:
         array = np.asarray(values)
         return self("Constant", value=ir.tensor(array.astype(np.float32) if array.dtype == float else array))
 
+    def assertion(self, wrong: ir.Value, message: str) -> ir.Value:
+        """Zeros like the integers `wrong`, and a failure if any of those is positive.
+
+        ONNX has no assertion. An index out of bounds fails, and the runtime's error quotes the node's name.
+        """
+        zeros = self("Gather", [0], wrong)
+        self.nodes[-1].name = message
+        return zeros
+
     def value(self, dtype: ir.DataType | None = None, shape: Sequence[int | None] | None = None) -> ir.Value:
         return ir.val(f"spliced_{next(self._numbers)}", dtype, shape)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import json
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -16,20 +18,16 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, IdentityEliminationPass, NameFixPass
 from torch import Tensor, nn
 
-from cellwright.errors import ExportError
 from cellwright.export.interface import Interface
+from cellwright.export.jobs import splice_scan
 from cellwright.export.operators import joinable, operator_for, splice_operator
-from cellwright.export.scans import write_scan
 from cellwright.export.splicing import Splices, Writer
-from cellwright.export.viterbi import decoding
-from cellwright.scanning import backend
-from cellwright.scanning.choice import choose
-from cellwright.scanning.job import Job
+from cellwright.scanning.job import Job, Results
 from cellwright.scanning.looping import Run, watching
-from cellwright.scanning.running import kernel_inputs, kernel_operands
 from cellwright.version import __version__
 
 OPSET, ML_DOMAIN, ML_OPSET = 18, "ai.onnx.ml", 3
+_LEN = len
 
 
 class _Traced(nn.Module):
@@ -40,47 +38,54 @@ class _Traced(nn.Module):
         self.interface, self.splices = interface, Splices()
 
     def forward(self, inputs: list[Tensor]) -> dict[str, Tensor]:
-        with watching(functools.partial(self._scan, [])), decoding(self.splices, self.interface):
+        sizes: dict[str, int] = {}
+        for tensor, each in zip(inputs, self.interface.inputs.values(), strict=True):
+            for axis, size in zip(each.axes, tensor.shape, strict=False):
+                # The comparison tells torch.export that axes of one name have one size.
+                if isinstance(axis, str) and sizes.setdefault(axis, size) != size:
+                    raise ValueError(f"the axes named {axis} differ in size")
+        with watching(functools.partial(self._scan, [])), _len_replaced_by(_symbolic_len):
             return self.interface(self, **dict(zip(self.interface.inputs, inputs, strict=True)))
 
     def gives(self, name: str, default: Tensor) -> Tensor:
-        write = functools.partial(_write_input, name, self.interface.wishes.optional)
+        write = functools.partial(_write_input, name, self.interface.options.optional)
         return self.splices.add(write, [default], [default.shape], default.dtype)[0]
 
     def checked(self, value: Tensor, wrong: Tensor, message: str) -> Tensor:
-        write = functools.partial(_write_assertion, message)
+        def write(writer: Writer, values: list[ir.Value]) -> list[ir.Value]:
+            return [writer.assertion(values[0], message)]
+
         return value + self.splices.add(write, [wrong.long()], [wrong.shape], torch.int64)[0]
 
-    def _scan(self, earlier: list[tuple[Job, list[Tensor]]], job: Job, unused: Run) -> list[Tensor]:
+    def _scan(self, earlier: list[tuple[Job, list[Tensor]]], job: Job, unused: Run) -> Results:
         if (operator := operator_for(job)) is None:
-            return self._any_cell(job)
+            with _len_replaced_by(_LEN):  # our own tracer knows the built-in one
+                return splice_scan(self.splices, job)
         if earlier and joinable(earlier[-1][0], job):
             # The layer holds the results of the forward direction already. These replace them.
             ahead, held = earlier.pop()
             joint, results = splice_operator(self.splices, operator, [ahead, job])
             for old, new in zip(held, joint, strict=True):
                 old.copy_(new)
-            return results
-        results = [result.clone() for result in splice_operator(self.splices, operator, [job])[0]]
-        earlier.append((job, results))
-        return results
+        else:
+            results = [result.clone() for result in splice_operator(self.splices, operator, [job])[0]]
+            earlier.append((job, results))
+        return Results(results[:1], results[1:])
 
-    def _any_cell(self, job: Job) -> list[Tensor]:
-        with backend("cpu"):
-            choice = choose(job)
-        if (trace := choice.trace) is None:
-            name = getattr(job.cell, "__name__", type(job.cell).__name__)
-            raise ExportError(
-                f"only a cell that compiles can be exported, and {name} does not: {choice.reason}"
-            )
-        tensors = [*kernel_inputs(job, trace), *job.states]
-        tensors += kernel_operands(trace, choice.tensors, job.states[0].device)
-        shapes = [(job.inputs[0].shape[0], *state.shape) for state in job.states[: job.shown]]
-        return self.splices.add(
-            functools.partial(write_scan, trace.step, job.reverse),
-            tensors if job.lengths is None else [*tensors, job.lengths],
-            shapes + [tuple(state.shape) for state in job.states],
-        )
+
+def _symbolic_len(value: Any) -> int:
+    """Python makes `len(x)` a plain integer, which would fix the size of that axis in the file."""
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else _LEN(value)
+
+
+@contextlib.contextmanager
+def _len_replaced_by(function: Callable[[Any], int]) -> Iterator[None]:
+    """torch.export replaces `min` and `max` in the same way. Results on real tensors do not change."""
+    previous, builtins.len = builtins.len, function
+    try:
+        yield
+    finally:
+        builtins.len = previous
 
 
 def translate(interface: Interface) -> ir.Model:
@@ -132,13 +137,6 @@ def _write_input(name: str, optional: bool, write: Writer, values: list[ir.Value
             else_branch=absent.subgraph("default", [], [default]),
         )
     return [value]
-
-
-def _write_assertion(message: str, write: Writer, wrong: list[ir.Value]) -> list[ir.Value]:
-    """ONNX has none. An index out of bounds fails, and the runtime's error quotes the node's name."""
-    zeros = write("Gather", [0], *wrong)
-    write.nodes[-1].name = message
-    return [zeros]
 
 
 def _use_strings(interface: Interface, writer: Writer) -> None:

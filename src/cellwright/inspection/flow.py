@@ -15,7 +15,7 @@ from cellwright.inspection.recording import Recorded, for_json, record
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SHOWN_RANGE = 1e-30, 1e30
+_AXIS_RANGE = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,14 @@ def draw(flows: Mapping[str, Flow]) -> "Figure":
         }
         for reverse in False, True:
             if norms := [n for layer, n in flow.by_depth.items() if layer.endswith("reverse") == reverse]:
-                shares = _shown(torch.tensor(norms, dtype=torch.float64) / norms[-1])
+                shares = _clipped(torch.tensor(norms, dtype=torch.float64) / norms[-1])
                 style = {"color": "0.3", "linestyle": "--" if reverse else "-"} if len(flows) == 1 else look
                 depth.plot(range(1, len(norms) + 1), shares, marker="o", **style)
         if len(flows) == 1:
             for layer, sizes in flow.by_distance.items():
-                time.plot(_shown(sizes), label=layer)
+                time.plot(_clipped(sizes), label=layer)
         else:
-            time.plot(_shown([*flow.by_distance.values()][-1]), label=plots.label(name), **look)
+            time.plot(_clipped([*flow.by_distance.values()][-1]), label=plots.label(name), **look)
     both_ways = len(flows) == 1 and any(layer.endswith("reverse") for layer in flow.by_depth)
     time.set(xlabel="steps before the loss", ylabel="size of the gradient", title="Through time")
     depth.set(
@@ -123,7 +123,7 @@ def draw(flows: Mapping[str, Flow]) -> "Figure":
         low, high = axes.get_ylim()
         # At least two decades, or a slight change would fill the picture.
         spare = max(1.0, 100 * low / high) ** 0.5
-        axes.set_ylim(max(low / spare, _SHOWN_RANGE[0]), min(high * spare, _SHOWN_RANGE[1]))
+        axes.set_ylim(max(low / spare, _AXIS_RANGE[0]), min(high * spare, _AXIS_RANGE[1]))
         axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
     scaled = any(" x" in name for name in flows) and len(flows) > 1
@@ -132,6 +132,6 @@ def draw(flows: Mapping[str, Flow]) -> "Figure":
     return figure
 
 
-def _shown(sizes: Tensor) -> Tensor:
+def _clipped(sizes: Tensor) -> Tensor:
     """Values far outside the picture would overflow its logarithmic axis."""
-    return sizes.clamp(_SHOWN_RANGE[0] / 1e10, _SHOWN_RANGE[1] * 1e10).where(sizes != 0, 0)
+    return sizes.clamp(_AXIS_RANGE[0] / 1e10, _AXIS_RANGE[1] * 1e10).where(sizes != 0, 0)

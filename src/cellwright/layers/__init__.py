@@ -7,26 +7,20 @@ from cellwright.layers.dropout import Dropout
 from cellwright.layers.explain import explain
 from cellwright.layers.frozen import freeze
 from cellwright.layers.loss import linear_cross_entropy
-from cellwright.layers.named import GRU, IRNN, LSTM, RNN, SLSTM, SRU, IndRNN, MinGRU
+from cellwright.layers.named import *  # noqa: F403
 from cellwright.layers.recurrent import Recurrent
 from cellwright.layers.stack import Stack
 from cellwright.layers.words import Highway, WordEncoder
+from cellwright.registry import LAYER_NAMES
 from cellwright.scanning.explanation import Explanation
 
 __all__ = [
+    *LAYER_NAMES,
     "CRF",
-    "GRU",
-    "IRNN",
-    "LSTM",
-    "RNN",
-    "SLSTM",
-    "SRU",
     "DeepIndRNN",
     "Dropout",
     "Explanation",
     "Highway",
-    "IndRNN",
-    "MinGRU",
     "NotConvertedWarning",
     "Recurrent",
     "Stack",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,7 @@ from cellwright.layers.arguments import checked_size
 from cellwright.scanning import scan
 from cellwright.scanning.checks import checked_lengths
 
-# Added to every probability, so that none underflows. If the higher changes little, the lower is harmless.
-_FLOOR, _HIGHER_FLOOR = 1e-35, 1e-28
-_BEAM, _MOST_TAGS_WITHOUT_BEAM = 8, 64
-_PAIRS_AT_ONCE = 1 << 22
+_LEAST_ACCURATE_SUM = 1e-30  # of probabilities in float32: a smaller one may have lost terms to underflow
 
 
 class CRF(nn.Module):
@@ -63,12 +61,9 @@ class CRF(nn.Module):
     @torch.no_grad()
     def decode(self, scores: Tensor, lengths: Any = None) -> Tensor:
         """The best allowed tags of each sequence, and zeros past its length."""
-        scores, lengths, real = self._checked(scores, lengths)
-        transitions, narrow = self.allowed_transitions(), self.num_tags > _MOST_TAGS_WITHOUT_BEAM
-        tags, proven = _viterbi(scores, transitions, lengths, narrow)
-        if not proven.all():
-            tags[:, ~proven] = _viterbi(scores[:, ~proven], transitions, lengths[~proven], False)[0]
-        return tags.where(real, 0)
+        scores, lengths, _ = self._checked(scores, lengths)
+        with torch.autocast(scores.device.type, enabled=False):
+            return _viterbi(scores, self.allowed_transitions(), lengths)
 
     def allowed_transitions(self) -> Tensor:
         """`transitions` in float32 or wider, with minus infinity where they are not allowed."""
@@ -89,74 +84,46 @@ class CRF(nn.Module):
         return str(self.num_tags)
 
 
-class _ForwardStep(nn.Module):
-    """Sums over the previous tag as one product of probabilities. The state holds their logarithms."""
-
-    def __init__(self, between: Tensor) -> None:
-        super().__init__()
-        self.highest = between.detach().amax(0).nan_to_num(neginf=-1e4)
-        self.weights = (between - self.highest).exp()
-
-    def forward(self, scores: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        sums, rough = state
-        return self._step(scores, sums, _FLOOR), self._step(scores, rough, _HIGHER_FLOOR).detach()
-
-    def _step(self, scores: Tensor, sums: Tensor, floor: float) -> Tensor:
-        scale = sums.detach().amax(-1, keepdim=True)
-        return ((sums - scale).exp() @ self.weights + floor).log() + self.highest + scale + scores
-
-
 def _log_partition(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
-    between, end = transitions[:-1, :-1], transitions[:-1, -1]
-    first = scores[0] + transitions[-1, :-1]
-    if len(scores) == 1:
-        return (first + end).logsumexp(1)
-    steps = (lengths - 1).clamp(min=0)
-    _, (sums, rough) = scan(_ForwardStep(between), scores[1:], (first, first.detach()), lengths=steps)
-    total = (sums + end).logsumexp(1)
-    if ((rough.detach() + end.detach()).logsumexp(1) < total + 1).all():
-        return total
-    # A path fell over 60 nats behind and still won. Only logarithms span that range.
-    sums = first
-    for step, score in enumerate(scores[1:]):
-        pairs = (sums.unsqueeze(2) + between).clamp(min=-1e30)  # a sum of none but -inf has no gradient
-        sums = (pairs.logsumexp(1) + score).where((step < steps).unsqueeze(1), sums)
-    return (sums + end).logsumexp(1)
+    """The forward algorithm. Its state, alpha, is the logarithm of the sum over the paths to each tag."""
+    start, between, end = transitions[-1, :-1], transitions[:-1, :-1], transitions[:-1, -1]
+    first, steps = start + scores[0], (lengths - 1).clamp(min=0)
+    underflow, alpha = scan(
+        partial(_product_step, between), scores[1:], first, has_output=True, lengths=steps
+    )
+    if underflow.any():
+        _, alpha = scan(partial(_exact_step, between), scores[1:], first, lengths=steps)
+    return (alpha + end).logsumexp(1)
 
 
-def _viterbi(scores: Tensor, transitions: Tensor, lengths: Tensor, narrow: bool) -> tuple[Tensor, Tensor]:
-    """The best paths, and whether each is proven best.
+def _exact_step(between: Tensor, score: Tensor, alpha: Tensor) -> Tensor:
+    pairs = (alpha[:, :, None] + between).clamp(min=-1e30)  # a sum of none but -inf has no gradient
+    return pairs.logsumexp(1) + score
 
-    A `narrow` search extends only the leading tags of each step, and bounds what the others could reach. A
-    path that attains that bound at every step cannot be beaten.
+
+def _product_step(between: Tensor, score: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+    """The same as a matrix product, with an exponential for each tag and not for each pair of tags.
+
+    It outputs whether a sum may have underflowed.
     """
-    between, into = transitions[:-1, :-1].contiguous(), transitions[:-1].T.contiguous()
-    highest, edge = between.amax(0), len(between)
-    rows_at_once = max(1, _PAIRS_AT_ONCE // between.numel())
-    entering = [
-        transitions[-1, :-1].expand_as(scores[0])
-    ]  # the best path into each tag, before its own score
-    leaving = [entering[0] + scores[0]]
-    for score in scores[1:]:
-        if narrow:
-            top, leaders = leaving[-1].topk(_BEAM + 1)
-            extended = (between[leaders[:, :-1]] + top[:, :-1, None]).amax(1)
-            entering.append(extended.maximum(top[:, -1:] + highest))
-        else:
-            # With the batch innermost, PyTorch vectorises this whatever the number of tags.
-            parts = leaving[-1].T.contiguous().unsqueeze(1).split(rows_at_once, 2)
-            entering.append(torch.cat([(part + between.unsqueeze(2)).amax(0) for part in parts], 1).T)
-        leaving.append(score + entering[-1])
+    scale, highest = alpha.detach().amax(-1, keepdim=True), between.detach().amax(0).nan_to_num(neginf=0)
+    sums = (alpha - scale).exp() @ (between - highest).exp()
+    return sums.amin(-1) < _LEAST_ACCURATE_SUM, sums.log() + scale + highest + score
 
-    # Finding each predecessor again on the way back is far cheaper than keeping one for every tag.
-    real = torch.arange(len(scores), device=scores.device).unsqueeze(1) < lengths
-    path, attained = [torch.full_like(lengths, edge)], []
-    for step in reversed(range(len(scores))):
-        best, tag = (leaving[step] + into[path[-1]]).max(1)
-        attained.append(best)
-        path.append(tag.where(real[step], edge))
-    tags = torch.stack(path[:0:-1])
-    if not narrow:
-        return tags, torch.ones_like(real[0])
-    bounds = torch.stack(entering).gather(2, tags.clamp(max=edge - 1).unsqueeze(2)).squeeze(2)
-    return tags, ((torch.stack(attained[::-1])[:-1] >= bounds[1:]) | ~real[1:]).all(0)
+
+def _viterbi(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
+    """Finding each predecessor again on the way back is far cheaper than keeping one for every tag."""
+    _, batch, edge = scores.shape
+    start, end = transitions[-1, :-1].expand(batch, -1), lengths.new_full((batch,), edge)
+    best, _ = scan(partial(_extend, transitions[:-1, :-1]), scores, start, has_output=True, lengths=lengths)
+    return scan(partial(_predecessor, transitions[:-1].T), best, end, lengths=lengths, reverse=True)[0]
+
+
+def _extend(between: Tensor, score: Tensor, entering: Tensor) -> tuple[Tensor, Tensor]:
+    """Outputs the score of the best path to each tag. The state lacks the tag's own score."""
+    best = entering + score
+    return best, (best[:, :, None] + between).amax(1)
+
+
+def _predecessor(into: Tensor, best: Tensor, following: Tensor) -> Tensor:
+    return (best + into[following]).argmax(-1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,10 @@ from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.stack import Options
 from cellwright.layers.stock import StockBase
 from cellwright.layers.tool_support import introduce
+from cellwright.registry import LAYER_NAMES
+
+if not TYPE_CHECKING:  # a type checker cannot compute the list, and would take it for empty
+    __all__ = LAYER_NAMES
 
 
 class RNN(BuiltIn, StockBase, nn.RNN):

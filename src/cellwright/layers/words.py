@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,9 +29,9 @@ class Highway(nn.Module):
         if y.shape[-1] != self.size:
             raise ShapeError(f"the input must be {self.size} wide; got the shape {tuple(y.shape)}")
         # A scan of one step, for the sake of its fused kernel.
-        rows = y.reshape(1, -1, self.size)
+        rows = y.reshape(-1, self.size)
         for layer in self.layers:
-            rows, _ = scan(layer, rows, rows.detach()[0])
+            _, rows = scan(layer, None, rows, steps=1)
         return rows.reshape(y.shape)
 
 
@@ -39,7 +40,7 @@ class _HighwayLayer(nn.Module):
         super().__init__()
         self.transform, self.gate, self.gate_bias = nn.Linear(size, size), nn.Linear(size, size), gate_bias
 
-    def forward(self, y: Tensor, unread: Tensor) -> Tensor:
+    def forward(self, _: None, y: Tensor) -> Tensor:
         t = torch.sigmoid(self.gate(y) + self.gate_bias)
         return t * torch.relu(self.transform(y)) + (1 - t) * y
 
@@ -77,9 +78,12 @@ class WordEncoder(nn.Module):
         words = characters.reshape(-1, characters.shape[-1]).T
         padded = functional.pad(words, (0, 0, 0, self._widest - 1))
         embedded = self.embedding(padded) * (padded != 0).unsqueeze(-1)
-        windows = torch.cat([embedded[i : i + words.shape[0]] for i in range(self._widest)], -1)
+        windows = embedded.unfold(0, self._widest, 1)
         zeros = embedded.new_zeros(words.shape[1], self.output_size)  # what a window of padding scores
-        _, (_, strongest) = scan(self.filters, windows, (zeros[:, :1], zeros), lengths=(words != 0).sum(0))
+        # One segment: recomputing so wide a state would save little memory on words, and cost 40% in time.
+        _, strongest = scan(
+            self.filters, windows, zeros, has_output=True, lengths=(words != 0).sum(0), recompute=sys.maxsize
+        )
         bias = torch.cat([convolution.bias for convolution in self.filters.convolutions])
         return torch.tanh(strongest + bias).reshape(*characters.shape[:-1], self.output_size)
 
@@ -92,8 +96,8 @@ class _Filters(nn.Module):
         convolutions = [nn.Conv1d(embedding_size, count, width) for width, count in filters.items()]
         self.convolutions: Any = nn.ModuleList(convolutions)
 
-    def forward(self, window: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        shown, strongest = state  # a scan outputs its first state at every step, so that one is narrow
-        rows = [convolution.weight.transpose(1, 2).flatten(1) for convolution in self.convolutions]
-        weight = torch.cat([functional.pad(row, (0, window.shape[1] - row.shape[1])) for row in rows])
-        return shown, torch.maximum(strongest, functional.linear(window, weight))
+    def forward(self, window: Tensor, strongest: Tensor) -> tuple[None, Tensor]:
+        """`window` is shaped (words, embedding, width of the widest filter)."""
+        weights = [convolution.weight for convolution in self.convolutions]
+        weight = torch.cat([functional.pad(w, (0, window.shape[2] - w.shape[2])) for w in weights])
+        return None, torch.maximum(strongest, functional.linear(window.flatten(1), weight.flatten(1)))

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from cellwright.errors import RunError
-from cellwright.layers.naive_dropout import NaiveDropout
+from cellwright.layers.dropout import NaiveDropout
+from cellwright.registry import BUILT_IN
 from cellwright.tasks.recurrent import named_layers
-from cellwright.tasks.settings.cells import BUILT_IN, UserCell, named_again
+from cellwright.tasks.settings.cells import UserCell, named_again
 
 _PREFIX = "naive dropout on "
 _NAME_IN_0_2 = "cellwright.experiments.dropout_cell:NaiveDropout"  # which left the cell to the folder's name

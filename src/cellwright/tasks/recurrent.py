@@ -7,8 +7,9 @@ from torch import nn
 
 from cellwright import layers
 from cellwright.errors import CellError
+from cellwright.registry import BUILT_IN
 from cellwright.tasks.settings.base import Settings
-from cellwright.tasks.settings.cells import BUILT_IN, UserCell
+from cellwright.tasks.settings.cells import UserCell
 
 
 def named_layers(

@@ -11,7 +11,7 @@ from cellwright.errors import InputError, flag, require
 
 class Allowed(NamedTuple):
     holds: Callable[[Any], bool]
-    wanted: str
+    expected: str
 
 
 ANY = Allowed(lambda _: True, "")
@@ -52,7 +52,7 @@ def declared(settings: type) -> dict[str, Declared]:
 
 
 def check(name: str, value: Any, allowed: Allowed) -> None:
-    require(allowed.holds(value), name, value, allowed.wanted)
+    require(allowed.holds(value), name, value, allowed.expected)
 
 
 def refuse_unknown(options: Iterable[str], settings: type, command: str, fixed: Collection[str] = ()) -> None:
@@ -73,11 +73,11 @@ def check_fields(settings: Any) -> None:
 def _of_kind(kind: Any) -> Allowed:
     if get_origin(kind) is Literal:
         return Allowed(get_args(kind).__contains__, " or ".join(get_args(kind)))
-    accepted, wanted = {
+    accepted, expected = {
         int: (int, "a whole number"),
         float: (int | float, "a number"),
         bool: (bool, "true or false"),
         str: (str, "a name"),
         list: (list, "a list"),
     }[get_origin(kind) or kind]
-    return Allowed(lambda value: isinstance(value, accepted), wanted)
+    return Allowed(lambda value: isinstance(value, accepted), expected)

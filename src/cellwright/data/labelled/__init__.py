@@ -3,16 +3,16 @@
 import re
 
 from cellwright.data.labelled import sequences, texts
-from cellwright.data.labelled.source import LABEL_NAMES, TEXT_NAMES, Example, Kind, Request, Source
+from cellwright.data.labelled.source import LABEL_NAMES, TEXT_NAMES, Example, Kind, LabelledData, Request
 from cellwright.data.text import refuse_pipe
 from cellwright.errors import InputError
 
-__all__ = ["Example", "Kind", "Request", "Source", "open_source"]
+__all__ = ["Example", "Kind", "LabelledData", "Request", "open_source"]
 
 _FIRST_LINES = 20
 
 
-def open_source(request: Request) -> Source:
+def open_source(request: Request) -> LabelledData:
     refuse_pipe(request.path)
     source = _open(request)
     if request.kind not in (None, source.kind):
@@ -20,7 +20,7 @@ def open_source(request: Request) -> Source:
     return source
 
 
-def _open(request: Request) -> Source:
+def _open(request: Request) -> LabelledData:
     """By the name's ending where that settles the format, and otherwise by the first lines."""
     ending = request.path.name.lower().removesuffix(".gz").rpartition(".")[2]
     if ending == "npz":

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cellwright.data.labelled.source import LABEL_NAMES, Example, Request, Source, is_blank
+from cellwright.data.labelled.source import LABEL_NAMES, Example, LabelledData, Request, is_blank
 from cellwright.data.numbers import is_missing, is_number
 from cellwright.errors import InputError
 
@@ -41,7 +41,7 @@ def are_rows(lines: list[str]) -> bool:
     return 2 * sum(len(row) > 1 and all(map(_is_value, row)) for row in labelled) >= len(lines)
 
 
-def from_rows(request: Request) -> Source:
+def from_rows(request: Request) -> LabelledData:
     """UCR's .tsv and its older forms: a row for each sequence, of one channel."""
     sample = [_cells(line) for line in request.first_lines(_FIRST_LINES)]
     above = _count_titles(sample)
@@ -69,7 +69,7 @@ def from_rows(request: Request) -> Source:
     layout = "a label, then values" if labelled else "values, without labels"
     column = request.label if names[0] == (request.label or "").casefold() else None
     layout += ", below a header" * has_header
-    return Source("sequences", examples(), layout, (None, column), unsure_start=not has_header)
+    return LabelledData("sequences", examples(), layout, (None, column), unsure_start=not has_header)
 
 
 def _is_header(first: list[str], below: list[list[str]]) -> bool:
@@ -89,7 +89,7 @@ def _count_titles(sample: list[list[str]]) -> int:
     )
 
 
-def from_ts(request: Request) -> Source:
+def from_ts(request: Request) -> LabelledData:
     lines = ((n, line.strip()) for n, line in request.lines() if not is_blank(line))
     lines = (pair for pair in lines if not pair[1].startswith(("#", "%")))
     header: dict[str, str] = {}
@@ -127,10 +127,10 @@ def from_ts(request: Request) -> Source:
             values = _numbers(padded.split(","), place).reshape(len(fields), longest).T
             yield Example(number, label, checked(values, place))
 
-    return Source("sequences", examples(), ".ts format")
+    return LabelledData("sequences", examples(), ".ts format")
 
 
-def from_npz(request: Request) -> Source:
+def from_npz(request: Request) -> LabelledData:
     path, arrays = request.path, _arrays(request)
     x, y, lengths = (arrays.get(name) for name in ("x", "y", "lengths"))
     axes = "(examples, channels, time)" if request.channels_first else "(examples, time, channels)"
@@ -149,7 +149,7 @@ def from_npz(request: Request) -> Source:
         Example(number, _label(label), checked(values[: int(length)], f"{path}, example {number}"))
         for number, (values, label, length) in enumerate(zip(x, y.ravel(), lengths, strict=True), 1)
     )
-    return Source("sequences", examples, f"x as {axes}", unit="example")
+    return LabelledData("sequences", examples, f"x as {axes}", unit="example")
 
 
 def _arrays(request: Request) -> dict[str, np.ndarray]:

@@ -45,7 +45,7 @@ class Request(NamedTuple):
         return self.label_first
 
 
-class Source(NamedTuple):
+class LabelledData(NamedTuple):
     kind: Kind
     examples: Iterator[Example]
     layout: str  # in words, for the user to check

@@ -11,8 +11,8 @@ from cellwright.data.labelled.source import (
     SAMPLE,
     TEXT_NAMES,
     Example,
+    LabelledData,
     Request,
-    Source,
     is_blank,
 )
 from cellwright.data.numbers import is_missing, is_number
@@ -40,14 +40,14 @@ def are_rows(request: Request) -> bool:
     return False
 
 
-def from_lines(request: Request) -> Source:
+def from_lines(request: Request) -> LabelledData:
     sample = request.first_lines(SAMPLE)
     if request.label_first is not False and any(map(MARKED_LABEL.search, sample)):
-        return Source("texts", _marked_lines(request), "labels marked with __label__")
+        return LabelledData("texts", _marked_lines(request), "labels marked with __label__")
     if request.begins_with_labels([line.split(maxsplit=1)[0] for line in sample]):
         examples = _label_first_lines(request)
-        return Source("texts", examples, "a label, then text", bare_labels=True, unsure_start=True)
-    return Source("texts", _plain_lines(request), "a text a line, without labels")
+        return LabelledData("texts", examples, "a label, then text", bare_labels=True, unsure_start=True)
+    return LabelledData("texts", _plain_lines(request), "a text a line, without labels")
 
 
 def _marked_lines(request: Request) -> Iterator[Example]:
@@ -75,7 +75,7 @@ def _plain_lines(request: Request) -> Iterator[Example]:
             yield Example(last := number, "", line)
 
 
-def from_table(request: Request) -> Source:
+def from_table(request: Request) -> LabelledData:
     named = [name for name in (request.text, request.label) if name and not _COLUMN_NUMBER.fullmatch(name)]
     expected = [*named, *TEXT_NAMES, *LABEL_NAMES]
     table = Table(request.path, request.encoding, header=None, expect=expected)
@@ -155,7 +155,7 @@ def _if_number(name: str | None) -> str | None:
     return name if name and name.isdecimal() else None
 
 
-def from_json_lines(request: Request) -> Source:
+def from_json_lines(request: Request) -> LabelledData:
     first = [record for _, record in islice(_records(request), SAMPLE)]
     names = list(dict.fromkeys(key for record in first for key in record))
     sample = [[_as_text(record.get(name)) or "" for name in names] for record in first]
@@ -196,9 +196,11 @@ def _as_text(value: Any) -> str | None:
     return "" if value is None else json.dumps(value)
 
 
-def _with_columns(examples: Iterator[Example], names: Sequence[str], text: int, label: int | None) -> Source:
+def _with_columns(
+    examples: Iterator[Example], names: Sequence[str], text: int, label: int | None
+) -> LabelledData:
     layout = f"text in column {names[text]!r}" + ("" if label is None else f", label in {names[label]!r}")
-    return Source("texts", examples, layout, (names[text], None if label is None else names[label]))
+    return LabelledData("texts", examples, layout, (names[text], None if label is None else names[label]))
 
 
 def _choose_columns(names: list[str], sample: list[list[str]], request: Request) -> tuple[int, int | None]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from cellwright.errors import require
+from cellwright.registry import LSTM_VARIANTS
 from cellwright.tasks.settings.base import Settings
-from cellwright.tasks.settings.cells import LSTM_VARIANTS
 from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SHARE, About, Allowed, between, check_fields
 
 CHORALES = "jsb"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cellwright.export.interface import Interface, Wishes
+from cellwright.export.interface import ExportOptions, Interface
 from cellwright.export.tasks.classify import class_interface
 from cellwright.export.tasks.forecast import ForecastInterface
 from cellwright.export.tasks.lm import LanguageInterface
@@ -11,7 +11,7 @@ from cellwright.export.tasks.tag import TagInterface
 
 FORMAT = 1  # of the metadata
 
-_INTERFACES: dict[str, Callable[[Any, Wishes], Interface]] = {
+_INTERFACES: dict[str, Callable[[Any, ExportOptions], Interface]] = {
     "lm": LanguageInterface,
     "tag": TagInterface,
     "classify": class_interface,
@@ -19,7 +19,7 @@ _INTERFACES: dict[str, Callable[[Any, Wishes], Interface]] = {
 }
 
 
-def task_interface(model: Any, wishes: Wishes) -> Interface:
-    interface = _INTERFACES[model.task](model, wishes)
+def task_interface(model: Any, options: ExportOptions) -> Interface:
+    interface = _INTERFACES[model.task](model, options)
     interface.metadata = {"format": FORMAT, "task": model.task, **interface.metadata}
     return interface

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from cellwright.data.spelling import Alphabet
-from cellwright.export.interface import Caller, Input, Interface, Wishes
+from cellwright.export.interface import Caller, ExportOptions, Input, Interface
 from cellwright.export.tasks.gaps import bridged
 from cellwright.export.tasks.spelling import Speller
 from cellwright.tasks.classify import Classifier, sequences, texts
 
 
 class _ClassInterface(Interface):
-    def __init__(self, model: Classifier, wishes: Wishes, **inputs: Input) -> None:
-        super().__init__(wishes, **inputs)
+    def __init__(self, model: Classifier, options: ExportOptions, **inputs: Input) -> None:
+        super().__init__(options, **inputs)
         self.network, self.labels["label"] = model.network, model.classes
         self.metadata = {"kind": model.schema.kind, "classes": model.classes}
 
@@ -25,12 +25,12 @@ class _ClassInterface(Interface):
 
 
 class TextInterface(_ClassInterface):
-    def __init__(self, model: Classifier, coding: texts.TextCoding, wishes: Wishes) -> None:
+    def __init__(self, model: Classifier, coding: texts.TextCoding, options: ExportOptions) -> None:
         speller, tokens = (
             Speller(Alphabet(coding.characters)),
             Input.of_strings(coding.words, 1, texts.UNKNOWN),
         )
-        super().__init__(model, wishes, tokens=tokens, code_points=speller.input)
+        super().__init__(model, options, tokens=tokens, code_points=speller.input)
         self.speller = speller
         self.metadata["tokenizer"] = {"normal_form": "NFKC", "casefold": True, "pattern": texts.TOKEN.pattern}
 
@@ -42,11 +42,11 @@ class TextInterface(_ClassInterface):
 class SequenceInterface(_ClassInterface):
     """`SequenceCoding.inputs` with tensors."""
 
-    def __init__(self, model: Classifier, coding: sequences.SequenceCoding, wishes: Wishes) -> None:
+    def __init__(self, model: Classifier, coding: sequences.SequenceCoding, options: ExportOptions) -> None:
         random = np.random.default_rng(0)
         examples = random.normal(coding.means, coding.deviations, (100, coding.channels))
         examples[random.random(examples.shape) < 0.2] = np.nan
-        super().__init__(model, wishes, values=Input(("time", "batch", coding.channels), examples))
+        super().__init__(model, options, values=Input(("time", "batch", coding.channels), examples))
         self.scaling = torch.tensor([coding.means, coding.deviations, coding.changes], dtype=torch.float64)
         self.has_gaps, self.stride, self.metadata["channels"] = (
             coding.has_gaps,
@@ -72,7 +72,7 @@ class SequenceInterface(_ClassInterface):
         return self.classify(sequences.SequenceBatch(joined.transpose(1, 2).flatten(2), lengths))
 
 
-def class_interface(model: Classifier, wishes: Wishes) -> Interface:
+def class_interface(model: Classifier, options: ExportOptions) -> Interface:
     if isinstance(coding := model.schema.coding, texts.TextCoding):
-        return TextInterface(model, coding, wishes)
-    return SequenceInterface(model, coding, wishes)
+        return TextInterface(model, coding, options)
+    return SequenceInterface(model, coding, options)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cellwright.export.interface import Caller, Input, Interface, Wishes
+from cellwright.export.interface import Caller, ExportOptions, Input, Interface
 from cellwright.export.tasks.gaps import bridged, held
 from cellwright.tasks.forecast import Forecaster
 from cellwright.tasks.forecast.windows import MOST_DEVIATIONS
@@ -15,13 +15,13 @@ from cellwright.tasks.forecast.windows import MOST_DEVIATIONS
 class ForecastInterface(Interface):
     """`Features.encode` and `Windows.inputs` with tensors."""
 
-    def __init__(self, model: Forecaster, wishes: Wishes) -> None:
+    def __init__(self, model: Forecaster, options: ExportOptions) -> None:
         features, random = model.features, np.random.default_rng(0)
         scales = [features.target, *features.numeric.values()]
         means, deviations = [scale.mean for scale in scales], [scale.deviation for scale in scales]
         examples = random.normal(means, deviations, (100, len(scales)))
         examples[random.random(examples.shape) < 0.1] = np.nan
-        super().__init__(wishes, values=Input(("time", "batch", len(scales)), examples))
+        super().__init__(options, values=Input(("time", "batch", len(scales)), examples))
         self.network, self.least_steps = model.network, model.window
         self.scaling = torch.tensor([means, deviations], dtype=torch.float64)
         self.drifts = torch.tensor([scale.drifts for scale in scales[1:]], dtype=torch.float32)

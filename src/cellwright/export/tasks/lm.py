@@ -5,15 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from cellwright.data.corpus import LINE_END, WORD_OR_LINE_END
-from cellwright.export.interface import Caller, Input, Interface, Wishes
+from cellwright.export.interface import Caller, ExportOptions, Input, Interface
 from cellwright.export.layers import call_recurrent
 from cellwright.export.tasks.spelling import Speller
 from cellwright.tasks.lm import LanguageModel
 
 
 class LanguageInterface(Interface):
-    def __init__(self, model: LanguageModel, wishes: Wishes) -> None:
-        super().__init__(wishes)
+    def __init__(self, model: LanguageModel, options: ExportOptions) -> None:
+        super().__init__(options)
         vocabulary, alphabet = model.lexicon
         self.network: Any = model.network
         if alphabet:

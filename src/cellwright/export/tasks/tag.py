@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from cellwright.data import sentences
 from cellwright.data.spans import BEGIN, END, SCHEMES, SINGLE
-from cellwright.export.interface import Caller, Input, Interface, Wishes
+from cellwright.export.interface import Caller, ExportOptions, Input, Interface
 from cellwright.export.tasks.spelling import Speller
 from cellwright.tasks.tag import Tagger
 
@@ -14,13 +14,13 @@ _AT_SEAMS = {"IOB1": "B", "IOE1": "E"}  # the letter that these schemes keep for
 
 
 class TagInterface(Interface):
-    def __init__(self, model: Tagger, wishes: Wishes) -> None:
+    def __init__(self, model: Tagger, options: ExportOptions) -> None:
         lexicon, tagset = model.lexicon, model.tagset
         speller, words = Speller(lexicon.alphabet), Input.of_strings([*lexicon.words, *lexicon.fixed], 0, 0)
         # Only a pretrained vector's word can have capitals.
         cased = {word: number for word, number in (words.numbers or {}).items() if word != word.lower()}
         as_written = words._replace(numbers=cased)
-        super().__init__(wishes, words=as_written, lower_words=words, code_points=speller.input)
+        super().__init__(options, words=as_written, lower_words=words, code_points=speller.input)
         self.network, self.speller, self.seam = model.network, speller, _AT_SEAMS.get(tagset.scheme or "")
 
         types: dict[str, int] = {}

@@ -19,7 +19,7 @@ from cellwright.layers.arguments import (
     checked_size,
 )
 from cellwright.layers.deep_indrnn import layouts
-from cellwright.layers.deep_indrnn.parts import Call, Recurrence
+from cellwright.layers.deep_indrnn.parts import Context, Recurrence
 from cellwright.layers.forms import Batch, time_major
 from cellwright.scanning.job import unpack
 
@@ -111,7 +111,7 @@ class DeepIndRNN(nn.Module):
         return states if batch.batched else [state[None] for state in states]
 
     @staticmethod
-    def _call(batch: Batch, states: list[Tensor]) -> Call:
+    def _call(batch: Batch, states: list[Tensor]) -> Context:
         x, lengths, resets, padding = batch.x, batch.lengths, batch.resets, None
         pixels = math.prod(x.shape[3:])
         if lengths is not None:
@@ -120,4 +120,4 @@ class DeepIndRNN(nn.Module):
             lengths = lengths[:, None].expand(-1, pixels).flatten()  # torch.onnx mistakes repeat_interleave
         if resets is not None:
             resets = resets[..., None].expand(-1, -1, pixels).flatten(1)
-        return Call(padding, lengths, resets, iter(states), [])
+        return Context(padding, lengths, resets, iter(states), [])

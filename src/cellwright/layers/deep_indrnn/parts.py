@@ -1,4 +1,4 @@
-"""The parts of a deep IndRNN. Each maps x, shaped (time, batch, ..., channels), given the `Call`."""
+"""The parts of a deep IndRNN. Each maps x, shaped (time, batch, ..., channels), given the `Context`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from cellwright.scanning import scan
 from cellwright.scanning.choice import is_plain_call
 
 
-class Call(NamedTuple):
+class Context(NamedTuple):
     """What the parts share during one call. In an image, each pixel is a sequence of its own."""
 
     padding: Tensor | None  # broadcasts to x
@@ -32,10 +32,10 @@ class Call(NamedTuple):
 class Full(nn.Linear):
     """Full input connections."""
 
-    def forward(self, x: Tensor, call: Call) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, call: Context) -> Tensor:  # type: ignore[override]
         return super().forward(x)
 
-    def defer(self, pending: Pending, call: Call) -> Pending:
+    def defer(self, pending: Pending, call: Context) -> Pending:
         if pending.connections is not None:
             pending = Pending(pending.value(call.lengths))
         return pending._replace(connections=(self.weight, self.bias))
@@ -47,7 +47,7 @@ class Convolution(nn.Conv2d):
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int, **options: Any) -> None:
         super().__init__(in_channels, out_channels, kernel_size, padding="same", **options)
 
-    def forward(self, x: Tensor, call: Call) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, call: Context) -> Tensor:  # type: ignore[override]
         frames = super().forward(x.flatten(0, 1).movedim(-1, 1))
         return frames.movedim(1, -1).unflatten(0, x.shape[:2])
 
@@ -59,7 +59,7 @@ class Recurrence(nn.Module):
         super().__init__()
         self.cell, self.norm, self.norm_first, self.dropout = cell, norm, norm_first, dropout
 
-    def forward(self, x: Tensor, call: Call) -> Tensor:
+    def forward(self, x: Tensor, call: Context) -> Tensor:
         if self.training:
             keep_within_bound(self.cell, "weight_hh", self.cell)
         if self.norm is not None and self.norm_first:
@@ -73,7 +73,7 @@ class Recurrence(nn.Module):
             y = self.norm(y, call.padding)
         return y if (mask := self._mask(y)) is None else y * mask
 
-    def defer(self, pending: Pending, call: Call) -> Pending:
+    def defer(self, pending: Pending, call: Context) -> Pending:
         """`forward` in as few kernels as may be. A last norm and the dropout are left to the next kernel."""
         if self.training:
             keep_within_bound(self.cell, "weight_hh", self.cell)
@@ -94,14 +94,14 @@ class Recurrence(nn.Module):
         return functional.dropout(y.new_ones(y.shape[1:]), self.dropout) if dropping else None
 
 
-def _normalised(norm: SequenceNorm, x: Tensor, moments: Moments | None, call: Call) -> Pending:
+def _normalised(norm: SequenceNorm, x: Tensor, moments: Moments | None, call: Context) -> Pending:
     if moments is None and norm.training:
         return Pending(norm(x, call.padding))
     return Pending(x, norm.affine(moments and moments.pooled()))
 
 
 class Chain(nn.Sequential):
-    def forward(self, x: Tensor, call: Call) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, call: Context) -> Tensor:  # type: ignore[override]
         pending = Pending(x)
         for part in self:
             if _can_defer(part, pending.x):
@@ -120,10 +120,10 @@ def _can_defer(part: nn.Module, x: Tensor) -> bool:
 
 
 class Residual(Chain):
-    def forward(self, x: Tensor, call: Call) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, call: Context) -> Tensor:  # type: ignore[override]
         return x + super().forward(x, call)
 
 
 class Concatenating(Chain):
-    def forward(self, x: Tensor, call: Call) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, call: Context) -> Tensor:  # type: ignore[override]
         return torch.cat([x, super().forward(x, call)], -1)

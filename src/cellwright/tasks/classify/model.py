@@ -140,14 +140,14 @@ def _texts(given: Any) -> tuple[list[str], bool]:
 
 def _arrays(given: Any, channels: int) -> tuple[list[np.ndarray], bool]:
     """One sequence is a run of steps, each a number or `channels` of them."""
-    wanted = f"give numbers shaped (time, {channels}), or a list of such arrays"
+    expected = f"give numbers shaped (time, {channels}), or a list of such arrays"
     try:
         given = np.asarray(given) if hasattr(given, "__array__") else list(given)
         single = len(given) > 0 and np.shape(given[0]) in ((), (channels,))
         arrays = [np.asarray(each, np.float64) for each in ([given] if single else given)]
     except (TypeError, ValueError) as error:
-        raise InputError(f"{error}; {wanted}") from None
+        raise InputError(f"{error}; {expected}") from None
     for number, array in enumerate(arrays, 1):
         if array.shape[1:] != (channels,) and not (array.ndim == channels == 1):
-            raise InputError(f"example {number}: has the shape {array.shape}; {wanted}")
+            raise InputError(f"example {number}: has the shape {array.shape}; {expected}")
     return [checked(array.reshape(-1, channels), f"example {n}") for n, array in enumerate(arrays, 1)], single

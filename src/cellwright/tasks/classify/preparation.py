@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellwright.data.batching import hold_out
-from cellwright.data.labelled import Example, Request, Source, open_source
+from cellwright.data.labelled import Example, LabelledData, Request, open_source
 from cellwright.data.numbers import is_number
 from cellwright.data.spool import Numbering
 from cellwright.errors import InputError
@@ -41,7 +41,7 @@ class _Labels(NamedTuple):
         return np.array([UNSEEN if number is None else number for number in numbers])[self.numbers]
 
 
-def labelled(source: Source, request: Request) -> Iterator[Example]:
+def labelled(source: LabelledData, request: Request) -> Iterator[Example]:
     """The source's examples, of which there must be some, and each with a label."""
     example = None
     for example in source.examples:
@@ -96,13 +96,13 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
     return Prepared(task, settings, schema.as_json(), "; ".join(facts), unused=_unused(source, request))
 
 
-def _unused(source: Source, request: Request) -> dict[str, str]:
+def _unused(source: LabelledData, request: Request) -> dict[str, str]:
     names = [name for name, column in zip(("text", "label"), source.columns, strict=True) if column is None]
     names += _OTHER_KINDS_OPTIONS[source.kind] + ["channels_first"] * (source.unit == "line")
     return dict.fromkeys(names, f"{request.path} holds {source.kind} ({source.layout})")
 
 
-def _read(source: Source, request: Request, store: Store) -> _Labels:
+def _read(source: LabelledData, request: Request, store: Store) -> _Labels:
     numbering, numbers, prefix = Numbering(), array("i"), f"{request.path}, {source.unit}"
     for number, label, content in labelled(source, request):
         store.put(content, f"{prefix} {number}")
@@ -110,25 +110,25 @@ def _read(source: Source, request: Request, store: Store) -> _Labels:
     return _Labels(numbering.types(), np.array(numbers))
 
 
-def _classes(labels: _Labels, source: Source, request: Request, settings: Settings) -> Classes:
+def _classes(labels: _Labels, source: LabelledData, request: Request, settings: Settings) -> Classes:
     levels = settings.label_levels or (coarsest_levels(labels.distinct) if source.bare_labels else None)
     counts = dict(zip(labels.distinct, np.bincount(labels.numbers).tolist(), strict=True))
     classes = Classes.build(counts, levels, settings.exact_labels)
-    shown, cure = (
+    quoted, cure = (
         ", ".join(repr(name[:40]) for name in classes.names[:3]),
         f"check the labels ({source.layout})",
     )
     if len(classes) < 2:
-        raise InputError(f"{request.path}: has one class only, {shown}; give two or more, or {cure}")
+        raise InputError(f"{request.path}: has one class only, {quoted}; give two or more, or {cure}")
     if len(classes) > min(_MOST_CLASSES, max(10, len(labels.numbers) // 2)):
         raise InputError(
-            f"{request.path}: has {len(classes):,} classes, such as {shown}, in {len(labels.numbers):,} "
+            f"{request.path}: has {len(classes):,} classes, such as {quoted}, in {len(labels.numbers):,} "
             f"examples; give at most {_MOST_CLASSES:,} with two examples each on average, or {cure}"
         )
     return classes
 
 
-def _refuse_heading(labels: _Labels, targets: np.ndarray, source: Source, request: Request) -> None:
+def _refuse_heading(labels: _Labels, targets: np.ndarray, source: LabelledData, request: Request) -> None:
     """A first example with a class to itself, where most labels recur, may be a title or a header."""
     alone = np.bincount(targets)[targets] == 1
     if alone[0] and alone.mean() < 0.5 and not all(map(is_number, labels.distinct)):
@@ -140,7 +140,7 @@ def _refuse_heading(labels: _Labels, targets: np.ndarray, source: Source, reques
         )
 
 
-def _fitted(settings: Settings, given: set[str], source: Source, examples: int) -> Settings:
+def _fitted(settings: Settings, given: set[str], source: LabelledData, examples: int) -> Settings:
     """A small set needs smaller batches and more epochs, or it makes too few updates to learn from."""
     fitted = dict(SEQUENCES) if source.kind == "sequences" else {}
     fitted["batch_size"] = min(settings.batch_size, max(examples // _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH))

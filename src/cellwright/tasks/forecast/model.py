@@ -18,7 +18,7 @@ from cellwright.tasks.forecast.features import Features
 from cellwright.tasks.forecast.linear import Fit
 from cellwright.tasks.forecast.network import Network
 from cellwright.tasks.forecast.scoring import Errors
-from cellwright.tasks.forecast.series import Layout, Series
+from cellwright.tasks.forecast.series import ColumnRoles, Series
 from cellwright.tasks.forecast.windows import Windows
 from cellwright.tasks.model import Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.forecast import Settings
@@ -36,7 +36,7 @@ class Forecaster(Model):
     def __init__(self, settings: Settings, schema: Any) -> None:
         assert settings.window and settings.horizon
         self.settings, self.window, self.horizon = settings, settings.window, settings.horizon
-        self.layout = Layout(**schema["layout"] | {"step": Step(*schema["layout"]["step"])})
+        self.layout = ColumnRoles(**schema["layout"] | {"step": Step(*schema["layout"]["step"])})
         self.features = Features.from_json(schema["features"])
         self.network = Network(settings, self.features, Fit(**schema["fit"]))
 

@@ -7,7 +7,7 @@ import numpy as np
 from cellwright import plots
 from cellwright.tasks.forecast.network import Network
 from cellwright.tasks.forecast.scoring import Errors
-from cellwright.tasks.forecast.series import Layout
+from cellwright.tasks.forecast.series import ColumnRoles
 from cellwright.tasks.forecast.timeline import Timeline
 from cellwright.tasks.forecast.windows import Windows
 
@@ -17,17 +17,19 @@ if TYPE_CHECKING:
 _FORECASTS, _LEAST_STEPS = 12, 100
 
 
-def draw(network: Network, windows: Windows, timeline: Timeline, layout: Layout, errors: Errors) -> "Figure":
+def draw(
+    network: Network, windows: Windows, timeline: Timeline, layout: ColumnRoles, errors: Errors
+) -> "Figure":
     """The file's last forecasts, end to end, and the error at each step of the horizon over all windows."""
     from matplotlib.dates import ConciseDateFormatter
 
     horizon, times, origins = windows.horizon, timeline.times.local, windows.origins()
     origins = origins[(origins[-1] - origins) % horizon == 0][-max(_FORECASTS, _LEAST_STEPS // horizon) :]
-    shown = slice(max(0, origins[0] - 2 * horizon), origins[-1] + horizon)
+    visible = slice(max(0, origins[0] - 2 * horizon), origins[-1] + horizon)
     figure = plots.figure(12, 3.8)
     series, by_step = figure.subplots(1, 2, width_ratios=[3, 1])
 
-    series.plot(times[shown], windows.target[shown], color="0.35", linewidth=1, label="truth")
+    series.plot(times[visible], windows.target[visible], color="0.35", linewidth=1, label="truth")
     steps, forecasts = origins[:, None] + np.arange(horizon), network.forecast(windows, origins)
     series.plot(times[steps].T, forecasts.T, color="C1")[0].set_label("forecast")
     series.plot(times[origins], forecasts[:, 0], ".", color="C1", label="its first step")

@@ -11,7 +11,7 @@ from cellwright.data.table_columns import Columns
 from cellwright.errors import InputError
 from cellwright.tasks.forecast import linear
 from cellwright.tasks.forecast.features import Features
-from cellwright.tasks.forecast.series import Layout, Series
+from cellwright.tasks.forecast.series import ColumnRoles, Series
 from cellwright.tasks.forecast.task import ForecastTask
 from cellwright.tasks.forecast.windows import Windows
 from cellwright.tasks.model import Files, Prepared
@@ -88,8 +88,8 @@ def prepare(files: Files, settings: Settings) -> Prepared:
     return Prepared(task, settings, schema, _summary(series, layout, train, valid), unused=unused)
 
 
-def _first_reading(columns: Columns, settings: Settings) -> tuple[Layout, Series]:
-    layout = Layout.find(columns, settings)
+def _first_reading(columns: Columns, settings: Settings) -> tuple[ColumnRoles, Series]:
+    layout = ColumnRoles.find(columns, settings)
     series = Series.read(columns, layout, settings)
     timeline = series.timeline
     return layout._replace(step=timeline.step, date_order=timeline.date_order, decimal=series.decimal), series
@@ -103,8 +103,8 @@ def _usual(step: Step) -> tuple[int, ...]:
 
 def _usual_window(step: Step, horizon: int, steps: int) -> int:
     """A short series must keep most of its steps for targets."""
-    wanted = max(_usual(step)[1], min(3 * horizon, _LONGEST_USUAL_WINDOW))
-    return max(1, min(wanted, (steps - horizon) // 3))
+    preferred = max(_usual(step)[1], min(3 * horizon, _LONGEST_USUAL_WINDOW))
+    return max(1, min(preferred, (steps - horizon) // 3))
 
 
 def _first_new_step(train: Series, valid: Series) -> int | None:
@@ -117,7 +117,7 @@ def _first_new_step(train: Series, valid: Series) -> int | None:
     return 0 if after.local[0] == following[0] else None
 
 
-def _summary(series: Series, layout: Layout, train: Windows, valid: Windows) -> str:
+def _summary(series: Series, layout: ColumnRoles, train: Windows, valid: Windows) -> str:
     def listed(names: list[str]) -> str:
         return ", ".join(repr(name) for name in names[:_LISTED]) + ", ..." * (len(names) > _LISTED)
 

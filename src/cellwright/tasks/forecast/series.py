@@ -18,7 +18,7 @@ from cellwright.tasks.settings.forecast import Settings
 _MARKS = {"point": ".", "comma": ",", None: None}
 
 
-class Layout(NamedTuple):
+class ColumnRoles(NamedTuple):
     """The part that each column plays, and what the training file showed of its spellings."""
 
     target: str
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         return "time" if self.time[0].isdigit() or date_parts.begin_with_year(self.time) else self.time[0]
 
     @classmethod
-    def find(cls, columns: Columns, settings: Settings) -> "Layout":
+    def find(cls, columns: Columns, settings: Settings) -> "ColumnRoles":
         def places(names: Iterable[str] | None, option: str) -> list[int]:
             cure = f"name one of them with --{option}"
             if any(map(is_number, columns.names[1:])):
@@ -71,7 +71,7 @@ class Series(NamedTuple):
 
     @classmethod
     def read(
-        cls, columns: Columns, layout: Layout, settings: Settings, zone: object = None, last: int = 0
+        cls, columns: Columns, layout: ColumnRoles, settings: Settings, zone: object = None, last: int = 0
     ) -> "Series":
         """With `last`, only so many steps, unless earlier rows must fill a gap or show the decimal mark."""
 

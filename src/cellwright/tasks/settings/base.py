@@ -26,8 +26,8 @@ class Settings(Recipe):
 
     @classmethod
     def of_preset(cls, preset: str | None) -> Mapping[str, Any]:
-        wanted = " or ".join(cls.presets) or "none, as this task has no presets"
-        require(preset is None or preset in cls.presets, "preset", preset, wanted)
+        expected = " or ".join(cls.presets) or "none, as this task has no presets"
+        require(preset is None or preset in cls.presets, "preset", preset, expected)
         return {} if preset is None else cls.presets[preset]
 
     @classmethod

@@ -8,24 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from cellwright.errors import InputError, RunError
+from cellwright.registry import BUILT_IN
 
-LSTM_VARIANTS = "vanilla", "nig", "nfg", "nog", "niaf", "noaf", "cifg", "np", "fgr"
-
-# Each name's class in `cellwright.layers`, and that class's arguments.
-BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
-    "lstm": ("LSTM", {}),
-    "gru": ("GRU", {}),
-    "rnn": ("RNN", {}),
-    "relu": ("RNN", {"nonlinearity": "relu"}),
-    "irnn": ("IRNN", {}),
-    "indrnn": ("IndRNN", {}),
-    "sru": ("SRU", {}),
-    "mingru": ("MinGRU", {}),
-    "slstm": ("SLSTM", {}),
-    "gru-reset-before": ("GRU", {"reset_after": False}),
-    "lstm-layer-norm": ("LSTM", {"layer_norm": True}),
-    **{f"lstm-{variant}": ("LSTM", {"variant": variant}) for variant in LSTM_VARIANTS},
-}
 CELL_HELP = f"{', '.join(BUILT_IN)}, or your own as FILE.py:CLASS."
 
 Cell = str | Callable[[int, int], Any]

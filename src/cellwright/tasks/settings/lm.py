@@ -79,8 +79,8 @@ class Settings(TextSettings):
             require(not settings.vectors, "vectors", settings.vectors, "none, as --spelling embeds no words")
         for name in "filters", "widest_filter", "highway_layers":
             require(settings.spelling or name not in options, name, options.get(name), "--spelling as well")
-        wanted = "a full softmax, no --spelling, and an embedding as wide as the state"
-        require(settings.shares_embedding or not options.get("tied"), "tied", True, wanted)
+        expected = "a full softmax, no --spelling, and an embedding as wide as the state"
+        require(settings.shares_embedding or not options.get("tied"), "tied", True, expected)
         return settings
 
     def unused(self) -> dict[str, str]:
