@@ -36,7 +36,7 @@ def loop(
     dims = rows.state_dims or [0] * len(states)
     if lengths is not None and rows.whole_batch:
         lengths = lengths.to(states[0].device)
-        inputs = [_without_padding(x, lengths) for x in inputs]
+        inputs = [_without_padding(x, lengths) if x.shape[1] else x for x in inputs]
     by_step = list(enumerate(zip(*(x.unbind() for x in inputs), strict=True) if inputs else [()] * steps))
     for t, x in reversed(by_step) if reverse else by_step:
         if rows.resets is None:
