@@ -32,28 +32,35 @@ def like(form, tensors):
     return tensors[0] if isinstance(form, torch.Tensor) else tuple(tensors)
 
 
-def plain_loop(cell, x, state, *, lengths=None, resets=None, reverse=False, all_states=False):
-    """What `cw.scan` promises, one sequence and one step at a time."""
+def plain_loop(
+    cell, x, state, *, lengths=None, resets=None, reverse=False, all_states=False, has_output=False
+):
+    """What `cw.scan` promises, one sequence and one step at a time.
+
+    A cell that holds tensors with a batch axis has a method `for_row`, which gives it for one sequence.
+    """
     steps, batch = as_list(x)[0].shape[:2]
-    histories, finals = [], []
+    histories, finals, form = [], [], state
     for row in range(batch):
         length = steps if lengths is None else int(lengths[row])
+        step = cell.for_row(row) if hasattr(cell, "for_row") else cell
         current = [tensor[row : row + 1] for tensor in as_list(state)]
         zeros = [torch.zeros_like(tensor) for tensor in current]
-        history = [zeros] * steps
+        if has_output:
+            form = step(like(x, [tensor[0, row : row + 1] for tensor in as_list(x)]), like(state, zeros))[0]
+        history = [[torch.zeros_like(y) for y in as_list(form)] if has_output else zeros] * steps
         for t in reversed(range(length)) if reverse else range(length):
-            boundary = (
-                t + 1 if reverse else t
-            )  # backwards, an episode begins just before the next one's start
+            # Backwards, an episode begins just before the next one's start.
+            boundary = t + 1 if reverse else t
             if resets is not None and boundary < length and resets[boundary, row]:
                 current = zeros
-            inputs = [tensor[t, row : row + 1] for tensor in as_list(x)]
-            history[t] = current = as_list(cell(like(x, inputs), like(state, current)))
+            result = step(like(x, [tensor[t, row : row + 1] for tensor in as_list(x)]), like(state, current))
+            history[t], current = map(as_list, result if has_output else (result, result))
         histories.append([torch.stack(states) for states in zip(*history, strict=True)])
         finals.append(current)
     outputs = [torch.cat(rows, 1) for rows in zip(*histories, strict=True)]
     final = like(state, [torch.cat(rows) for rows in zip(*finals, strict=True)])
-    return like(state, outputs) if all_states else outputs[0], final
+    return like(form, outputs) if all_states or has_output else outputs[0], final
 
 
 @dataclass

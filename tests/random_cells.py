@@ -3,6 +3,7 @@
 python tests/random_cells.py 0 1000                  seeds 0 to 999
 python tests/random_cells.py 0 100 --guard-pages     any access outside a buffer kills the process
 python tests/random_cells.py 17 18 --show            print the cell
+python tests/random_cells.py 0 1000 --axes           steps of any rank, from `random_steps.py`
 """
 
 import argparse
@@ -13,6 +14,7 @@ import random
 import sys
 import traceback
 
+import random_steps
 import torch
 from cell_checks import TOLERANCE, assert_close, errors, plain_loop, problem, ragged
 from torch import nn
@@ -219,9 +221,9 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def check(seed, backend="cpu", guard=False):
+def check(seed, backend="cpu", guard=False, axes=False):
     """Raises on a mismatch. Returns False if the cell ran, but is too ill-conditioned to judge."""
-    made, thread_count = random_problem(seed)
+    made, thread_count = (random_steps.random_problem if axes else random_problem)(seed)
     expected = made.expected()
     with threads(thread_count):
         if guard:
@@ -250,6 +252,7 @@ def main():
     parser.add_argument("stop", type=int)
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--guard-pages", action="store_true")
+    parser.add_argument("--axes", action="store_true")
     parser.add_argument("--show", action="store_true")
     arguments = parser.parse_args()
     faulthandler.enable()
@@ -257,10 +260,10 @@ def main():
     for seed in seeds:
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # the last one names a crash
         if arguments.show:
-            made = random_problem(seed)[0]
+            made = (random_steps.random_problem if arguments.axes else random_problem)(seed)[0]
             print([tuple(tensor.shape) for tensor in (*made.x, *made.state)], made.cell.source, sep="\n")
         try:
-            if not check(seed, arguments.backend, arguments.guard_pages):
+            if not check(seed, arguments.backend, arguments.guard_pages, arguments.axes):
                 excused.append(seed)
         except Exception:
             failed.append(seed)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import random
+import time
 import warnings
 
 import numpy as np
@@ -73,6 +74,17 @@ def keeps_a_tensor(self, y):
     return y
 
 
+def keeps_its_state_in_an_attribute(self, y):
+    self.total = self.total * 0.5 + y.detach()  # here
+    return y + self.total
+
+
+def remembers_the_previous_step(self, y):
+    result = y if getattr(self, "previous", None) is None else y - self.previous
+    self.previous = y.detach()  # here
+    return result
+
+
 def hooks_a_tensor(self, y):
     y.register_hook(lambda gradient: gradient * 2)  # here
     return y
@@ -108,54 +120,68 @@ def acts_as_an_extension(self, y):
 
 REFUSED = {
     "caught refusal": ("`sort`", catches_the_refusal),
-    "extension": ("C extension", acts_as_an_extension),
-    "if": ("`bool`", lambda self, y: y if self.scalar > 0 else -y),
-    "item": ("`item`", lambda self, y: y * self.scalar.item()),
-    "tolist": ("`tolist`", lambda self, y: y * self.scalar.tolist()),
-    "numpy": ("`numpy`", lambda self, y: y * float(self.scalar.detach().numpy())),
-    "tensor as number": ("value", lambda self, y: F.leaky_relu(y, self.scalar.detach())),
-    "tensor of tensors": ("`tensor`", lambda self, y: y * torch.tensor([self.scalar.detach()] * 4)),
-    "legacy constructor": ("`float`", lambda self, y: y * torch.Tensor([self.scalar.detach()])),
-    "shape from values": ("`index`", lambda self, y: y * len(self.total[self.mask])),
+    "if": ("value in Python", lambda self, y: y if y[0, 0] > 0 else -y),
+    "item": ("value in Python", lambda self, y: y * y.sum(1).tolist()[0]),
+    "failed check": ("value in Python", lambda self, y: y * 2 if (y > 0).all() else y),
+    "shape from values": ("depends on a tensor's values", lambda self, y: y * len(y[y > 0])),
+    "clock": ("`time`", lambda self, y: y * (time.time() > 0)),
+    "printing": ("`print`", lambda self, y: print(end="") or y),
+    "seeding": ("`manual_seed`", lambda self, y: torch.manual_seed(1) and y + torch.rand_like(y)),
+    "large integer": ("leaves the range", lambda self, y: y + ((y * 4000 + 9000).long() ** 2 % 7)),
+    "attribute as state": ("`total`", keeps_its_state_in_an_attribute),
+    "attribute that starts as None": ("`previous`", remembers_the_previous_step),
     "unknown operation": ("`sort`", lambda self, y: y.sort(1).values),
-    "indices": ("indices", lambda self, y: y * y.max(1, keepdim=True).indices),
     "foreign operation": ("`sigmoid`", lambda self, y: not_sigmoid(y)),
     "float64": ("float64", lambda self, y: y.double().exp().float()),
-    "custom function": ("autograd.Function", lambda self, y: Reversed.apply(y)),
-    "custom function of a weight": ("autograd.Function", lambda self, y: y * Reversed.apply(self.scalar)),
     "detach in place": ("`detach_`", lambda self, y: y + (y * 2).detach_()),
     "requires_grad": ("`requires_grad`", lambda self, y: y * (2 if y.requires_grad else 1)),
     "tensor hook": ("`register_hook`", hooks_a_tensor),
-    "write after detach": ("`add_`", writes_after_detaching),
     "write to a buffer": ("`add_`", lambda self, y: y + self.total.add_(1)),
     "write through data": ("`add_`", lambda self, y: y + self.total.data.add_(1)),
     "counter": ("`count`", counts),
     "global counter": ("`CALLS`", counts_globally),
     "list": ("`log`", logs),
-    "kept tensor": ("`last`", keeps_a_tensor),
     "python random": ("`random`", lambda self, y: y if random.random() < 0.9 else -y),
     "numpy random": ("`random`", lambda self, y: y if np.random.rand() < 0.9 else -y),
     "held random": ("`python_random`", lambda self, y: y * self.python_random.random()),
     "held generator": ("`numpy_random`", lambda self, y: y * self.numpy_random.random()),
-    "noise that rows share": ("`rand`", lambda self, y: y * torch.rand(4)),
-    "batch mean": ("`mean`", lambda self, y: y - y.mean(0)),
-    "batch softmax": ("`_softmax`", lambda self, y: y.softmax(0)),
-    "batch norm": ("batch_norm", lambda self, y: F.batch_norm(y, None, None, training=True)),
-    "first row": ("rows of the batch", lambda self, y: y + y[0]),
-    "neighbouring row": ("rows of the batch", lambda self, y: y + y.roll(1, 0)),
-    "attention over the batch": ("rows of the batch", lambda self, y: (y @ y.T) @ y),
-    "scrambling view": ("rows of the batch", lambda self, y: y + y.view(4, -1).t()),
-    "batch of three": ("batch size", lambda self, y: y * 2 if y.shape[0] == 3 else y),
-    "small batch": ("batch size", lambda self, y: y * 2 if y.size(0) < 5 else y),
-    "few elements": ("batch size", lambda self, y: y * 2 if y.numel() < 20 else y),
-    "batch by len": ("batch size", lambda self, y: y * 2 if len(y) == 3 else y),
-    "batch rounded": ("batch size", lambda self, y: y * (y.shape[0] // 10)),
 }
 # No one line is at fault for these.
 REFUSED_AS_A_WHOLE = {
-    "batch as a factor": ("batch size", lambda self, y: y / y.shape[0]),
-    "rows reversed": ("rows of the batch", lambda self, y: y.flip(0)),
-    "grad mode": ("is_grad_enabled", lambda self, y: y * 2 if torch.is_grad_enabled() else y),
+    "extension": ("differs from the plain loop", acts_as_an_extension),
+}
+MIXING = {
+    "batch mean": lambda self, y: y - y.mean(0),
+    "batch softmax": lambda self, y: y.softmax(0),
+    "batch norm": lambda self, y: F.batch_norm(y, None, None, training=True),
+    "rows reversed": lambda self, y: y.flip(0),
+    "first row": lambda self, y: y + y[0],
+    "neighbouring row": lambda self, y: y + y.roll(1, 0),
+    "attention over the batch": lambda self, y: (y @ y.T) @ y,
+    "scrambling view": lambda self, y: y + y.view(4, -1).t(),
+}
+# These only look as if they could not compile.
+COMPILED = {
+    "if": lambda self, y: y if self.scalar > 0 else -y,
+    "item": lambda self, y: y * self.scalar.item(),
+    "tolist": lambda self, y: y * self.scalar.tolist(),
+    "numpy": lambda self, y: y * float(self.scalar.detach().numpy()),
+    "tensor as number": lambda self, y: F.leaky_relu(y, self.scalar.detach()),
+    "tensor of tensors": lambda self, y: y * torch.tensor([self.scalar.detach()] * 4),
+    "legacy constructor": lambda self, y: y * torch.Tensor([self.scalar.detach()]),
+    "shape from values": lambda self, y: y * len(self.total[self.mask]),
+    "indices": lambda self, y: y * y.max(1, keepdim=True).indices,
+    "custom function": lambda self, y: Reversed.apply(y),
+    "custom function of a weight": lambda self, y: y * Reversed.apply(self.scalar),
+    "write after detach": writes_after_detaching,
+    "kept tensor": keeps_a_tensor,
+    "batch of three": lambda self, y: y * 2 if y.shape[0] == 3 else y,
+    "small batch": lambda self, y: y * 2 if y.size(0) < 5 else y,
+    "few elements": lambda self, y: y * 2 if y.numel() < 20 else y,
+    "batch by len": lambda self, y: y * 2 if len(y) == 3 else y,
+    "batch rounded": lambda self, y: y * (y.shape[0] // 10),
+    "batch as a factor": lambda self, y: y / y.shape[0],
+    "grad mode": lambda self, y: y * 2 if torch.is_grad_enabled() else y,
 }
 
 
@@ -197,9 +223,8 @@ def test_names_the_operation_and_the_line(name):
     (message,) = warnings_of_a_right_run(unique_cell(change))
     lines, first = inspect.getsourcelines(change)
     line = first + next((index for index, text in enumerate(lines) if "# here" in text), 0)
-    reason, place = message.split(f" ({__file__}, ")
-    assert words in reason
-    assert place.startswith(f"line {line}:")
+    assert words in message
+    assert f" ({__file__}, line {line}:" in message
 
 
 @pytest.mark.parametrize("name", REFUSED_AS_A_WHOLE)
@@ -207,6 +232,53 @@ def test_names_the_cause(name):
     words, change = REFUSED_AS_A_WHOLE[name]
     (message,) = warnings_of_a_right_run(unique_cell(change))
     assert words in message
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_what_only_looks_dynamic_compiles(name):
+    made = Problem(unique_cell(COMPILED[name]), torch.randn(4, 3, 4), torch.randn(3, 4).requires_grad_(), {})
+    assert_close(made.on("cpu"), made.solve(python_loop, torch.float64))
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_step_that_mixes_rows_compiles_unless_they_must_be_kept_apart(name):
+    made = Problem(unique_cell(MIXING[name]), torch.randn(3, 3, 4), torch.randn(3, 4).requires_grad_(), {})
+    assert_close(made.on("cpu"), made.solve(python_loop, torch.float64))
+    (blocker, *_) = cw.explain(made.cell, made.x, made.state, lengths=[3, 2, 1]).blockers
+    assert "rows of the batch" in blocker.reason
+    assert blocker.line == inspect.getsourcelines(MIXING[name])[1]
+
+
+def test_noise_may_be_shared_by_the_rows():
+    with cw.backend("cpu"):
+        y = cw.scan(lambda x, h: x + torch.rand(4), torch.zeros(5, 3, 4), torch.zeros(3, 4))[0]
+    assert (y == y[:, :1]).all() and y[:, 0].unique().numel() == 20
+
+
+def test_every_blocker_is_named_with_its_line_and_a_remedy():
+    def step(x, h):
+        ordered = (x + h).sort(1).values
+        centred = x - x.median(1, keepdim=True).values
+        return ordered * centred * h[0, 0].item()
+
+    first = inspect.getsourcelines(step)[1]
+    blockers = cw.explain(step, torch.ones(3, 2, 4), torch.zeros(2, 4)).blockers
+    assert [(each.file, each.line - first) for each in blockers] == [(__file__, line) for line in (1, 2, 3)]
+    assert all(each.remedy for each in blockers)
+    with pytest.warns(cw.SlowCellWarning, match=r"(?s)`sort`.*`median`.*value in Python") as caught:
+        for _ in range(2):
+            cw.scan(step, torch.ones(3, 2, 4), torch.zeros(2, 4))
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_step_that_would_never_end_on_stand_ins_is_given_up():
+    def step(x, h):
+        while (x < 1).any(1)[0]:
+            x = x * 1
+        return x
+
+    with pytest.warns(cw.SlowCellWarning, match="value in Python"):
+        assert cw.scan(step, torch.ones(3, 2, 4), torch.zeros(2, 4))[0].eq(1).all()
 
 
 def test_a_scan_within_a_custom_function_still_compiles():
@@ -256,9 +328,10 @@ def test_a_tensor_subclass_keeps_its_own_arithmetic():
 
 
 def test_a_cell_may_overwrite_its_state():
-    with pytest.warns(cw.SlowCellWarning, match="`add_`: it overwrites its input or its previous state"):
-        final = cw.scan(lambda x, h: h.add_(x), torch.ones(3, 1, 1), torch.ones(1, 1))[1]
-    assert final.item() == 4
+    for backend in "cpu", "reference":
+        with cw.backend(backend):
+            outputs = cw.scan(lambda x, h: h.add_(x), torch.ones(3, 1, 1), start := torch.ones(1, 1))[0]
+        assert outputs.flatten().tolist() == [2, 3, 4] and start == 1
 
 
 def test_a_forced_back_end_raises():

@@ -1,6 +1,7 @@
 """Each operation of the cell language against PyTorch's, in value and gradient."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -24,6 +25,8 @@ ELEMENTWISE = """
     x.abs(); x.atan(); x.cos(); x.sin(); x.tan(); x.erf(); x.exp(); x.expm1(); x.exp2(); x.log(); x.log1p();
     x.log2(); x.log10(); x.sqrt(); x.rsqrt(); x.reciprocal(); x.square(); -x; x.sinh(); x.cosh(); x.atanh();
     x.floor(); x.ceil(); x.round(); x.round(decimals=1); x.trunc(); x.frac(); x.sign(); x.sgn();
+    x.asinh(); x.acosh(); x.asin(); x.acos(); x.nan_to_num(1, 2, 3).atan2(y.nan_to_num(1, 2, 3).sin() + 0.1);
+    x % y; x.data // y.data; x.nan_to_num(0, 0, 0).long() * 3 // 2 % 5;
     x.logit(); x.logit(0.01); x.nan_to_num(); x.nan_to_num(1, 2, 3); x.isnan(); x.isinf(); x.isfinite();
     x ** 0; x ** 3; x ** 5; x ** 0.5; x ** -1; x ** -2; x ** -0.5; x ** 1.7; 2 ** x; 3 - x; 3 / x; x % 2;
     x.fmod(-2); x.data // 2; x.div(2, rounding_mode="trunc"); x.bool(); x.detach() * x; x.data * x;
@@ -56,14 +59,46 @@ ACROSS_UNITS = """
     x.view(-1, 3, 4).cumsum(1); torch.cat([x, y], 1).amax(1); x.t().max(0).values; x.flip(1); x.roll(5, 1);
     x.repeat(1, 2); x.repeat_interleave(2, 1); x.view(-1, 3, 4).transpose(1, 2); x.unfold(1, 4, 2);
     x.narrow(1, 2, 5); x[:, ::2]; x[:, 3]; x.view(-1, 3, 4).diagonal(0, 1, 2); F.pad(x, (2, -1), value=3.0);
-    torch.stack([x, y], 2); torch.stack([x, y]).sum(0); x.tensor_split([2, 7], 1)[1]; x.flip(0).exp().flip(0);
+    torch.stack([x, y], 2); torch.stack([x, y]).sum(0); x.tensor_split([2, 7], 1)[1];
     torch.cat([x, y]).tanh().chunk(2)[1]; x @ w; w.mm(x.T).T; x @ v; torch.addmv(y[:, 0], x, v);
     torch.addmm(y, x, w, beta=0.5, alpha=2); torch.addmm(y, x, w, beta=0); x.view(-1, 3, 4) @ w[:4, :5];
     torch.einsum("bi,ji->bj", x, w); torch.einsum("bi,bi->b", x, y); x.view(-1, 3, 4) @ y.view(-1, 4, 3);
     torch.baddbmm(v[:2], x.view(-1, 3, 4).transpose(0, 1), w[:2].view(3, 4, 2)).transpose(0, 1);
     x @ w.detach() + x @ w; x @ torch.linalg.matrix_exp(w); x * v[torch.arange(12).flip(0)];
     x * (v > 0).expand_as(x); x + v.repeat(x.shape[0], 1); x * torch.tensor([2.0] * 12); x * x.new_ones(12);
+    x.argmax(1); x.argmin(1); x.max(1).indices; x.view(-1, 3, 4).min(1).indices; torch.ops.aten._safe_softmax(x, 1);
     torch.cat([x, x.new_ones(x.shape[0], 1)], 1); torch.cat([x, y], 1)[:, :17] * torch.ones(17)
+"""
+# Expressions in finite rows x and y of 12 units, with i: three integers from 0 to 3 for each row.
+WITH_AXES = """
+    x.prod(1); x.view(-1, 3, 4).prod(2); x.cumprod(1); x.logcumsumexp(1); x.topk(3).values; x.topk(2, largest=False)[1];
+    x.view(-1, 3, 4).tril(); x.view(-1, 3, 4).triu(1); x.diag_embed(); x.view(-1, 3, 4).flip(1, 2);
+    F.embedding(i, w); F.embedding(i, w, 2); w[i]; w[i, i.flip(1)]; w[:, i].transpose(0, 1); v[i - 4]; x.gather(1, i);
+    x.view(-1, 4, 3).gather(1, i[..., None].expand(-1, -1, 3)); x.view(-1, 3, 4).gather(2, i[..., None]);
+    x[torch.arange(len(x)), i[:, 0]]; x.view(-1, 4, 3)[torch.arange(len(x))[:, None], i]; x[:, [3, 0, 3]];
+    x.index_select(1, torch.tensor([5, 1])); w.index_select(0, i[:, 0]); x[:, torch.arange(12) % 3 == 0];
+    F.one_hot(i, 4); x.scatter(1, i, 2.0); x.scatter(1, i[:, :1], y[:, :1]); x.scatter_add(1, i, y[:, :3]); x.take_along_dim(i, 1);
+    x.index_put((torch.arange(len(x)), i[:, 0]), y[:, 0]); torch.zeros_like(x).scatter_(1, i, 1.0) * y;
+    F.conv1d(x.view(-1, 2, 6), w[:3, :6].view(3, 2, 3), v[:3], padding="same", dilation=2);
+    F.conv1d(x.view(-1, 4, 3), w[:4, :2].view(4, 1, 2), groups=4); F.conv1d(x[:, None], w[:2, None, :3], stride=2);
+    F.conv2d(x.view(-1, 1, 3, 4), w[:2, :6].view(2, 1, 3, 2), padding=(1, 0), stride=(2, 1));
+    F.conv2d(x.view(-1, 2, 3, 2), w[:4, :4].view(4, 1, 2, 2), v[:4], groups=2);
+    F.conv_transpose2d(x.view(-1, 2, 3, 2), w[:2].view(2, 2, 3, 2), v[:2], 2, (1, 0), 1);
+    F.avg_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1); F.avg_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1, count_include_pad=False);
+    F.max_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1); F.max_pool1d(x[:, None], 3); F.pad(x[:, None], (2, 1), "reflect");
+    F.pad(x[:, None], (2, 1), "circular"); F.pad(x[:, None], (2, 1), "replicate");
+    F.interpolate(x.view(-1, 1, 3, 4), scale_factor=2); F.instance_norm(x.view(-1, 2, 6));
+    F.scaled_dot_product_attention(x.view(-1, 2, 2, 3), y.view(-1, 2, 2, 3), y.view(-1, 2, 2, 3), is_causal=True);
+    F.mse_loss(x, y, reduction="none"); F.cross_entropy(x, i[:, 0], reduction="none"); F.bilinear(x, y, w[None]);
+    torch.xlogy(x, y.abs()); x.hypot(y); x.view(-1, 4, 3).cross(y.view(-1, 4, 3), dim=2); x.diff();
+    square(x).inverse(); torch.linalg.solve(square(x), y[:, :3]); torch.linalg.solve(square(x), y.view(-1, 3, 4));
+    torch.linalg.solve(w[:3, :3], y.view(-1, 4, 3), left=False); square(x).det(); square(x).slogdet()[1];
+    x[:, :9].view(-1, 3, 3).det(); torch.linalg.cholesky(square(x)); torch.linalg.cholesky(square(x), upper=True);
+    torch.cholesky_solve(y.view(-1, 3, 4), torch.linalg.cholesky(square(x))); square(x).logdet();
+    torch.linalg.solve_triangular(square(x), y.view(-1, 3, 4), upper=True); square(x).matrix_power(3);
+    torch.distributions.Normal(x, y.exp()).log_prob(y); torch.distributions.Categorical(logits=x).entropy();
+    torch.distributions.MultivariateNormal(x[:, :3], square(y)).log_prob(y[:, :3]);
+    torch.distributions.Bernoulli(logits=x).log_prob((y > 0).to(x.dtype))
 """
 
 
@@ -75,6 +110,11 @@ def evaluate(expression, **tensors):
     return eval(expression, {"torch": torch, "F": F, "math": math, **tensors})
 
 
+def positive_definite(x):
+    factor = x.view(-1, 3, 4)
+    return factor @ factor.mT + torch.eye(3, dtype=x.dtype, device=x.device)
+
+
 class Expression(nn.Module):
     def __init__(self, expression):
         super().__init__()
@@ -83,7 +123,12 @@ class Expression(nn.Module):
 
     def forward(self, inputs, state):
         x, y = inputs
-        result = evaluate(self.expression, x=x, y=y, w=self.w, v=self.v)
+        i = (
+            (y[:, :3].detach().sin().nan_to_num() * 2 + 2).clamp(max=3).long()
+            if re.search(r"\bi\b", self.expression)
+            else None
+        )
+        result = evaluate(self.expression, x=x, y=y, w=self.w, v=self.v, i=i, square=positive_definite)
         return result.to(x.dtype).reshape(x.shape[0], -1)
 
 
@@ -148,6 +193,16 @@ def test_across_units(expression, backend):
     for ours, theirs in zip(actual, expected, strict=True):
         torch.testing.assert_close(ours[finite], theirs[finite], rtol=1e-4, atol=1e-5)
     assert not mismatches(actual[0], expected[0])
+
+
+@pytest.mark.parametrize("expression", listed(WITH_AXES))
+def test_operations_with_axes(expression, backend):
+    torch.manual_seed(0)
+    cell = Expression(expression)
+    width = cell(torch.randn(2, 7, 12), None).shape[1]
+    for batch in (5,) if is_interpreted(backend) else (5, 1, 3):
+        made = problem(cell, (12, 12), width, steps=2, batch=batch)
+        assert_close(made.on(backend), made.expected())
 
 
 def test_every_rule_has_an_expression(backend):

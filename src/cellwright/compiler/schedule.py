@@ -112,7 +112,7 @@ class _Planner:
         """Puts in memory all that a sweep of `phase` must load to compute `root`."""
 
         def is_left_behind(node: Node) -> bool:
-            return phase == AFTER and self.ready[node].phase == LOOP
+            return phase == AFTER and node.recurrent and self.ready[node].phase == LOOP
 
         for node in graph.ordered([root], lambda n: n.op not in ELEMENTWISE or is_left_behind(n)):
             if is_left_behind(node):  # the states have moved on when the loop ends

@@ -15,7 +15,7 @@ from cellwright.backends.failures import BuildError
 from cellwright.compiler.tracing import Blocker
 from cellwright.compiler.tracing.fingerprint import layouts
 from cellwright.compiler.tracing.trace import is_within_a_step
-from cellwright.scanning import reports, traces
+from cellwright.scanning import reports, symbolic, traces
 from cellwright.scanning.job import Job
 from cellwright.scanning.programs import Bound, Memo, load_backend
 from cellwright.scanning.traces import Found, Reach, autocast_dtype
@@ -79,12 +79,14 @@ def _choose(job: Job, reach: Reach | None) -> tuple[Choice, Reach]:
         return refusal, _NOTHING
     request = traces.request_of(job)
     if in_dynamo:
-        found, reach = _dynamo().find(job, request)
+        found, reach = dynamo_support().find(job, request)
     else:
-        found, reach = traces.find(job, reach or traces.reach_of(job), request)
+        found, reach = symbolic.find(job, reach or traces.reach_of(job), request)
     if not isinstance(found, Found):
         return Choice("reference", "", found), reach
     trace = found.trace
+    if trace.mixing and (job.lengths is not None or job.resets is not None):
+        return Choice("reference", "", trace.mixing), reach
     if (job.lengths is not None or job.resets is not None) and trace.batch > 1:
         if any([port.axis is None for port in (*trace.states[: len(job.states)], *trace.outputs)]):
             raise ValueError(
@@ -98,14 +100,14 @@ def _choose(job: Job, reach: Reach | None) -> tuple[Choice, Reach]:
 
 
 def forced() -> str | None:
-    return (_dynamo() if torch.compiler.is_dynamo_compiling() else reports).forced()
+    return (dynamo_support() if torch.compiler.is_dynamo_compiling() else reports).forced()
 
 
 def report(job: Job, choice: Choice) -> None:
     """Of a job that ran as a loop: raises if another back end was forced, and warns of any blockers."""
     if choice.backend != "nested":
         name = getattr(job.cell, "__name__", type(job.cell).__name__)
-        reporter = _dynamo() if torch.compiler.is_dynamo_compiling() else reports
+        reporter = dynamo_support() if torch.compiler.is_dynamo_compiling() else reports
         reporter.report(name, choice.reason, len(choice.blockers) > 0)
 
 
@@ -117,7 +119,7 @@ def is_plain_call() -> bool:
     )
 
 
-def _dynamo() -> Any:
+def dynamo_support() -> Any:
     from cellwright.scanning import dynamo
 
     return dynamo
@@ -154,6 +156,7 @@ def _unavailable(backend: str, device: torch.device) -> Choice | None:
     return None if reason is None else Choice("reference", reason) if is_reported else blocked(reason, "")
 
 
+@internals.assume_constant_result
 def _obstacle(backend: str, device: torch.device) -> tuple[str | None, bool]:
     try:
         return load_backend(backend).obstacle(device), False
@@ -161,10 +164,6 @@ def _obstacle(backend: str, device: torch.device) -> tuple[str | None, bool]:
         if not reports.forced():  # which `report` answers with an error
             reports.report_build_failure(error)
         return f"its kernels cannot be built: {error}", True
-
-
-# `torch.compiler.assume_constant_result`, without its slow import.
-_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _refusal_of_memory(tensors: Iterable[Tensor]) -> Choice | None:

@@ -14,8 +14,8 @@ from cellwright.compiler.step import Step, with_resets
 from cellwright.compiler.tracing import Blocker, Trace
 from cellwright.compiler.tracing.side_effects import variables_of
 from cellwright.scanning.checks import is_symbolic
-from cellwright.scanning.choice import COMPILED_DTYPES, Choice
-from cellwright.scanning.job import Job, Results
+from cellwright.scanning.choice import COMPILED_DTYPES, Choice, dynamo_support
+from cellwright.scanning.job import Job, Results, first_dim
 from cellwright.scanning.operation import backward_by_operator, filled
 from cellwright.scanning.programs import Bound, Settings, backward_with_graph, bind, derive, needs_a_graph
 from cellwright.scanning.segments import run_in_segments
@@ -35,7 +35,7 @@ def step_of(job: Job, trace: Trace) -> Step:
     if job.resets is None:
         return trace.step
     if torch.compiler.is_dynamo_compiling():
-        return trace.steps_with_resets[job.restarts is None]  # type: ignore[attr-defined]
+        return dynamo_support().step_with_resets(trace.step, len(job.states), job.restarts is None)
     return with_resets(trace.step, len(job.states), job.restarts is None)
 
 
@@ -46,7 +46,14 @@ def precision_of(trace: Trace) -> str:
 def _sizes(job: Job, trace: Trace) -> tuple[Sequence[int], int]:
     """The leading axes of the inputs, and the batch size."""
     steps, batch = job.size()
-    batch = trace.batch if batch is None else batch
+    if trace.mixing:
+        return (steps, 1), 1
+    if batch is None:  # a state tells it, and the trace may have been made at another
+        ports = zip(trace.states, job.states, strict=False)
+        sizes = [
+            state.shape[port.axis.dim] // port.shape[port.axis.dim] for port, state in ports if port.axis
+        ]
+        batch = sizes[0] if sizes else trace.batch
     return job.inputs[0].shape[:2] if job.inputs else (steps, batch), batch
 
 
@@ -66,15 +73,15 @@ def _as_flags(resets: Tensor) -> Tensor:
     return resets[..., None].float()
 
 
-def prelude_results(found: Found, reach: Reach, device: torch.device) -> list[Tensor]:
+def prelude_results(found: Found, reach: Reach, device: torch.device, batch: int = 0) -> list[Tensor]:
     """The fixed inputs, then the operands."""
     prelude = found.trace.prelude
     sources = {index: reach.tensors[found.sources[index]] for index in prelude.sources}
     sources = {i: widened(tensor if tensor.dim() else tensor.to(device)) for i, tensor in sources.items()}
     if autocast_dtype(device) is None:
-        return prelude.run(sources, device)
+        return prelude.run(sources, device, batch)
     with torch.autocast(device.type, enabled=False):
-        return prelude.run(sources, device)
+        return prelude.run(sources, device, batch)
 
 
 def kernel_tensors(job: Job, trace: Trace, given: Sequence[Tensor], noise: Sequence[Tensor]) -> list[Tensor]:
@@ -110,6 +117,8 @@ def from_kernels(job: Job, found: Found, reach: Reach, results: Sequence[Tensor]
         value = scratch.value if scratch.state is None else states[scratch.state]
         variables_of(reach.objects[owner])[scratch.group].write(scratch.name, value)
     dims = [port.axis.dim if port.axis else 0 for port in trace.outputs]
+    if trace.mixing:
+        dims = [first_dim(port.shape, job.size()[1]) for port in trace.outputs]
     return Results(outputs, states[: len(job.states)], trace.structure, dims)
 
 
@@ -126,7 +135,7 @@ def run_compiled(
         results = run_bound(bound, own + [reach.tensors[position] for position in positions], job.lengths)
         return Results(results[: len(trace.outputs)], results[len(trace.outputs) :], trace.structure)
 
-    given = prelude_results(found, reach, job.states[0].device)
+    given = prelude_results(found, reach, job.states[0].device, _sizes(job, trace)[1])
     tensors = kernel_tensors(job, trace, given, draw_noise(job, trace) if noise is None else noise)
     step, packed_steps = step_of(job, trace), job.steps if job.is_packed else None
     is_traced = torch.compiler.is_compiling() or is_symbolic(tensors[0])

@@ -61,6 +61,11 @@ class Job(NamedTuple):
         return padded.flatten(0, 1).index_select(0, self.places())[:, None]
 
 
+def first_dim(shape: Sequence[int], batch: int | None) -> int:
+    """The first dimension that has the batch's size, or else 0."""
+    return next(iter([dim for dim, size in enumerate(shape) if size == batch]), 0)
+
+
 def with_restarts(job: Job) -> Job:
     """The job with its resets going to the cell's `initial_state`, if it has one."""
     initial_state = getattr(job.cell, "initial_state", None)

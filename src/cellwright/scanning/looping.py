@@ -13,7 +13,7 @@ from cellwright.backends import reference
 from cellwright.compiler.tracing import Trace
 from cellwright.scanning.checks import has_values
 from cellwright.scanning.compiled import widened
-from cellwright.scanning.job import Job, Results, with_weights
+from cellwright.scanning.job import Job, Results, first_dim, with_weights
 from cellwright.scanning.reports import backend
 from cellwright.scanning.segments import run_in_segments
 from cellwright.scanning.traces import autocast_dtype
@@ -77,16 +77,12 @@ def run_loop(job: Job, segment: int | None = None, trace: Trace | None = None) -
         runner, [*stacked, *job.states, *weights], *places, job.lengths, job.reverse, segment, False
     )  # type: ignore[list-item]
     outputs = results[: -len(job.states)]
-    dims = rows.output_dims or [_first_dim(y.shape[1:], batch) for y in outputs]
+    dims = rows.output_dims or [first_dim(y.shape[1:], batch) for y in outputs]
     return Results(outputs, results[-len(job.states) :], last[0].structure, dims)
 
 
 def _describe(tensors: Sequence[Tensor]) -> str:
     return ", ".join([f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors]) or "None"
-
-
-def _first_dim(shape: Sequence[int], batch: int | None) -> int:
-    return next(iter([dim for dim, size in enumerate(shape) if size == batch]), 0)
 
 
 def _rows_of(job: Job, step: reference.StepFunction, trace: Trace | None) -> reference.Rows:
@@ -100,7 +96,7 @@ def _rows_of(job: Job, step: reference.StepFunction, trace: Trace | None) -> ref
         raise ValueError(
             "with lengths or resets, every tensor of the state and the output needs a batch axis"
         )
-    state_dims, output_dims = [_first_dim(state.shape, batch) for state in job.states], None
+    state_dims, output_dims = [first_dim(state.shape, batch) for state in job.states], None
     if has_own_output or any([state.dim() > 2 or state.shape[:1] != (batch,) for state in job.states]):
         output_dims, state_dims = _probe(job, step)
     # A layer's cell holds nothing for each sequence. What a plain step closes over cannot be told.
@@ -135,10 +131,10 @@ def _probe(job: Job, step: reference.StepFunction) -> list[list[int]]:
         )
 
     if torch.compiler.is_compiling() or not has_values(job.states[0]):
-        return [[_first_dim(each.shape, batch) for each in group] for group in step(first, job.states)]
+        return [[first_dim(each.shape, batch) for each in group] for group in step(first, job.states)]
     before = trial(first)
     if all(each.shape.count(batch) < 2 for group in before for each in group):
-        return [[_first_dim(each.shape, batch) for each in group] for group in before]
+        return [[first_dim(each.shape, batch) for each in group] for group in before]
     after = trial(
         [torch.cat([x[:1] / 2 if x.is_floating_point() else torch.ones_like(x[:1]), x[1:]]) for x in first]
     )

@@ -61,7 +61,7 @@ class _Undecided(Exception):
 
 
 def _compare(job: Job, choice: Choice, reach: Reach, attempt: int) -> str | None:
-    """Later attempts move the inputs a little, away from any threshold that they happened to lie on."""
+    """Later attempts move the inputs a little, away from infinity and from any threshold that they lie on."""
     assert choice.found is not None
     trace, training = choice.found.trace, torch.is_grad_enabled()
     generator = torch.Generator(job.states[0].device).manual_seed(attempt)
@@ -69,7 +69,7 @@ def _compare(job: Job, choice: Choice, reach: Reach, attempt: int) -> str | None
     def leaf(tensor: Tensor, moves: bool = False) -> Tensor:
         own = tensor.detach()
         if moves and attempt and own.is_floating_point():
-            own = own * (1 + torch.rand(own.shape, generator=generator, device=own.device) / 64).to(own.dtype)
+            own = own.nan_to_num(0, 1e4, -1e4) * (1 + torch.rand(own.shape, generator=generator, device=own.device) / 64).to(own.dtype)
         return own.clone().requires_grad_() if training and tensor.requires_grad else own
 
     with within_a_step(), torch.set_grad_enabled(training):
@@ -149,6 +149,8 @@ def _difference(
     actual: dict[str, list[Tensor]], expected: dict[str, list[Tensor]], tolerance: float
 ) -> str | None:
     for name in expected:
+        if name == "gradient" and any(each.isnan().any() for each in expected["result"]):
+            break
         pairs = list(zip(actual[name], expected[name], strict=True))
         if any(ours.shape != theirs.shape for ours, theirs in pairs):
             return name

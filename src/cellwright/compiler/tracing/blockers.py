@@ -46,7 +46,9 @@ def refusal(reason: str, remedy: str) -> Untraceable:
 
 
 def mixes_rows() -> Untraceable:
-    return refusal("it mixes the rows of the batch", "Keep each sequence's arithmetic to itself.")
+    return refusal(
+        "it mixes the rows of the batch", "Keep each sequence to itself, or give no lengths or resets."
+    )
 
 
 def unsupported(what: str = "this operation") -> Untraceable:

@@ -250,7 +250,7 @@ def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Tensor, ...]:
     if training and mean is not None:
-        raise unsupported("batch norm in training, which mixes the rows of the batch,")
+        raise unsupported("batch norm that updates its running statistics")
     if training:
         variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
     normalised = _scaled(_scaled(x, None, -mean), (variance + eps).rsqrt(), None)
@@ -331,6 +331,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
     "rrelu_with_noise": _leaky,
     "mv": lambda matrix, vector: (matrix * vector).sum(-1),
+    "hypot": lambda a, b: torch.stack(torch.broadcast_tensors(a, b), -1).norm(dim=-1),
     "dot": lambda a, b: (a * b).sum(),
     "addmv": lambda x, matrix, vector, beta=1, alpha=1: alpha * (matrix @ vector) + (beta * x if beta else 0),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,

@@ -280,6 +280,9 @@ class Fingerprint:
             self._items(value)
         elif isinstance(value, (int, float, str, slice, bytearray)):
             self._key.append(repr(value))
+        elif isinstance(value, torch.SymInt):
+            self.vouches = False
+            return
         elif type(value) is object:
             self._key.append(value)
         elif not kind.is_transparent:  # such as a number in shared memory

@@ -60,7 +60,7 @@ class FunctionGuard(Substitution):
         try:
             if assigns:
                 raise refusal("it assigns to an attribute of a tensor", "Make a new tensor.")
-            self._check(name, args, kwargs, sys._getframe(1))
+            self._check(name, args, kwargs, _caller())
         except Untraceable as error:
             self.recorder.block(error, name.strip("_") if name[:2] == "__" else name)
             if assigns or name in _USE_AUTOGRAD:
@@ -71,7 +71,7 @@ class FunctionGuard(Substitution):
             with self.recorder.suspended():
                 return func(*args, **kwargs)
         result = _REPLACEMENTS.get(func, func)(*args, **kwargs)
-        return self._marked(name, result, sys._getframe(1)) if self.marks_batch and name in _SIZES else result
+        return self._marked(name, result, _caller()) if self.marks_batch and name in _SIZES else result
 
     def _check(self, name: str, args: tuple, kwargs: dict[str, Any], caller: Any) -> None:
         recorder = self.recorder
@@ -97,35 +97,41 @@ class FunctionGuard(Substitution):
         if not size or size % self.recorder.memory.batch:
             return size
         # Python strips the mark in `len` and `int`, so any comparison nearby may be one of the batch size.
-        if name == "__len__":
-            caller = caller.f_back.f_back
         if is_users(caller) and (name == "__len__" or {"int", "float", "str"} & set(caller.f_code.co_names)):
             steps = dis.get_instructions(caller.f_code)
             self.reads_batch |= any(step.opname in ("COMPARE_OP", "CONTAINS_OP") for step in steps)
-        return _BatchSize(size, self)
+        return BatchSize(size, self)
+
+
+def _caller() -> Any:
+    """The frame that called the function which the guard is looking at."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+        frame = frame.f_back
+    return frame
 
 
 def _guarded(
     apply: Callable[[int, Any], Any], harmless: Callable[[int, Any], bool], marks: bool = False
 ) -> Any:
-    def method(self: _BatchSize, other: Any) -> Any:
+    def method(self: BatchSize, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             return NotImplemented
-        both = isinstance(other, _BatchSize)
+        both = isinstance(other, BatchSize)
         plain = int(self), int(other) if both else other
         self.guard.reads_batch |= not both and not harmless(*plain) and is_users(sys._getframe(1))
         result = apply(*plain)
-        return _BatchSize(result, self.guard) if marks and not both and isinstance(result, int) else result
+        return BatchSize(result, self.guard) if marks and not both and isinstance(result, int) else result
 
     return method
 
 
-class _BatchSize(int):
+class BatchSize(int):
     """A multiple of the batch size. Two traces cannot reveal `if batch == 8`, so the number itself does."""
 
-    guard: FunctionGuard
+    guard: Any  # whose `reads_batch` it sets
 
-    def __new__(cls, size: int, guard: FunctionGuard) -> _BatchSize:
+    def __new__(cls, size: int, guard: Any) -> BatchSize:
         marked = super().__new__(cls, size)
         marked.guard = guard
         return marked
@@ -149,6 +155,11 @@ def _one_hot(index: Tensor, num_classes: int = -1) -> Tensor:
         return functional.one_hot(index)
     require((index >= 0) & (index < num_classes), "a class is out of range")
     return (index[..., None] == torch.arange(num_classes, device=index.device)).long()
+
+
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = functional.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    return (halfway * a.unsqueeze(-2)).sum(-1) + (0 if bias is None else bias)
 
 
 def _lstm_cell(
@@ -192,6 +203,7 @@ def _layer(stock: Any, cell: Any, x: Tensor, hx: Any, weights: Any, *options: An
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.one_hot: _one_hot,
+    functional.bilinear: _bilinear,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
     torch.lstm: functools.partial(_layer, torch.lstm, _lstm_cell),

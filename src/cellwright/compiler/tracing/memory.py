@@ -286,6 +286,11 @@ class Memory:
         if uniform and (uniform.op == "constant" or (uniform.op == "view" and 0 in uniform.attr.strides)):
             self._uniform[storage_of(tensor)] = self._content(tensor, uniform, None).node
 
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """Makes an alias the one that stands for its storage."""
+        self._owners[storage_of(tensor)] = tensor
+        return tensor
+
     def note_view(self, view: Tensor, base: Tensor, detaches: bool) -> None:
         root, detached = self._origins.get(id(base), _Origin(base))
         self._origins[id(view)] = _Origin(root, detached or detaches)

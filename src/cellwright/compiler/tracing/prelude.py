@@ -37,6 +37,13 @@ class Literal:
         return cls(tensor.tolist(), dtype, tuple(tensor.shape))
 
 
+@dataclass(frozen=True)
+class BatchMultiple:
+    """A size in a prelude that holds for any batch size."""
+
+    factor: int
+
+
 class Instruction(NamedTuple):
     op: Any
     args: tuple
@@ -49,9 +56,12 @@ class Prelude:
     instructions: dict[int, Instruction]
     results: tuple[Slot | Literal, ...]
     sources: tuple[int, ...]  # those that it reads
+    made_dense: tuple[int, ...] = ()  # sources that were traced as contiguous, whatever their strides
 
-    def run(self, sources: Mapping[int, Tensor], device: torch.device) -> list[Tensor]:
+    def run(self, sources: Mapping[int, Tensor], device: torch.device, batch: int = 0) -> list[Tensor]:
         values: dict[int, Any] = {}
+        if self.made_dense:
+            sources = {i: each.contiguous() if i in self.made_dense else each for i, each in sources.items()}
 
         def fetch(arg: Any) -> Any:
             if isinstance(arg, Slot):
@@ -60,6 +70,8 @@ class Prelude:
                 return torch.tensor(arg.values, dtype=arg.dtype, device=device).reshape(arg.shape)
             if isinstance(arg, (list, tuple)):
                 return [fetch(item) for item in arg]
+            if isinstance(arg, BatchMultiple):
+                return arg.factor * batch
             return device if isinstance(arg, torch.device) else arg
 
         for index, (op, args, kwargs, differentiable) in self.instructions.items():

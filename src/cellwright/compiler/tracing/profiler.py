@@ -86,7 +86,7 @@ class Profiler:
     def _enter(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         if module is not None and is_library(module):
-            if frame.f_back and is_users(frame.f_back):
+            if module == "torch.random" or (frame.f_back and is_users(frame.f_back)):
                 self._check_purity(module, code.co_name)
             if not module.startswith(_WATCHED_LIBRARIES) or module.endswith(".module"):
                 return

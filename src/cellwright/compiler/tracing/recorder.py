@@ -60,6 +60,7 @@ class Recorder(internals.TorchDispatchMode):
         self.unknown: set[int] = set()  # storages that a blocker has left without meaning
         self.masks: dict[int, Tensor] = {}  # for each `x[mask]`, which is traced at the shape of x
         self.in_custom_backward = False
+        self._just_made: Tensor | None = None
         self._claims: dict[int, tuple[bool, Node]] = {}  # `all()` and `any()`: the likely answer, and when
         self._depth, self._passive, self._budget, self._kept = 0, False, MAX_OPERATIONS, list[Any]()
 
@@ -159,6 +160,15 @@ class Recorder(internals.TorchDispatchMode):
         self._spend()
         memory, name = self.memory, call.name
         self._kept.append(call.tensors)
+        just_made, self._just_made = self._just_made, None
+        if (
+            name == "detach" and call.args[0] is just_made
+        ):  # PyTorch detaches what `zeros` and its like return
+            self.tape.bind(alias := call.run(), self.tape.slot_of(just_made))
+            return memory.adopt(alias)
+        if name in ("to", "type_as"):  # within a decomposition; they may or may not copy
+            with self:
+                return call.func.decompose(*call.args, **call.kwargs)
         if name == "lift_fresh":
             self.tape.record(aten.alias.default, (Literal.of(call.args[0]),), {}, call.args[0])
             literal = call.args[0]
@@ -295,6 +305,7 @@ class Recorder(internals.TorchDispatchMode):
         number = result.flatten()[0].item() if result.numel() and result.dtype not in NARROW_DTYPES else value
         plain = is_exact and result.numel() and not result.is_complex()
         self.memory.note_made(result, graph.constant(number, result.shape) if plain else None)
+        self._just_made = result
         return result
 
     def _on_tape(self, call: Call) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import dis
 import functools
@@ -20,6 +21,7 @@ from cellwright.compiler.tracing.fingerprint import Fingerprint
 from cellwright.internals import MODULE_TABLES
 
 ABSENT = object()
+_HOLDERS = nn.Module, types.SimpleNamespace, types.ModuleType, types.FunctionType, argparse.Namespace
 
 
 class Variables(NamedTuple):
@@ -50,7 +52,9 @@ def variables_of(value: Any) -> list[Variables]:
         return [] if is_library(value.__module__) else [Variables(lambda: dict(vars(value)), setter, deleter)]
     if isinstance(value, types.ModuleType) and is_library(value.__name__):
         return []
-    own = getattr(value, "__dict__", None)
+    # A library's own objects fill caches as they are used.
+    is_watched = isinstance(value, _HOLDERS) or not is_library(type(value).__module__)
+    own = getattr(value, "__dict__", None) if is_watched else None
     tables = [own[name] for name in MODULE_TABLES] if own and isinstance(value, nn.Module) else []
     groups = [_entries(entries) for entries in (value, own, *tables) if isinstance(entries, dict)]
     if isinstance(value, types.FunctionType):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +84,8 @@ class Trace:
     has_custom_function: bool = False
     asks_settings: bool = False  # of PyTorch, which no fingerprint covers
     reads_batch: bool = False
+    # Where the step mixes the rows of the batch, if it does. The whole batch is then the kernel's one sequence.
+    mixing: tuple[Blocker, ...] = ()
 
 
 # (inputs, states) -> (outputs, new states, the outputs' structure)
@@ -167,7 +169,13 @@ class _Tracer:
                 break
             self.choices[-1][0] += 1
         assert first is not None
-        return first
+        request, self.request, self.choices = self.request, self.request._replace(batch=1), []
+        try:
+            return replace(self._with_side_effects_undone(), mixing=first)
+        except Untraceable as error:
+            return error.blockers
+        finally:
+            self.request = request
 
     def _with_side_effects_undone(self) -> Trace:
         watch = Watch()
