@@ -18,7 +18,8 @@ def check_sequences(inputs: Sequence[Tensor], states: Sequence[Tensor]) -> None:
         if x.dim() < 2 or x.shape[:2] != first.shape[:2]:
             shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
             raise ValueError(f"x must be shaped (time, batch, ...), alike in time and batch; got {shapes}")
-    if not any([first.shape[1] in state.shape for state in states]):
+    # In an export, a size that happens to equal the example's batch size would make that a constant.
+    if not torch.compiler.is_exporting() and not any([first.shape[1] in state.shape for state in states]):
         shapes = ", ".join([str(tuple(state.shape)) for state in states])
         raise ValueError(f"state must have an axis of the batch size, {first.shape[1]}; got {shapes}")
     for name, tensors in ("x", inputs), ("state", states):
