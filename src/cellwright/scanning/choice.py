@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 from collections.abc import Iterable
@@ -106,7 +107,8 @@ def forced() -> str | None:
 def report(job: Job, choice: Choice) -> None:
     """Of a job that ran as a loop: raises if another back end was forced, and warns of any blockers."""
     if choice.backend != "nested":
-        name = getattr(job.cell, "__name__", type(job.cell).__name__)
+        cell = job.cell.func if isinstance(job.cell, functools.partial) else job.cell
+        name = getattr(cell, "__name__", type(cell).__name__)
         reporter = dynamo_support() if torch.compiler.is_dynamo_compiling() else reports
         reporter.report(name, choice.reason, len(choice.blockers) > 0)
 

@@ -101,6 +101,15 @@ def kernel_tensors(job: Job, trace: Trace, given: Sequence[Tensor], noise: Seque
     return [*inputs, *states, *given[fixed:]]
 
 
+def kernel_arguments(
+    job: Job, found: Found, reach: Reach, noise: Sequence[Tensor] | None = None
+) -> list[Tensor]:
+    """Runs the prelude, and unless it is given, draws the noise."""
+    trace = found.trace
+    given = prelude_results(found, reach, job.states[0].device, _sizes(job, trace)[1])
+    return kernel_tensors(job, trace, given, draw_noise(job, trace) if noise is None else noise)
+
+
 def from_kernels(job: Job, found: Found, reach: Reach, results: Sequence[Tensor]) -> Results | Blocker:
     """What the kernels' results mean, or the failure that they report."""
     trace, count = found.trace, len(found.trace.outputs)
@@ -135,8 +144,7 @@ def run_compiled(
         results = run_bound(bound, own + [reach.tensors[position] for position in positions], job.lengths)
         return Results(results[: len(trace.outputs)], results[len(trace.outputs) :], trace.structure)
 
-    given = prelude_results(found, reach, job.states[0].device, _sizes(job, trace)[1])
-    tensors = kernel_tensors(job, trace, given, draw_noise(job, trace) if noise is None else noise)
+    tensors = kernel_arguments(job, found, reach, noise)
     step, packed_steps = step_of(job, trace), job.steps if job.is_packed else None
     is_traced = torch.compiler.is_compiling() or is_symbolic(tensors[0])
     last_bound: list[Bound] = []
