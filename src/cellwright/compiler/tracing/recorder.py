@@ -72,14 +72,16 @@ class Recorder(internals.TorchDispatchMode):
     def suspended(self) -> Iterator[None]:
         """For the tracer's own work."""
         passive, profile = self._passive, sys.getprofile()
-        sys.setprofile(None)
+        if callable(profile):  # cProfile's is not, and could not be put back
+            sys.setprofile(None)
         self._passive = True
         try:
             with internals.without_function_modes():
                 yield
         finally:
             self._passive = passive
-            sys.setprofile(profile)
+            if callable(profile):
+                sys.setprofile(profile)
 
     def block(self, error: Exception, name: str = "") -> None:
         """Notes what the error says, at the line that the step has reached."""
