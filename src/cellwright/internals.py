@@ -1,4 +1,4 @@
-"""The private names of PyTorch that cellwright relies on.
+"""The private names of PyTorch and llvmlite that cellwright relies on.
 
 A release may drop any of them. `MISSING` then names it, its stand-in gives the cautious answer, and scans run
 as plain loops: that costs speed, never a result.
@@ -9,23 +9,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 MISSING: list[str] = []
+_Function = TypeVar("_Function", bound=Callable)
 
 
 def find(path: str, stand_in: Any = None) -> Any:
     """`path` is "module:attribute.attribute"."""
-    module, _, names = path.partition(":")
     try:
-        return functools.reduce(getattr, names.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError):
+        return find_now(path)
+    except LookupError:
         MISSING.append(path.replace(":", "."))
         return stand_in
+
+
+def find_now(path: str) -> Any:
+    """As `find`, for a name that only some calls need, or that is slow to import. Raises LookupError."""
+    module, _, names = path.partition(":")
+    try:
+        return functools.reduce(getattr, filter(None, names.split(".")), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise LookupError(f"this release lacks {path.replace(':', '.')}") from error
 
 
 def _yes(*_: Any) -> bool:
@@ -36,11 +45,23 @@ def _no(*_: Any) -> bool:
     return False
 
 
+def _map_containers(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return type(tree)({key: _map_containers(kind, change, item) for key, item in tree.items()})
+    if isinstance(tree, (tuple, list)):
+        items = [_map_containers(kind, change, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return change(tree) if isinstance(tree, kind) else tree
+
+
 TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", object)
 without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 without_function_modes = find("torch._C:DisableTorchFunction", contextlib.nullcontext)
 without_function_subclasses = find("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
-tree_map_only = find("torch.utils._pytree:tree_map_only")
+tree_map_only = find("torch.utils._pytree:tree_map_only", _map_containers)
+tree_flatten_with_path = find("torch.utils._pytree:tree_flatten_with_path")
+tree_leaves_with_path = find("torch.utils._pytree:tree_leaves_with_path")
+tree_unflatten = find("torch.utils._pytree:tree_unflatten")
 dispatch_modes = find("torch._C:_len_torch_dispatch_stack", _yes)
 is_jit_tracing = find("torch._C:_is_tracing", torch.jit.is_tracing)
 is_any_autocast_enabled = find("torch._C:_is_any_autocast_enabled", _yes)
@@ -48,6 +69,13 @@ is_zero_tensor = find("torch:Tensor._is_zerotensor", _yes)
 assert_async = find("torch:_assert_async", lambda condition, message: None)
 OPERATOR_TYPES = find("torch._ops:OperatorBase", type), find("torch._ops:OpOverloadPacket", type)
 MODULE_CALL = find("torch.nn:Module._call_impl.__code__")
+
+UNPATCHED_ADDMM = find("torch._C:_VariableFunctions.addmm", torch.addmm)
+EXTENSION_FILE = find("torch._C:__file__", torch.__file__)
+DYNAMO_BUILDER = "torch._dynamo.variables.builder"
+TENSOR_METHODS_MODULE = Tensor.split.__module__
+safe_softmax = find("torch:ops.aten._safe_softmax")
+assert_operator = find("torch:ops.aten._assert_async.msg")
 
 _transforms_are_active = find("torch._C:_are_functorch_transforms_active", _yes)
 _is_wrapped = find("torch._C:_functorch.is_functorch_wrapped_tensor", _no)
@@ -57,7 +85,9 @@ _include_key = find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_forward_levels = find("torch.autograd.forward_ad:_current_level") is not None
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", {0: None}) for name in _HOOKS]
+GLOBAL_FORWARD_HOOKS = _GLOBAL_HOOKS[:2]
 MODULE_TABLES = "_parameters", "_buffers", "_modules"
+RNN_CACHES = "_flat_weights", "_flat_weight_refs"  # which torch.nn's recurrent layers refresh as they run
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 find("torch:ops.aten.add.Tensor._schema")
 find("torch:UntypedStorage._cdata")
@@ -89,6 +119,29 @@ def is_stand_in(tensor: Tensor) -> bool:
 def storage_of(tensor: Tensor) -> int:
     """Equal for tensors that share memory, even if they are empty."""
     return tensor.untyped_storage()._cdata
+
+
+def example_of(size: torch.SymInt) -> int | None:
+    """Its value in the call that is being traced. Unlike `int`, this does not tie the program to that."""
+    return getattr(size.node, "hint", None)
+
+
+def version_of(tensor: Tensor) -> Hashable:
+    """It changes when the tensor is written in place."""
+    try:
+        return tensor._version
+    except AttributeError:
+        return object()
+
+
+def accumulation_hooks(tensor: Tensor) -> Collection[Any]:
+    return (getattr(tensor, "_post_accumulate_grad_hooks", None) or {}).values()
+
+
+def llvm_locks() -> list[Any]:
+    """Every call into LLVM holds them, even those of finalisers, which run on any thread at any time."""
+    lock = find("llvmlite.binding:ffi.lib._lock")
+    return [] if lock is None else [lock]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -127,3 +180,52 @@ def decomposition_of(operator: Any) -> Any:
     with contextlib.suppress(ImportError, AttributeError):
         return importlib.import_module("torch._decomp").decomposition_table.get(operator)
     return None
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its slow import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def dynamo_frame() -> Any:
+    """The frame that Dynamo is reading. Its `output` is the program so far."""
+    return find_now("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")().output.current_tx
+
+
+def dynamo_variable(value: Any, source: Any = None) -> Any:
+    return find_now("torch._dynamo.variables:VariableTracker.build")(dynamo_frame(), value, source)
+
+
+def dynamo_globals(variables: dict[str, Any]) -> Any:
+    """Dynamo's variable for the globals of a function."""
+    name = dynamo_frame().output.install_global_by_id("___step_globals", variables)
+    return dynamo_variable(variables, find_now("torch._dynamo.source:GlobalSource")(name))
+
+
+def dynamo_admitting_rnns() -> contextlib.AbstractContextManager:
+    """Dynamo otherwise refuses even to read an attribute of torch.nn's recurrent layers."""
+    return find_now("torch._dynamo:config.patch")(allow_rnn=True)
+
+
+def dynamo_kind(variable: Any) -> set[str]:
+    """The names of a Dynamo variable's classes."""
+    return {kind.__name__ for kind in type(variable).__mro__}
+
+
+def add_dynamo_guard(
+    what: str, read: Callable[..., Hashable], expected: Hashable, sources: Sequence[Any]
+) -> None:
+    """The program is used only while `read`, given the values that a call has at `sources`, gives `expected`."""
+    helpers = find_now("torch._dynamo.guards:_get_closure_vars")
+    add_lambda = find_now("torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root")
+    names = [source.name() if callable(source.name) else source.name for source in sources]
+
+    def add(builder: Any, _: Any) -> None:
+        condition = f"read({', '.join(map(builder.arg_ref, names))}) == expected"
+        add_lambda(
+            builder, [condition], [f"{what} changed"], {**helpers(), "read": read, "expected": expected}
+        )
+
+    guard = find_now("torch._dynamo.source:GlobalStateSource")().make_guard(add)
+    find_now("torch._dynamo.guards:install_guard")(guard)

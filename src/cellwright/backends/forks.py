@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from cellwright import internals
+
 _SOFT_PAUSE = 1  # omp_pause_soft, from omp.h
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat
 
@@ -22,7 +24,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat
 def openmp() -> Any:
     """PyTorch's runtime, if it has GNU's interface."""
     try:
-        library = ctypes.CDLL(torch._C.__file__)  # symbols are looked up in what it links to as well
+        library = ctypes.CDLL(internals.EXTENSION_FILE)  # symbols are looked up in what it links to as well
         library.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     except (OSError, AttributeError):
         return None

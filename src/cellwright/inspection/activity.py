@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from cellwright import internals
 from cellwright.cells import IndRNNCell
 from cellwright.errors import InputError
 from cellwright.inspection import heat_maps
@@ -130,7 +130,7 @@ def _named(values: list[Tensor], names: Sequence[str], kind: str) -> dict[str, T
     return {f"{kind} {names[i] if i < len(names) else i + 1}": value for i, value in enumerate(values)}
 
 
-class _GateRecorder(TorchDispatchMode):
+class _GateRecorder(internals.TorchDispatchMode):
     def __init__(self, rows: int, first_width: int, hidden_size: int | None) -> None:
         super().__init__()
         self.rows, self.width = rows, hidden_size or first_width

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from cellwright import internals
 from cellwright.cells import IndRNNCell
 from cellwright.internals import is_transformed
 
@@ -32,12 +33,9 @@ class _Clamp:
         u.data.clamp_(-self.bound, self.bound)
 
 
+@internals.assume_constant_result  # it runs once, while compiling
 def _clamp_after_each_backward(owner: nn.Module, name: str, cell: IndRNNCell) -> None:
     """A compiled program cannot write to a parameter without autograd noticing, so a hook does."""
     u, clamp = owner._parameters.get(name), _Clamp(cell.bound)
-    if u is not None and u.requires_grad and clamp not in (u._post_accumulate_grad_hooks or {}).values():
+    if u is not None and u.requires_grad and clamp not in internals.accumulation_hooks(u):
         u.register_post_accumulate_grad_hook(clamp)
-
-
-# `torch.compiler.assume_constant_result` without its slow import: the function runs once, while compiling.
-_clamp_after_each_backward._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.nn.utils.rnn import PackedSequence
 
+from cellwright import internals
 from cellwright.internals import is_transformed
 from cellwright.layers import cudnn
 from cellwright.layers.builtin import BuiltIn
@@ -128,7 +128,7 @@ class FastPath:
             result = engine.run_cells(batch, hx)
         else:
             result = engine.forward(input, hx, lengths=lengths, resets=resets)
-        return with_stock_dtypes(result, engine, input, hx) if torch._C._is_any_autocast_enabled() else result
+        return with_stock_dtypes(result, engine, input, hx) if internals.is_any_autocast_enabled() else result
 
     def refresh(self, weights: Sequence[Tensor] | None = None) -> BuiltIn:
         """The engine for the layer as it is now. An engine never changes, so threads may share it."""
@@ -219,11 +219,10 @@ def _disguised(original: Any) -> Any:
 def _is_observed() -> bool:
     """Whether a tracer or a FLOP counter is at work: they know torch.nn's operators, and not ours."""
     return bool(
-        torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
+        internals.is_jit_tracing()
+        or internals.dispatch_modes()
         or are_products_wrapped()
-        or _global_forward_hooks
-        or _global_forward_pre_hooks
+        or any(internals.GLOBAL_FORWARD_HOOKS)
     )
 
 

@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from torch.utils._pytree import tree_map_only
 
+from cellwright import internals
 from cellwright.cells import Cell
 from cellwright.internals import has_hooks
 from cellwright.layers.convert import NotConvertedWarning, convert
@@ -135,7 +134,7 @@ def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any
     x, hx = args if len(args) == 2 and not kwargs else _input_and_state(args, kwargs)
     own = layer.__dict__  # a module's attributes are slow to read
     hooked = own["_forward_hooks"] or own["_forward_pre_hooks"]
-    if is_plain_call() and not (hooked or _global_forward_hooks or _global_forward_pre_hooks):
+    if is_plain_call() and not (hooked or any(internals.GLOBAL_FORWARD_HOOKS)):
         chains = (packed := packed_weights(layer, precision)).chains
         if short := chains[None] if chains else _chain_of_layer(layer, packed):
             chain, container, starts_at_zero = short
@@ -209,7 +208,7 @@ def _call_cell(cell: nn.Module, precision: str, /, *args: Any, **kwargs: Any) ->
         if result is not None:
             return result
     # A step that calls this cell would not compile with `no_grad` around PyTorch's in-place operations.
-    return tree_map_only(Tensor, Tensor.detach, type(cell)._call_impl(cell, *args, **kwargs))
+    return internals.tree_map_only(Tensor, Tensor.detach, type(cell)._call_impl(cell, *args, **kwargs))
 
 
 def _step(cell: nn.Module, packed: PackedWeights, x: Any, state: Any) -> Any:

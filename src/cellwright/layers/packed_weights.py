@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cellwright import internals
 from cellwright.scanning.frozen import FrozenCell
 
 _by_module: dict[int, PackedWeights | None] = {}
@@ -21,7 +22,7 @@ class PackedWeights:
         self.precision = precision
         self.chains: dict[Any, Any] = {}  # the short ways for streaming, or None where there is none
         self._cells: dict[int, tuple[FrozenCell, dict[str, Tensor]]] = {}
-        self._watched: list[tuple[Any, str, int, int]] = []
+        self._watched: list[tuple[Any, str, int, Any]] = []
         self._kept: list[Tensor] = []  # so that no new tensor gets one of their addresses
         self._registered: set[int] = set()
         for table in [table for each in module.modules() for table in (each._parameters, each._buffers)]:
@@ -34,7 +35,7 @@ class PackedWeights:
             with torch.inference_mode(False):
                 twin = tensor.detach().clone()
                 tensor = table[name] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
-        self._watched.append((table, name, tensor.data_ptr(), tensor._version))
+        self._watched.append((table, name, tensor.data_ptr(), internals.version_of(tensor)))
         self._kept += tensor, tensor.detach()
         self._registered.add(id(tensor))
 
@@ -54,7 +55,7 @@ def packed_weights(module: nn.Module, precision: str) -> PackedWeights:
         try:
             for table, name, address, version in packed._watched:
                 tensor = table[name]
-                if tensor._version != version or tensor.data_ptr() != address:
+                if internals.version_of(tensor) != version or tensor.data_ptr() != address:
                     break
             else:
                 return packed

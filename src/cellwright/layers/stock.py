@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cellwright import internals
+
 STOCK_CLASSES = nn.RNN, nn.LSTM, nn.GRU
 # Where a converted layer keeps its fast path. TorchScript passes over names that start like this.
 FAST_PATH = "__cellwright__"
-_ADDMM = torch._C._VariableFunctions.addmm
 
 
 def is_converted(module: Any) -> bool:
@@ -20,15 +21,12 @@ def is_converted(module: Any) -> bool:
 
 def are_products_wrapped() -> bool:
     """ptflops counts by replacing PyTorch's functions, and would count our trial steps of the cell too."""
-    return torch.addmm is not _ADDMM
+    return torch.addmm is not internals.UNPATCHED_ADDMM
 
 
+@internals.assume_constant_result  # Dynamo would otherwise take `is_in_onnx_export` to be false
 def is_exporting_to_onnx() -> bool:
     return (torch.jit.is_tracing() or torch.compiler.is_exporting()) and torch.onnx.is_in_onnx_export()
-
-
-# `torch.compiler.assume_constant_result`. Dynamo would otherwise take `is_in_onnx_export` to be false.
-is_exporting_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _CountsConverted(abc.ABCMeta):

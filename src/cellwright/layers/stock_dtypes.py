@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
+from cellwright import internals
 from cellwright.scanning.job import unpack
 from cellwright.scanning.traces import autocast_dtype
 
@@ -30,12 +31,9 @@ def with_stock_dtypes(result: tuple[Any, Any], engine: Any, input: Any, hx: Any)
     return PackedSequence(y, *output[1:]) if packed else y, states[0] if len(states) == 1 else tuple(states)
 
 
+@internals.assume_constant_result
 def _dtypes(*call: Any) -> tuple[torch.dtype, ...]:
     return _probe(*call, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
-
-
-# `torch.compiler.assume_constant_result`, without its slow import.
-_dtypes._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from cellwright import internals
 from cellwright.layers.after_import import after_import
 from cellwright.layers.stock import FAST_PATH, StockBase, is_converted
 
@@ -20,7 +21,7 @@ _FLOP_TABLES = {"ptflops.pytorch_ops": "MODULES_MAPPING", "thop.profile": "regis
 
 def introduce(stock_classes: Mapping[type, type]) -> None:
     """`stock_classes` gives torch.nn's class for each of ours."""
-    after_import("torch._dynamo.variables.builder", _admit_to_dynamo)
+    after_import(internals.DYNAMO_BUILDER, _admit_to_dynamo)
     after_import("torch.ao.nn.quantizable.modules.rnn", _keep_variants_from_quantiser)
     for module, table in _FLOP_TABLES.items():
         after_import(module, functools.partial(_add_formulas, stock_classes, table))

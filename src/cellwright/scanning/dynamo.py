@@ -6,58 +6,41 @@ fingerprint makes a compiled program notice the same changes as an eager call.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
-from types import MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 import torch
-from torch import nn
-from torch._dynamo.guards import _get_closure_vars, install_guard
-from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Source
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from cellwright.compiler.step import with_resets
-from cellwright.compiler.tracing import Blocker, Request
-from cellwright.scanning import reports, traces
-from cellwright.scanning.job import Job, attribute
+from cellwright import internals
+from cellwright.compiler.step import Step, parse, with_resets
+from cellwright.compiler.tracing import Blocker, Fingerprint, Request, Scope, Trace, Untraceable
+from cellwright.compiler.tracing.blockers import refusal
+from cellwright.compiler.tracing.recorder import reads_value
+from cellwright.scanning import reports, symbolic, traces
+from cellwright.scanning.job import Job
+from cellwright.scanning.rebuilding import Rebuilder
 from cellwright.scanning.traces import Found, Outcome, Reach
 
 # Dynamo can call no method of a constant function's result, but it can of a module's attribute.
 _kept = ModuleType("kept_traces")
 
 
-class _Kept(NamedTuple):
-    outcome: Outcome
-    names: dict[int, str]  # of the reach's tensors that the trace reads
+def _keep(value: Any) -> str:
+    name = f"kept_{id(value)}"
+    setattr(_kept, name, value)
+    return name
 
 
 def find(job: Job, request: Request) -> tuple[Outcome, Reach]:
-    owner, method = job.cell, None
-    if isinstance(owner, MethodType):
-        owner, method = job.cell.__self__, job.cell.__func__.__name__
-    if not isinstance(owner, nn.Module):
-        reason = "under torch.compile, a cell must be a module or a module's method"
-        return (Blocker(reason, "Make it one."),), Reach(None, ())
     tensors = [*job.inputs, *job.states, *job.weights.values()]
     counts = len(job.inputs), len(job.states), tuple(job.weights)
-    constants = method, job.call, _specialised(job.options), counts, request.autocast, job.restarts is None
-    kept = _kept_trace(owner, tensors, constants)
-    held: Any = {i: job.weights.get(name, attribute(owner, name)) for i, name in kept.names.items()}
-    return kept.outcome, Reach(None, held)
-
-
-@torch.compiler.assume_constant_result
-def forced() -> str | None:
-    _recompile_on_change("the forced back end", reports.forced, reports.forced())
-    return reports.forced()
-
-
-@torch.compiler.assume_constant_result
-def report(cell_name: str, reason: str, warns: bool) -> None:
-    reports.report(cell_name, reason, warns)
+    constants = job.call, _specialised(job.options), counts, request.autocast
+    outcome, held = _kept_trace(job.cell, tensors, request.batch, constants)
+    return outcome, Reach(None, held)
 
 
 def _specialised(value: Any) -> Any:
@@ -67,80 +50,112 @@ def _specialised(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
-def _kept_trace(owner: nn.Module, tensors: list, constants: tuple) -> _Kept:
-    # `_keep_trace` reads `owner` and `tensors` from this frame. As an argument the former would be guarded
-    # by identity, and every instance of a model compiled anew.
-    return getattr(_kept, _keep_trace(*constants))
+def _kept_trace(cell: Any, tensors: list, batch: int | None, constants: tuple) -> tuple[Outcome, list]:
+    # `_keep_trace` reads this frame's variables, and fills `held` with the tensors that the trace reads.
+    # As an argument the cell would be guarded by identity, and every instance of a model compiled anew.
+    held: list = []
+    return getattr(_kept, _keep_trace(*constants)), held
 
 
 @torch.compiler.assume_constant_result
-def _keep_trace(
-    method: str | None, call: Any, options: tuple, counts: tuple, autocast: Any, to_zero: bool
-) -> str:
-    output = InstructionTranslator.current_tx().output
-    variables: Any = output.current_tx.symbolic_locals
-    owner, effects = variables["owner"].realize(), output.side_effects
-    if owner.source is None or any(
-        module in effects and effects.is_modified(effects[module]) for module in owner.value.modules()
-    ):
-        # Dynamo puts off assignments until the end of the program, so the real cell is out of date.
-        reason = "the compiled program itself builds it or assigns to its attributes"
-        kept = _Kept((Blocker(reason, "Set it up outside."),), {})
-    else:
-        tensors = [
-            each.realize().as_proxy().node.meta["example_value"] for each in variables["tensors"].items
-        ]
-        inputs, states, names = counts
-        cell, weights = _cell(owner.value, method), dict(zip(names, tensors[inputs + states :], strict=True))
-        job = Job(cell, call, options, tensors[:inputs], tensors[inputs : inputs + states], weights=weights)
-        kept = _trace(owner.value, job, autocast)
-        key = functools.partial(_key, method)
-        _recompile_on_change("the cell's attributes", key, key(owner.value), owner.source)
-    name = f"trace_{id(kept)}"
-    setattr(_kept, name, kept)
-    return name
+def _keep_trace(call: Any, options: tuple, counts: tuple, autocast: torch.dtype | None) -> str:
+    try:
+        with internals.dynamo_admitting_rnns():
+            return _keep(_trace(call, options, counts, autocast))
+    except Untraceable as error:
+        return _keep(error.blockers)
+    except (LookupError, AttributeError, TypeError) as error:  # Dynamo's variables are no public interface
+        reason = f"it cannot be read from this release of torch.compile ({error})"
+        return _keep((Blocker(reason, "Upgrade cellwright."),))
 
 
-def _trace(owner: nn.Module, job: Job, autocast: torch.dtype | None) -> _Kept:
-    found, reach = traces.find(job, traces.reach_of(job), traces.request_of(job)._replace(autocast=autocast))
-    if not isinstance(found, Found):
-        return _Kept(found, {})
-    names = {id(weight): name for name, weight in job.weights.items()}
-    for prefix, module in owner.named_modules():
-        for name, value in (module._parameters | module._buffers | vars(module)).items():
-            names.setdefault(id(value), f"{prefix}.{name}" if prefix else name)
-    used = {position: names.get(id(reach.tensors[position])) for position in found.sources.values()}
-    trace = found.trace
-    if None in used.values() or trace.scratch or trace.values_read[1] or trace.asks_settings:
-        reason = (
-            "under torch.compile, it may use only tensors that are a module's attributes, and change none"
-        )
-        return _Kept((Blocker(reason, "Register them."),), {})
-    # Computed now, as Dynamo would trace them.
-    vars(trace)["steps_with_resets"] = [
-        with_resets(trace.step, len(job.states), flag) for flag in (False, True)
+def _trace(call: Any, options: tuple, counts: tuple, autocast: torch.dtype | None) -> Outcome:
+    frame = internals.dynamo_frame()
+    rebuilder, (inputs, states, names) = Rebuilder(frame.output.side_effects), counts
+    cell, tensors, batch = [
+        rebuilder.value_of(frame.symbolic_locals[n]) for n in ("cell", "tensors", "batch")
     ]
-    for step in trace.step, *vars(trace)["steps_with_resets"]:
-        step.text, step.input_widths, step.state_widths  # noqa: B018
-    return _Kept(found, used)  # type: ignore[arg-type]
+    weights = dict(zip(names, tensors[inputs + states :], strict=True))
+    job = Job(cell, call, options, tensors[:inputs], tensors[inputs:][:states], weights=weights)
+    request = traces.request_of(job if inputs else job._replace(steps=1))
+    found, reach = symbolic.find(job, traces.reach_of(job), request._replace(batch=batch, autocast=autocast))
+
+    outside, scope = rebuilder.outside(), traces.scope_of(cell)
+    fingerprint = Fingerprint(tuple([value for value, _ in outside]), scope)
+    rebuilder.check_unchanged(fingerprint)
+    if not isinstance(found, Found):
+        return found
+    _check_is_one_operator(found.trace, fingerprint)
+
+    used = [reach.tensors[found.sources[index]] for index in found.trace.prelude.sources]
+    held = rebuilder.variables_of(used, fingerprint)
+    read = functools.partial(_key, scope)
+    internals.add_dynamo_guard(
+        "the step's settings", read, fingerprint.key, [source for _, source in outside]
+    )
+    frame.symbolic_locals["held"].items.extend(held)
+    _fill_caches(found.trace.step)
+    return found._replace(sources={index: n for n, index in enumerate(found.trace.prelude.sources)})
 
 
-def _cell(owner: Any, method: str | None) -> Any:
-    return getattr(owner, method, None) if method else owner
+def _key(scope: Scope, *values: Any) -> Hashable:
+    fingerprint = Fingerprint(values, scope)
+    return fingerprint.key if fingerprint.vouches else None
 
 
-def _key(method: str | None, owner: Any) -> Hashable:
-    return traces.settings_of(_cell(owner, method))
+def _check_is_one_operator(trace: Trace, fingerprint: Fingerprint) -> None:
+    """An eager call can check, trace again or fall back every time; a compiled program cannot."""
+    if trace.scratch:
+        reason = f"under torch.compile, it may not assign to `{trace.scratch[0].name}`"
+        raise refusal(reason, "Use a local variable.")
+    if trace.values_read[0].sources:
+        raise reads_value()
+    for failure in trace.failures:
+        if failure.reason == reads_value().blockers[0].reason:
+            raise Untraceable(failure)
+    if trace.asks_settings or not fingerprint.vouches:
+        raise refusal(
+            "torch.compile cannot watch all the settings that it reads", "Read them before the scan."
+        )
 
 
-def _recompile_on_change(
-    what: str, read: Callable[..., Hashable], expected: Hashable, source: Source | None = None
-) -> None:
-    """Guards `read() == expected`; with a `source`, `read` is given the value that the call has there."""
+def _fill_caches(step: Step) -> Step:
+    """Dynamo would otherwise trace how these are computed."""
+    step.text, step.input_widths, step.state_widths, step.output_widths  # noqa: B018
+    return step
 
-    def add_guard(builder: Any, guard: Any) -> None:
-        condition = f"read({'' if source is None else builder.arg_ref(guard)}) == expected"
-        closure = {**_get_closure_vars(), "read": read, "expected": expected}
-        builder.add_python_lambda_leaf_guard_to_root([condition], [f"{what} changed"], closure)
 
-    install_guard((source or GlobalStateSource()).make_guard(add_guard))
+def step_with_resets(step: Step, count: int, to_zero: bool) -> Step:
+    return getattr(_kept, _keep_with_resets(step.text, count, to_zero))
+
+
+@torch.compiler.assume_constant_result
+def _keep_with_resets(text: str, count: int, to_zero: bool) -> str:
+    return _keep(_fill_caches(with_resets(parse(text), count, to_zero)))
+
+
+@torch.compiler.assume_constant_result
+def may_break_graph() -> bool:
+    """False under `fullgraph=True` and strict export."""
+    try:
+        frame = internals.dynamo_frame()
+        return not (frame.output.root_tx.one_graph or frame.output.export)
+    except (LookupError, AttributeError):
+        return False
+
+
+@torch.compiler.disable
+def outside_the_graph(function: Callable, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+@torch.compiler.assume_constant_result
+def forced() -> str | None:
+    with contextlib.suppress(LookupError):  # every back end gives the same results
+        internals.add_dynamo_guard("the forced back end", reports.forced, reports.forced(), [])
+    return reports.forced()
+
+
+@torch.compiler.assume_constant_result
+def report(cell_name: str, reason: str, warns: bool) -> None:
+    reports.report(cell_name, reason, warns)

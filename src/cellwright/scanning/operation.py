@@ -9,18 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cellwright import internals
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.step import parse
+from cellwright.compiler.tracing.trace import within_a_step
+from cellwright.scanning import comparison
 from cellwright.scanning.checks import check_range
 from cellwright.scanning.programs import (
+    Bound,
+    Memo,
     Settings,
     backward_with_graph,
     bind,
     derive,
+    interpreted,
     load_backend,
     needs_a_graph,
     result_shapes,
 )
+
+_checked = Memo()  # the kernels that have had their first run
 
 
 def filled(settings: Settings, like: Tensor, gradients: Sequence[Tensor | None]) -> list[Tensor]:
@@ -64,10 +72,53 @@ def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
 
 def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
     settings, like = Settings(*options), tensors[0]
-    results, saved = bind(settings, tensors).forward(
-        tensors, _verified(lengths, like), _blank_saved(settings, like)
-    )
+    bound, lengths = bind(settings, tensors), _verified(lengths, like)
+    if (key := (*settings[:-1], tuple(settings.requires_grad))) not in _checked:
+        _checked.keep(key, None)
+        _check_first_run(bound, tensors, lengths)
+    results, saved = bound.forward(tensors, lengths, _blank_saved(settings, like))
     return [*results, saved]
+
+
+def _check_first_run(bound: Bound, tensors: list[Tensor], lengths: Tensor | None) -> None:
+    """A program no longer has the user's step, so its kernels are checked against the step's graph."""
+    with within_a_step(), internals.autograd_within_an_operator():
+        for attempt in range(comparison.ATTEMPTS):
+            if (difference := _difference(bound.settings, tensors, lengths, attempt)) is None:
+                return
+    bound.distrust(f"a kernel's {difference} differs from the plain loop's; please report this")
+
+
+def _difference(
+    settings: Settings, tensors: list[Tensor], lengths: Tensor | None, attempt: int
+) -> str | None:
+    step, generator = parse(settings.step), torch.Generator(tensors[0].device).manual_seed(attempt)
+    lengths = None if lengths is None else lengths.clamp(max=comparison.STEPS)
+    leaves, flags = [], settings.requires_grad or [False] * len(tensors)
+    for index, (tensor, flag) in enumerate(zip(tensors, flags, strict=True)):
+        if index < len(step.input_widths) and index not in step.fixed_inputs:
+            tensor = tensor.detach()[: comparison.STEPS]
+        # Integers travel as floats, and only they and other whole numbers must stay as they are.
+        own = tensor.detach().clone()
+        own = comparison.moved(own, generator).where(own != own.round(), own) if attempt else own
+        leaves.append(own.requires_grad_(bool(flag)))
+    with torch.enable_grad():
+        theirs = interpreted(settings, leaves, lengths, None)
+    expected = comparison.with_gradients(theirs, leaves, attempt)
+    with torch.no_grad():
+        bound = bind(settings, leaves)
+        ours, saved = bound.forward(leaves, lengths, None)
+        actual: dict[str, list[Tensor]] = {"result": ours, "gradient": []}
+        if settings.requires_grad:
+            seeds = [
+                comparison.pattern(each, attempt + i) * each.requires_grad for i, each in enumerate(theirs)
+            ]
+            found = bound.backward(leaves, [*seeds, *_recalled(settings, ours)], lengths, saved)
+            actual["gradient"] = _required(settings, leaves, found)
+    is_narrow = settings.precision != "float32"
+    return comparison.difference(
+        actual, expected, comparison.NARROW_TOLERANCE if is_narrow else comparison.TOLERANCE
+    )
 
 
 def _fake_scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
@@ -85,8 +136,12 @@ def _scan_backward(
     if not any(settings.requires_grad):
         raise ValueError("wanted must be as it was for cellwright::scan, and name some tensor")
     found = bind(settings, tensors).backward(tensors, gradients, _verified(lengths, like), saved)
-    wanted = itertools.compress(zip(found, tensors, strict=True), settings.requires_grad)
-    return [tensor.new_zeros(tensor.shape) if g is None else g.contiguous() for g, tensor in wanted]
+    return _required(settings, tensors, found)
+
+
+def _required(settings: Settings, tensors: list[Tensor], gradients: list[Tensor | None]) -> list[Tensor]:
+    pairs = itertools.compress(zip(gradients, tensors, strict=True), settings.requires_grad)
+    return [tensor.new_zeros(tensor.shape) if g is None else g.contiguous() for g, tensor in pairs]
 
 
 def _fake_scan_backward(

@@ -191,6 +191,10 @@ class Bound:
             results = interpreted(self.settings, tensors, lengths, self.packed_steps)
             return [result.clone(memory_format=torch.contiguous_format) for result in results], saved
 
+    def distrust(self, reason: str) -> None:
+        """From now on, a loop runs in place of these kernels."""
+        _failures[self._key] = reason
+
     @cached_property
     def zero_gradients(self) -> list[Tensor]:
         """An unused result has no gradient; one row of zeros stands in for all of it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from cellwright import internals
-from cellwright.scanning.choice import Choice, choose, is_plain_call, report
+from cellwright.scanning.choice import Choice, choose, dynamo_support, is_plain_call, report
 from cellwright.scanning.compiled import run_compiled, widened
 from cellwright.scanning.job import Job, Results
 from cellwright.scanning.looping import run_loop, watched
@@ -33,9 +33,15 @@ def run_chosen(job: Job, choice: Choice, reach: Reach, segment: int | None = Non
         if isinstance(outcome, Results):
             return outcome
         choice = Choice("reference", "", (outcome,))
+    if choice.blockers and torch.compiler.is_dynamo_compiling() and dynamo_support().may_break_graph():
+        return dynamo_support().outside_the_graph(_choose_and_run, job, segment)
     results = watched(job, lambda job: run_loop(job, segment, found and found.trace))
     report(job, choice)  # after the loop, so that a mistake in the call is reported as that
     return results
+
+
+def _choose_and_run(job: Job, segment: int | None) -> Results:
+    return run_chosen(job, *choose(job), segment)
 
 
 def _can_verify() -> bool:

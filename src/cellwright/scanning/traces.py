@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from cellwright.compiler.tracing import Blocker, Fingerprint, Form, Request, Sco
 from cellwright.scanning.job import Job, with_weights
 from cellwright.scanning.programs import Memo
 
-_TRIAL_BATCHES = 11, 13  # for a trace that must hold at any batch size
+TRIAL_BATCHES = 11, 13  # for a trace that must hold at any batch size
 
 
 class Reach(NamedTuple):
@@ -75,10 +75,12 @@ def reach_of(job: Job) -> Reach:
     return Reach(found.key if found.vouches and not found.blockers else None, found.tensors, found.objects)
 
 
-def settings_of(cell: Any) -> Hashable:
-    """Equal for cells that have the same trace. Never equal, if that cannot be vouched for."""
-    found = Fingerprint(cell, _scopes.get(_kind_of(cell), _EMPTY))
-    return found.key if found.vouches else object()
+def scope_of(cell: Any) -> Scope:
+    return _scopes.get(_kind_of(cell), _EMPTY)
+
+
+def is_sealed(cell: Any) -> bool:
+    return id(cell) in _seals
 
 
 def request_of(job: Job) -> Request:
@@ -97,18 +99,14 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 def find(job: Job, reach: Reach, request: Request) -> tuple[Outcome, Reach]:
     """Also gives the reach anew, as tracing may have shown that more code runs. The job's tensors are unused."""
     if id(job.cell) in _seals:
-        request = _resized(request, _TRIAL_BATCHES[0], [0] * len(request.states))
+        request = _resized(request, TRIAL_BATCHES[0], [0] * len(request.states))
         weights = tuple([(tuple(map(int, w.shape)), w.dtype) for w in job.weights.values()])
         key: Any = reach.key, job.call, job.options, request._replace(device=None), weights  # type: ignore[arg-type]
-        return _outcomes.get(key) or _outcomes.keep(key, _apart(_trace_sealed, job, request, weights)), reach
-    if isinstance(request.batch, torch.SymInt) or any(
-        map(internals.is_stand_in, (*job.states, *reach.tensors))
-    ):
-        return _apart(_trace_symbolic, job, request, reach)
+        return _outcomes.get(key) or _outcomes.keep(key, apart(_trace_sealed, job, request, weights)), reach
     outcome = _outcomes.get((reach.key, job.call, job.options, request)) if reach.key is not None else None
     if outcome and (not isinstance(outcome, Found) or still_holds(outcome, reach)):
         return outcome, reach
-    outcome, reach, family = _apart(_trace_open, job, request, None)
+    outcome, reach, family = apart(trace_open, job, request)
     if isinstance(outcome, Found):
         outcome = outcome._replace(trace=family.generalised(outcome.trace))
     if reach.key is not None:
@@ -128,7 +126,7 @@ def still_holds(found: Found, reach: Reach) -> bool:
         return all(torch.equal(new.to(old), old) for new, old in zip(values, expected, strict=True))
 
 
-def _apart(function: Any, *arguments: Any) -> Any:
+def apart(function: Any, *arguments: Any) -> Any:
     """PyTorch's own tracers record what this thread does, and must not record our trial steps."""
     if not (torch.compiler.is_compiling() or internals.is_jit_tracing()):
         return function(*arguments)
@@ -166,15 +164,18 @@ def _trace_sealed(job: Job, request: Request, forms: tuple) -> Outcome:
     )
 
 
-def _trace_open(
-    job: Job, request: Request, substitutes: _Substitutes | None, marks_batch: bool = False
+def trace_open(
+    job: Job,
+    request: Request,
+    substitute: Callable[[Tensor], Tensor] | None = None,
+    originals: Mapping[int, Tensor] = {},
+    marks_batch: bool = False,
 ) -> tuple[Outcome, Reach, Family]:
+    """Traces a cell that is not sealed. `originals` undoes `substitute`, by the id of what that gave."""
     cell, kind = with_weights(job.cell, job.weights), _kind_of(job.cell)
     with COMPILING:
         scope = _scopes.get(kind, _EMPTY)
-        traced, scope = trace(
-            _step_function(job, cell), cell, scope, request, substitutes and substitutes.of, marks_batch
-        )
+        traced, scope = trace(_step_function(job, cell), cell, scope, request, substitute, marks_batch)
         _scopes.keep(kind, scope)
     reach = reach_of(job._replace(cell=cell, weights={}))
     # Weights of other shapes make another model, which deserves kernels of its own.
@@ -182,7 +183,6 @@ def _trace_open(
     family = _families.get(key) or _families.keep(key, Family())
     if not isinstance(traced, Trace):
         return traced, reach, family
-    originals = substitutes.originals if substitutes else {}
     traced = dataclasses.replace(traced, sources=[originals.get(id(each), each) for each in traced.sources])
     return *_found(traced, reach), family
 
@@ -200,65 +200,3 @@ def _found(traced: Trace, reach: Reach) -> tuple[Found, Reach]:
     owners = tuple([list(objects).index(id(scratch.owner)) for scratch in traced.scratch])
     scratch = tuple([scratch._replace(owner=None) for scratch in traced.scratch])
     return Found(dataclasses.replace(traced, sources=[], scratch=scratch), sources, owners), reach
-
-
-def _trace_symbolic(job: Job, request: Request, reach: Reach) -> tuple[Outcome, Reach]:
-    """Under torch.compile or torch.export. A symbolic batch size stays so if the step treats all alike."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-    def at_batch(batch: int | None) -> tuple[Outcome, Reach]:
-        def plain(shape: Sequence[int]) -> tuple[int, ...]:
-            is_batch = [
-                batch and isinstance(n, torch.SymInt) and statically_known_true(n == request.batch)
-                for n in shape
-            ]
-            return tuple(
-                [batch if flag and batch else int(n) for n, flag in zip(shape, is_batch, strict=True)]
-            )
-
-        inputs, states = (
-            tuple([Form(plain(shape), dtype) for shape, dtype in forms]) for forms in request[:2]
-        )
-        trial = Request(inputs, states, batch or (request.batch and int(request.batch)), *request[3:])
-        substitutes = _Substitutes(plain)
-        outcome, found_reach, _ = _trace_open(job, trial, substitutes, marks_batch=batch is not None)
-        if isinstance(outcome, Found) and any(
-            map(
-                internals.is_stand_in,
-                [found_reach.tensors[outcome.sources[i]] for i in outcome.trace.values_read[0].sources],
-            )
-        ):
-            return (
-                Blocker(
-                    "it reads a tensor's value in Python, which a traced program lacks", "Use `torch.where`."
-                ),
-            ), found_reach
-        return outcome, found_reach
-
-    if isinstance(request.batch, torch.SymInt):
-        (first, reach), (second, _) = map(at_batch, _TRIAL_BATCHES)
-        if isinstance(first, Found) and isinstance(second, Found) and _are_alike(first.trace, second.trace):
-            return first._replace(any_batch=True), reach
-    return at_batch(None)
-
-
-class _Substitutes:
-    """Real tensors in place of a tracer's stand-ins, made as they are met."""
-
-    def __init__(self, plain: Callable[[Sequence[int]], tuple[int, ...]]) -> None:
-        self.plain = plain
-        self.originals: dict[int, Tensor] = {}  # by the substitute's id
-        self._made: dict[int, Tensor] = {}
-
-    def of(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._made and internals.is_stand_in(tensor):
-            with internals.without_dispatch_modes():
-                real = torch.ones(self.plain(tensor.shape), dtype=tensor.dtype, device=tensor.device)
-            self._made[id(tensor)] = real.requires_grad_(real.is_floating_point())
-            self.originals[id(real)] = tensor
-        return self._made.get(id(tensor), tensor)
-
-
-def _are_alike(first: Trace, second: Trace) -> bool:
-    same = first.step is second.step and repr(first.prelude) == repr(second.prelude)
-    return same and first.outputs == second.outputs and not (first.reads_batch or second.reads_batch)

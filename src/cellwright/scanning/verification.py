@@ -19,16 +19,14 @@ from cellwright.compiler.tracing.calls import Call
 from cellwright.compiler.tracing.decompositions import decomposition_of, draw
 from cellwright.compiler.tracing.functions import Substitution
 from cellwright.compiler.tracing.trace import within_a_step
+from cellwright.scanning import comparison
 from cellwright.scanning.choice import Choice
 from cellwright.scanning.compiled import draw_noise, precision_of, run_compiled, step_of
-from cellwright.scanning.job import Job, Results
+from cellwright.scanning.job import Job
 from cellwright.scanning.looping import run_loop
 from cellwright.scanning.programs import Memo
 from cellwright.scanning.traces import Reach
 
-_STEPS, _ATTEMPTS = 2, 3
-# Of each tensor's norm. They catch a wrong formula, and pass a rounding that flips a spike or an arg-max.
-_TOLERANCE, _NARROW_TOLERANCE = 0.02, 0.5
 _verdicts = Memo()
 
 
@@ -44,7 +42,7 @@ def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
     if key in _verdicts:
         return _verdicts[key]
     verdict = None
-    for attempt in range(_ATTEMPTS):
+    for attempt in range(comparison.ATTEMPTS):
         try:
             difference = _compare(job, choice, reach, attempt)
         except _Undecided:
@@ -68,8 +66,8 @@ def _compare(job: Job, choice: Choice, reach: Reach, attempt: int) -> str | None
 
     def leaf(tensor: Tensor, moves: bool = False) -> Tensor:
         own = tensor.detach()
-        if moves and attempt and own.is_floating_point():
-            own = own.nan_to_num(0, 1e4, -1e4) * (1 + torch.rand(own.shape, generator=generator, device=own.device) / 64).to(own.dtype)
+        if moves and attempt:
+            own = comparison.moved(own, generator)
         return own.clone().requires_grad_() if training and tensor.requires_grad else own
 
     with within_a_step(), torch.set_grad_enabled(training):
@@ -98,11 +96,13 @@ def _compare(job: Job, choice: Choice, reach: Reach, attempt: int) -> str | None
                 replay,
             ):
                 theirs = run_loop(short, None, trace)
-            expected = _with_gradients(theirs, sources, attempt)
+            expected = comparison.with_gradients([*theirs.outputs, *theirs.states], sources, attempt)
         except Exception as error:
             raise _Undecided from error
-        actual = _with_gradients(ours, sources, attempt)
-    return _difference(actual, expected, _NARROW_TOLERANCE if trace.narrows else _TOLERANCE)
+        actual = comparison.with_gradients([*ours.outputs, *ours.states], sources, attempt)
+    return comparison.difference(
+        actual, expected, comparison.NARROW_TOLERANCE if trace.narrows else comparison.TOLERANCE
+    )
 
 
 def _uncached_autocast(job: Job) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _uncached_autocast(job: Job) -> dict[str, Any]:
 
 def _shortened(job: Job) -> Job:
     steps, batch = job.size()
-    steps = min(steps, _STEPS)
+    steps = min(steps, comparison.STEPS)
     lengths = None if job.lengths is None else job.lengths.clamp(max=steps)
     if job.is_packed:
         assert lengths is not None
@@ -124,47 +124,6 @@ def _shortened(job: Job) -> Job:
     return job._replace(
         inputs=[x[:steps] for x in job.inputs], lengths=lengths, resets=resets, steps=job.steps and steps
     )
-
-
-def _with_gradients(results: Results, sources: Sequence[Tensor], seed: int) -> dict[str, list[Tensor]]:
-    values = [*results.outputs, *results.states]
-    roots, sources = [each for each in values if each.requires_grad], [s for s in sources if s.requires_grad]
-    gradients = [torch.zeros_like(source) for source in sources]
-    if roots and sources:
-        # Each result has a generator of its own, as the loop's may need no gradient where the kernel's do.
-        seeds = [_pattern(each, seed + index) for index, each in enumerate(values) if each.requires_grad]
-        found = torch.autograd.grad(roots, sources, seeds, retain_graph=True, allow_unused=True)
-        gradients = [
-            zero if each is None else each.to_dense() for each, zero in zip(found, gradients, strict=True)
-        ]
-    return {"result": [each.detach() for each in values], "gradient": gradients}
-
-
-def _pattern(like: Tensor, seed: int) -> Tensor:
-    generator = torch.Generator(like.device).manual_seed(seed)
-    return torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device) - 0.25
-
-
-def _difference(
-    actual: dict[str, list[Tensor]], expected: dict[str, list[Tensor]], tolerance: float
-) -> str | None:
-    for name in expected:
-        if name == "gradient" and any(each.isnan().any() for each in expected["result"]):
-            break
-        pairs = list(zip(actual[name], expected[name], strict=True))
-        if any(ours.shape != theirs.shape for ours, theirs in pairs):
-            return name
-        errors, sizes = [], []
-        for ours, theirs in pairs:
-            # Where PyTorch's own value overflows or is NaN, that may be an accident of its formula.
-            ours, theirs = (each.double().where(theirs.isfinite(), 0) for each in (ours, theirs))
-            errors.append(float((ours - theirs).norm()))
-            sizes.append(float(theirs.norm()))
-        # What cancels exactly, like the gradient of a bias before a softmax, has no size of its own.
-        floor = 1e-2 * max(sizes, default=0) * (name == "gradient") + 1e-4
-        if not all(error <= tolerance * max(size, floor) for error, size in zip(errors, sizes, strict=True)):
-            return name
-    return None
 
 
 class _Replay(internals.TorchDispatchMode):

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+
+from cellwright import internals
 
 State = tuple[torch.Tensor, ...]
 
@@ -43,4 +44,4 @@ class Task(Protocol):
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+    return internals.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from cellwright import internals
 from cellwright.backends.failures import BuildError, building
 from cellwright.compiler.locks import TAKEN_BY_FORKS, cached_property
 
-# Every call into LLVM holds it, even those of finalisers, which run on any thread at any time.
-TAKEN_BY_FORKS.append(llvm.ffi.lib._lock)
+TAKEN_BY_FORKS.extend(internals.llvm_locks())
 
 _AVX2_FEATURES = "+avx,+avx2,+fma,+bmi,+bmi2"
 

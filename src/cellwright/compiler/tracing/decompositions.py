@@ -303,7 +303,7 @@ def _attention(
         scores = scores + torch.full(scores.shape[-2:], -math.inf, dtype=q.dtype, device=q.device).triu(1)
     if named.get("attn_mask") is not None:
         scores = scores + named["attn_mask"]
-    return torch.ops.aten._safe_softmax(scores, -1) @ v, scores.logsumexp(-1)
+    return internals.safe_softmax(scores, -1) @ v, scores.logsumexp(-1)
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from cellwright import internals
 from cellwright.compiler.tracing.blockers import Untraceable, is_users, refusal
 from cellwright.compiler.tracing.calls import map_tensors, tensors_in
 from cellwright.compiler.tracing.linear_algebra import require
@@ -106,7 +107,7 @@ class FunctionGuard(Substitution):
 def _caller() -> Any:
     """The frame that called the function which the guard is looking at."""
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+    while frame.f_globals.get("__name__") in ("torch.overrides", internals.TENSOR_METHODS_MODULE):
         frame = frame.f_back
     return frame
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cellwright import internals
 from cellwright.compiler.tracing.blockers import unsupported
 
 MAX_SIZE = 16
@@ -15,7 +16,7 @@ MAX_SIZE = 16
 
 def require(holds: Tensor, otherwise: str) -> None:
     """Within a trace, this becomes a check in the kernel."""
-    torch.ops.aten._assert_async.msg(holds.all(), otherwise)
+    internals.assert_operator(holds.all(), otherwise)
 
 
 def _numbers(matrix: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from cellwright.compiler.tracing.blockers import Blocker, is_library, refusal
 from cellwright.compiler.tracing.fingerprint import Fingerprint
-from cellwright.internals import MODULE_TABLES
+from cellwright.internals import MODULE_TABLES, RNN_CACHES
 
 ABSENT = object()
 _HOLDERS = nn.Module, types.SimpleNamespace, types.ModuleType, types.FunctionType, argparse.Namespace
@@ -150,7 +150,7 @@ def _changed_entries(owner: Any, group: int, variables: Variables, before: Mappi
     for name in {**before, **after}:
         old, new = before.get(name, ABSENT), after.get(name, ABSENT)
         # Python keeps caches of its own in attributes such as __slotnames__.
-        if not is_unchanged(old, new) and not str(name).startswith("__"):
+        if not is_unchanged(old, new) and not str(name).startswith("__") and name not in RNN_CACHES:
             undo = (
                 functools.partial(variables.delete, name)
                 if old is ABSENT

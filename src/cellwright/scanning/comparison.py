@@ -1,0 +1,60 @@
+"""Compares the results and gradients of a kernel's first run with those of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+STEPS, ATTEMPTS = 2, 3
+# Of each tensor's norm. They catch a wrong formula, and pass a rounding that flips a spike or an arg-max.
+TOLERANCE, NARROW_TOLERANCE = 0.02, 0.5
+
+
+def moved(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """A little way off, so away from infinity and from any threshold that it lies on."""
+    if not tensor.is_floating_point():
+        return tensor
+    factors = 1 + torch.rand(tensor.shape, generator=generator, device=tensor.device) / 64
+    return tensor.nan_to_num(0, 1e4, -1e4) * factors.to(tensor.dtype)
+
+
+def with_gradients(values: Sequence[Tensor], sources: Sequence[Tensor], seed: int) -> dict[str, list[Tensor]]:
+    roots, sources = [each for each in values if each.requires_grad], [s for s in sources if s.requires_grad]
+    gradients = [torch.zeros_like(source) for source in sources]
+    if roots and sources:
+        # Each result has a generator of its own, as the loop's may need no gradient where the kernel's do.
+        seeds = [pattern(each, seed + index) for index, each in enumerate(values) if each.requires_grad]
+        found = torch.autograd.grad(roots, sources, seeds, retain_graph=True, allow_unused=True)
+        gradients = [
+            zero if each is None else each.to_dense() for each, zero in zip(found, gradients, strict=True)
+        ]
+    return {"result": [each.detach() for each in values], "gradient": gradients}
+
+
+def pattern(like: Tensor, seed: int) -> Tensor:
+    generator = torch.Generator(like.device).manual_seed(seed)
+    return torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device) - 0.25
+
+
+def difference(
+    actual: dict[str, list[Tensor]], expected: dict[str, list[Tensor]], tolerance: float
+) -> str | None:
+    for name in expected:
+        if name == "gradient" and any(each.isnan().any() for each in expected["result"]):
+            break
+        pairs = list(zip(actual[name], expected[name], strict=True))
+        if any(ours.shape != theirs.shape for ours, theirs in pairs):
+            return name
+        errors, sizes = [], []
+        for ours, theirs in pairs:
+            # Where PyTorch's own value overflows or is NaN, that may be an accident of its formula.
+            ours, theirs = (each.double().where(theirs.isfinite(), 0) for each in (ours, theirs))
+            errors.append(float((ours - theirs).norm()))
+            sizes.append(float(theirs.norm()))
+        # What cancels exactly, like the gradient of a bias before a softmax, has no size of its own.
+        floor = 1e-2 * max(sizes, default=0) * (name == "gradient") + 1e-4
+        if not all(error <= tolerance * max(size, floor) for error, size in zip(errors, sizes, strict=True)):
+            return name
+    return None
