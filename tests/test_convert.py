@@ -466,7 +466,7 @@ def test_dtypes_under_autocast(kind, packed, dtype, scans):
 
 def test_a_packed_batch_that_is_mostly_padding_keeps_no_more_memory():
     x = pack_padded_sequence(sequence(100, 40, 4), [100] + [1] * 39)
-    converted, original = (saved_bytes(functools.partial(layer, x)) for layer in pair(nn.LSTM, 4, 6))
+    converted, original = (saved_bytes(functools.partial(layer, x)) for layer in pair(nn.LSTM, 4, 32))
     assert converted <= original
 
 

@@ -77,10 +77,9 @@ def _operation(node: Node, args: list[Tensor], leaves: Any) -> Tensor:
 
 def _surrogate(node: Node, leaves: Any, values: dict[Node, Tensor]) -> Tensor:
     value, *arguments = _evaluate([node.args[0], *node.args[1::2]], leaves, values)
-    formulas = graph.rewrite(node.args[2::2], lambda n, args: args[0] if n.op == "surrogate" else None)
 
     def gradients(gradient: Tensor) -> list[Tensor]:
-        return _evaluate(formulas, leaves, values | {graph.cotangent(node): gradient})
+        return _evaluate(node.args[2::2], leaves, values | {graph.cotangent(node): gradient})
 
     return _Surrogate.apply(gradients, value.detach(), *arguments)
 

@@ -9,8 +9,9 @@ it meets a varying tensor, from whether it extends along that one's batch axis.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -285,6 +286,14 @@ class Memory:
         self._uniform.pop(storage_of(tensor), None)
         if uniform and (uniform.op == "constant" or (uniform.op == "view" and 0 in uniform.attr.strides)):
             self._uniform[storage_of(tensor)] = self._content(tensor, uniform, None).node
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """For a backward pass, whose writes and checks must leave the forward one as it is."""
+        contents, failures = dict(self._varying), len(self.failures)
+        yield
+        self._varying |= contents
+        del self.failures[failures:]
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Makes an alias the one that stands for its storage."""

@@ -160,24 +160,30 @@ class Profiler:
         with recorder.suspended():
             axis = memory.axis_of([result, *tensors_in(args)], result.dim())
             value = memory.read(result, axis)
-            seed = memory.assign(result.new_ones(result.shape), graph.cotangent(value), axis)
-        recorder.in_custom_backward, failures = True, len(memory.failures)
+            seed = memory.assign(
+                result.new_ones(result.shape).requires_grad_().clone(), graph.cotangent(value), axis
+            )
+        backward: Callable = function.vjp if "vjp" in vars(function) else function.backward
+        recorder.in_custom_backward = True
         try:
-            with torch.no_grad():
-                seeds = [seed if each is result else torch.zeros_like(each) for each in results]
-                backward: Callable = function.vjp if "vjp" in vars(function) else function.backward
-                gradients = backward(context, *seeds)
+            # With gradients, for second derivatives; but not under a wrapper such as `once_differentiable`.
+            with memory.unchanged(), torch.set_grad_enabled(not hasattr(backward, "__wrapped__")):
+                gradients = backward(
+                    context, *(seed if r is result else torch.zeros_like(r) for r in results)
+                )
+                gradients = [each if each is None else each.clone() for each in _as_tuple(gradients)]
         finally:
             recorder.in_custom_backward = False
-        del memory.failures[failures:]  # the forward kernel has no gradient to check
         pairs = []
         with recorder.suspended():
-            for argument, gradient in zip(
-                args, gradients if isinstance(gradients, tuple) else [gradients], strict=False
-            ):
+            for argument, gradient in zip(args, gradients, strict=False):
                 if isinstance(argument, Tensor) and argument.requires_grad and gradient is not None:
                     if internals.storage_of(gradient) in recorder.unknown:
                         raise Untraceable()
                     own = memory.axis_of([gradient, argument], gradient.dim())
                     pairs.append((memory.read(argument, own, gradient.shape), memory.read(gradient, own)))
         return graph.surrogate(value, pairs), axis
+
+
+def _as_tuple(value: Any) -> tuple:
+    return value if isinstance(value, tuple) else (value,)
