@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from cellwright.data.batching import in_blocks
+from cellwright.data.blocks import in_blocks
 
 # Control characters other than the tab and the line end, and the bidirectional overrides.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")

@@ -1,19 +1,16 @@
-"""Which examples go together."""
+"""Which examples go together. Each function returns their indices."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 import numpy as np
 
 _BATCHES_SORTED_TOGETHER = 20
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 10_000
 
-Item = TypeVar("Item")
-
 
 def shuffled_batches(lengths: np.ndarray, batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:
-    """The indices of ceil(examples / batch_size) batches, shuffled, each of examples of similar length."""
+    """ceil(examples / batch_size) batches, in random order, each of examples of similar length."""
     random = np.random.default_rng([seed, epoch])
     order, pool = random.permutation(len(lengths)), batch_size * _BATCHES_SORTED_TOGETHER
     for start in range(0, len(order), pool):
@@ -24,7 +21,7 @@ def shuffled_batches(lengths: np.ndarray, batch_size: int, seed: int, epoch: int
 
 
 def scoring_batches(lengths: np.ndarray, most_steps: int = 4096) -> Iterator[np.ndarray]:
-    """Indices, longest first. With padding, a batch has at most `most_steps` steps, or else one example."""
+    """Longest first. Padding included, a batch has at most `most_steps` steps, or else one example."""
     order = np.argsort(-lengths, kind="stable")
     while len(order):
         size = max(1, most_steps // max(1, lengths[order[0]]))
@@ -33,7 +30,7 @@ def scoring_batches(lengths: np.ndarray, most_steps: int = 4096) -> Iterator[np.
 
 
 def hold_out(classes: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation indices, given each example's class; pass zeros where there are no classes.
+    """Training and validation examples, given the class of each; pass zeros where there are no classes.
 
     A random tenth is held out, at most 10,000, evenly over the classes. Every class keeps an example to
     train on, so validation is empty only if no class has two.
@@ -45,18 +42,3 @@ def hold_out(classes: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
     held = np.zeros(len(classes), bool)
     held[spare[((np.arange(count) + 0.5) * len(spare) / max(count, 1)).astype(int)]] = True
     return np.flatnonzero(~held), np.flatnonzero(held)
-
-
-def in_blocks(
-    items: Iterable[Item], enough: int, size: Callable[[Item], int] = lambda _: 1
-) -> Iterator[list[Item]]:
-    """Cuts a stream into blocks. One ends with the item that brings its sizes to `enough`."""
-    block, total = [], 0
-    for item in items:
-        block.append(item)
-        total += size(item)
-        if total >= enough:
-            yield block
-            block, total = [], 0
-    if block:
-        yield block

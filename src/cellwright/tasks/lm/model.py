@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from cellwright import layers
-from cellwright.data.batching import in_blocks, scoring_batches
+from cellwright.data.batching import scoring_batches
+from cellwright.data.blocks import in_blocks
 from cellwright.data.corpus import LINE_END, Corpus, detokenize, tokenize
 from cellwright.data.spool import TokenSequences
 from cellwright.data.streams import Window

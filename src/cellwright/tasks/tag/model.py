@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cellwright import plots
-from cellwright.data.batching import in_blocks
+from cellwright.data.blocks import in_blocks
 from cellwright.data.columns import LONGEST_SENTENCE, ColumnFile, Sentence
 from cellwright.data.sentences import split_sentences, tokenize
 from cellwright.data.spool import Numbering
