@@ -76,6 +76,10 @@ def test_a_single_step_and_forbidden_tags():
     assert losses[1] == math.inf
 
 
+def test_a_batch_without_sequences_decodes_to_nothing():
+    assert cw.CRF(3).decode(torch.zeros(4, 0, 3)).shape == (4, 0)
+
+
 def test_autocast_leaves_it_in_float32():
     crf, scores, tags = random_crf(STATES), torch.randn(6, 2, 5).bfloat16(), torch.zeros(6, 2, dtype=int)
     with torch.autocast("cpu", torch.bfloat16):

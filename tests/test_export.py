@@ -21,7 +21,7 @@ from cellwright.compiler.step import Step
 from cellwright.compiler.views import View
 from cellwright.scanning.api import make_job
 from cellwright.scanning.choice import choose
-from cellwright.scanning.compiled import from_kernels, kernel_tensors, prelude_results, step_of
+from cellwright.scanning.compiled import from_kernels, kernel_arguments, step_of
 from cellwright.scanning.job import pack
 from cellwright.scanning.running import prepared
 
@@ -236,8 +236,8 @@ def test_the_scan_of_every_cell_equals_the_plain_loop(name):
     options = {"lengths": None, "resets": None, "reverse": False, "all_states": False} | made.options
     job = prepared(make_job(made.cell, made.x, made.state, **options))
     choice, reach = choose(job)
-    trace, given = choice.found.trace, prelude_results(choice.found, reach, torch.device("cpu"))
-    values = kernel_tensors(job, trace, given, []) + [job.lengths] * (job.lengths is not None)
+    trace = choice.found.trace
+    values = kernel_arguments(job, choice.found, reach) + [job.lengths] * (job.lengths is not None)
     results = from_kernels(job, choice.found, reach, scanned(step_of(job, trace), values, job.reverse))
     with cw.backend("reference"):
         expected = cw.scan(made.cell, made.x, made.state, **options)

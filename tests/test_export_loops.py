@@ -46,7 +46,7 @@ class Wrapped(nn.Module):
 def test_a_loop_of_each_kind_serves_other_lengths_and_batches(name, tmp_path):
     module = Wrapped(seeded(LOOPS[name]))
     run, _ = exported(module, tmp_path, module.inputs(4, 2))
-    for sizes in (9, 5), (1, 1):
+    for sizes in (9, 5), (6, 1), (1, 7):
         inputs = module.inputs(*sizes)
         results = run(*inputs), module(*inputs, scan=python_scan)
         assert_matches(*([each.double() for each in group] for group in results))
@@ -72,6 +72,34 @@ def test_a_source_keeps_its_length_and_an_index_out_of_range_fails(tmp_path):
         tokens[4, 1] = wrong
         with pytest.raises(Exception, match=r"in a scan, .*index"):
             run(source, tokens)
+
+
+class Centring(nn.Module):
+    def forward(self, x):
+        return cw.scan(lambda x, h: torch.tanh(x + h - h.mean(0)), x, x[0])
+
+
+def test_a_step_that_mixes_its_sequences_keeps_their_number(tmp_path):
+    run, shapes = exported(Centring(), tmp_path, torch.randn(4, 3, 5))
+    assert shapes == [["time", 3, 5]]
+    x = torch.randn(7, 3, 5)
+    assert_matches(run(x), python_scan(lambda x, h: torch.tanh(x + h - h.mean(0)), x, x[0]))
+
+
+class Sampler(nn.Module):
+    def forward(self, logits):
+        def step(logits, previous):
+            return torch.distributions.Categorical(logits=logits).sample()
+
+        return cw.scan(step, logits, logits[0].argmax(-1))[0]
+
+
+@pytest.mark.slow
+def test_draws_from_a_categorical_distribution(tmp_path):
+    run, _ = exported(Sampler(), tmp_path, torch.randn(4, 2, 3))
+    shares = torch.tensor([0.1, 0.3, 0.6])
+    (draws,) = run(shares.log().repeat(100, 100, 1))
+    torch.testing.assert_close(draws.flatten().bincount() / draws.numel(), shares, atol=0.03, rtol=0)
 
 
 class Counter(nn.Module):

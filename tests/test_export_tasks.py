@@ -75,6 +75,7 @@ def served(expression, given):
 @pytest.mark.parametrize(
     "options", ["--unit char --cell gru", "--spelling --filters 2 --widest-filter 2 --softmax two-level"]
 )
+@pytest.mark.slow
 def test_from_text_to_the_next_tokens_scores(options, deploy, animals):
     model = deploy("lm", animals, options)
     texts = [model._tokens(text) for text in TEXTS]
@@ -87,6 +88,7 @@ def test_from_text_to_the_next_tokens_scores(options, deploy, animals):
         assert total == pytest.approx(expected.log_probability, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_from_words_to_tags_in_the_training_files_scheme(deploy):
     """IOB1, in which a tag depends on its neighbour, and a pretrained word with a capital."""
     rows = "Oslo I-LOC\nCape B-LOC\nTown I-LOC\nsees O\nthe O\nowl I-BIRD\nowl B-BIRD\n\n"
@@ -116,12 +118,14 @@ def assert_same_classes(results, model, examples):
         assert actual == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_from_text_to_its_class(deploy):
     model = deploy("classify", ROOT / "tests/samples/reviews.csv", "--embedding-size 4")
     texts = [*TEXTS, *pd.read_csv(ROOT / "tests/samples/reviews.csv").iloc[:3].sum(axis=1)]
     assert_same_classes(served("classify(model, given)", texts), model, texts)
 
 
+@pytest.mark.slow
 def test_from_numbers_with_gaps_to_their_class(deploy):
     draw = np.random.default_rng(0)
     x = draw.normal([0, 1e9], [1, 5], (40, 12, 2))
@@ -135,6 +139,7 @@ def test_from_numbers_with_gaps_to_their_class(deploy):
     assert_same_classes([json.loads(printed)], model, [[[1, 1e9], [np.nan, 1e9], [-2, 1e9]]])
 
 
+@pytest.mark.slow
 def test_from_rows_with_gaps_to_the_forecast(deploy):
     table, draw = pd.read_csv(ROOT / "tests/samples/sales.csv"), np.random.default_rng(0)
     table["sales"] += 1e6 + 5 * np.arange(len(table))

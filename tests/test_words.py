@@ -38,6 +38,14 @@ def test_the_encoder_equals_convolutions_over_padded_words(highway_layers):
     torch.testing.assert_close(encoder(characters.view(2, 3, 7)), results[0].view(2, 3, 19))
 
 
+@pytest.mark.slow
+def test_an_exported_encoder_takes_any_number_of_words_and_positions():
+    encoder, sizes = cw.WordEncoder(20, {1: 3, 2: 5}, 4), dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)
+    program = torch.export.export(encoder, (torch.randint(20, (6, 7)),), dynamic_shapes=(sizes,))
+    characters = torch.randint(1, 20, (9, 4))
+    torch.testing.assert_close(program.module()(characters), plain_encoding(encoder, characters))
+
+
 def test_a_highway_refuses_another_width():
     with pytest.raises(ValueError, match="4 wide"):
         cw.Highway(4)(torch.zeros(2, 8))

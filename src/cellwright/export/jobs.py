@@ -6,7 +6,6 @@ import functools
 from collections.abc import Sequence
 
 import onnx_ir as ir
-import torch
 
 from cellwright.compiler.step import Step
 from cellwright.errors import ExportError
@@ -17,19 +16,18 @@ from cellwright.export.scans import write_scan
 from cellwright.export.splicing import Splices, Writer
 from cellwright.scanning import backend
 from cellwright.scanning.choice import choose
-from cellwright.scanning.compiled import draw_noise, from_kernels, kernel_tensors, prelude_results, step_of
+from cellwright.scanning.compiled import from_kernels, kernel_arguments, step_of
 from cellwright.scanning.job import Job, Results
+from cellwright.scanning.looping import Run
 from cellwright.scanning.programs import result_shapes
 from cellwright.scanning.traces import Found, Reach
 
 
 def splice_scan(splices: Splices, job: Job) -> Results:
     """The Scan takes and gives the tensors that a kernel would."""
-    job = _with_clock(job)
     found, reach = _traced(job)
     trace, step = found.trace, step_of(job, found.trace)
-    given = prelude_results(found, reach, job.states[0].device)
-    tensors = kernel_tensors(job, trace, given, draw_noise(job, trace))
+    tensors = kernel_arguments(job, found, reach)
     failures = [failure.reason for failure in trace.failures]
     rows = splices.add(
         functools.partial(_write_checked_scan, step, job.reverse, failures),
@@ -41,13 +39,19 @@ def splice_scan(splices: Splices, job: Job) -> Results:
     return results
 
 
+def as_loop(job: Job, run: Run) -> Results:
+    """The watcher that changes nothing."""
+    return run(job)
+
+
 def extent_of(job: Job) -> Extent:
     steps, batch = job.size()
     if batch is not None and operator_for(job):
         return Extent(steps, batch)
     trace = _traced(job)[0].trace
     sizes = trace.step.input_shapes, trace.step.state_widths, trace.step.output_widths
-    return Extent(steps, batch or trace.batch, (sizes, trace.step.operand_shapes))
+    # A step that mixes its sequences takes them as one, so their number is built in.
+    return Extent(steps, 1 if trace.mixing else batch or trace.batch, (sizes, trace.step.operand_shapes))
 
 
 def _traced(job: Job) -> tuple[Found, Reach]:
@@ -57,16 +61,6 @@ def _traced(job: Job) -> tuple[Found, Reach]:
         name = getattr(job.cell, "__name__", type(job.cell).__name__)
         raise ExportError(f"only a cell that compiles can be exported, and {name} does not: {choice.reason}")
     return choice.found, reach
-
-
-def _with_clock(job: Job) -> Job:
-    """A loop without input gets one that its step ignores, to give the trace a symbolic batch size."""
-    steps, batch = job.size()
-    if batch is None:
-        batch = next((n for state in job.states for n in state.shape if isinstance(n, torch.SymInt)), None)
-    if job.inputs or batch is None:
-        return job
-    return job._replace(inputs=[torch.zeros(steps, batch)], steps=None)
 
 
 def _write_checked_scan(

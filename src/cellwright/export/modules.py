@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
+from cellwright import internals
 from cellwright.errors import ExportError
 from cellwright.export.axes import Arrays, Axes, Extents, find_axes, resized
 from cellwright.export.interface import Caller, ExportOptions, Input, Interface
-from cellwright.export.jobs import extent_of
+from cellwright.export.jobs import as_loop, extent_of
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import Job, Results
@@ -34,7 +34,7 @@ class ModuleInterface(Interface):
         super().__init__(options)
         self.module = module
         arguments = _by_name(module, example)
-        paths, self._structure = pytree.tree_flatten_with_path(arguments)
+        paths, self._structure = internals.tree_flatten_with_path(arguments)
         self._names = [_name(path) for path, _ in paths]
         self._constants = [None if isinstance(leaf, Tensor) else leaf for _, leaf in paths]
         self._example = {_name(path): _array(leaf) for path, leaf in paths if isinstance(leaf, Tensor)}
@@ -50,7 +50,7 @@ class ModuleInterface(Interface):
         with contextlib.ExitStack() as hooks:  # which would keep a step that calls a layer from compiling
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(_refuse_packed))
-            self._call(self._example, lambda job, run: run(job))
+            self._call(self._example, as_loop)
         if not self._run(self._example):
             raise ExportError("it runs no recurrent layer or scan; use torch.onnx.export")
         if self._axes is None:
@@ -64,11 +64,11 @@ class ModuleInterface(Interface):
         # A module may edit its arguments, and these share memory with what onnxruntime is given.
         pairs = zip(self._names, self._constants, strict=True)
         leaves = [inputs[name].clone() if name in inputs else constant for name, constant in pairs]
-        arguments = pytree.tree_unflatten(leaves, self._structure)
+        arguments = internals.tree_unflatten(leaves, self._structure)
         call = inspect.BoundArguments(inspect.signature(self.module.forward), arguments)
         result = self.module(*call.args, **call.kwargs)
         outputs = {}
-        for path, leaf in pytree.tree_leaves_with_path(
+        for path, leaf in internals.tree_leaves_with_path(
             result if isinstance(result, Mapping) else {"y": result}
         ):
             name = _name(path)
@@ -102,8 +102,9 @@ class ModuleInterface(Interface):
         extents: Extents = []
 
         def note(job: Job, run: Run) -> Results:
-            extents.append(extent_of(job))
-            return run(job)
+            with watching(as_loop):  # a scan within the step is part of this one
+                extents.append(extent_of(job))
+                return run(job)
 
         self._call(arrays, note)
         return extents

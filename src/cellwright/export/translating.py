@@ -19,7 +19,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, IdentityElimina
 from torch import Tensor, nn
 
 from cellwright.export.interface import Interface
-from cellwright.export.jobs import splice_scan
+from cellwright.export.jobs import as_loop, splice_scan
 from cellwright.export.operators import joinable, operator_for, splice_operator
 from cellwright.export.splicing import Splices, Writer
 from cellwright.scanning.job import Job, Results
@@ -59,7 +59,8 @@ class _Traced(nn.Module):
 
     def _scan(self, earlier: list[tuple[Job, list[Tensor]]], job: Job, unused: Run) -> Results:
         if (operator := operator_for(job)) is None:
-            with _len_replaced_by(_LEN):  # our own tracer knows the built-in one
+            # Our own tracer must see the built-in `len`, and any scan within the step as a loop.
+            with _len_replaced_by(_LEN), watching(as_loop):
                 return splice_scan(self.splices, job)
         if earlier and joinable(earlier[-1][0], job):
             # The layer holds the results of the forward direction already. These replace them.
