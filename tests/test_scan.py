@@ -34,6 +34,7 @@ def compilations(monkeypatch):
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.newest
 def test_every_kind_of_loop_matches_a_float64_loop(name):
     model = LOOPS[name]()
     for batch in 3, 2, 4, 1:  # some equal a number of heads or layers, or a width
@@ -422,6 +423,19 @@ def test_a_layer_of_cells_with_matrix_states_and_outputs():
     assert_matches(cw.freeze(layer)(x), layer(x))
     packed = pack_padded_sequence(x, [2, 6, 3], enforce_sorted=False)
     assert_matches(layer(packed, torch.stack(memory))[1], layer(x, torch.stack(memory), lengths=[2, 6, 3])[1])
+
+
+def test_resets_go_to_the_initial_state_of_a_methods_owner():
+    class Cell(nn.Module):
+        def initial_state(self, batch):
+            return torch.full((batch, 1), 5.0)
+
+        def step(self, x, h):
+            return h + x
+
+    resets = torch.tensor([[False], [True], [False]])
+    outputs = cw.scan(Cell().step, torch.ones(3, 1, 1), torch.zeros(1, 1), resets=resets)[0]
+    assert outputs.flatten().tolist() == [1, 6, 7]
 
 
 def test_a_packed_batch_is_never_padded():

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cellwright as cw
+from cellwright.scanning import operation, programs
 
 SCAN = torch.ops.cellwright.scan.default
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
@@ -87,6 +89,7 @@ MODELS = {
 }
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("name", MODELS)
 def test_one_graph_serves_all_times_and_batches(name):
     model = MODELS[name]()
@@ -104,6 +107,7 @@ def test_every_layer_compiles(name):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.slow
 def test_inductor():
     layer = cw.LSTM(4, 6, batch_first=True)
     program = compiled(layer, "inductor", dynamic=True)
@@ -148,14 +152,15 @@ def test_an_attribute_set_within_the_program_is_seen():
         model.cell.gain = 0.5
         return model(x)
 
-    with pytest.warns(cw.SlowCellWarning, match="assigns to its attributes"):
+    with pytest.warns(cw.SlowCellWarning, match="assigns to what it reads"):
         assert_matches(compiled(halved)(x), halved(x))
 
 
 def test_a_compiled_program_obeys_a_forced_back_end():
     layer, x = cw.GRU(4, 6, dtype=torch.float64), sequence(3, 2, 4, dtype=torch.float64)
     program = compiled(layer)
-    assert_compiles_right(layer, x, program, lengths=torch.tensor([3, 1]))
+    with warnings.catch_warnings(action="ignore", category=cw.SlowCellWarning):
+        assert_compiles_right(layer, x, program, lengths=torch.tensor([3, 1]))
     with cw.backend("cpu"), pytest.raises(RuntimeError, match="cannot run"):
         program(x, lengths=torch.tensor([3, 1]))
 
@@ -197,6 +202,7 @@ def test_an_exported_program_runs_and_trains_at_other_shapes(name, strict):
         program(x, lengths=lengths + 1)
 
 
+@pytest.mark.newest
 def test_a_program_exported_for_inference_can_be_trained():
     layer, x = cw.GRU(4, 6), sequence(5, 2, 4)
     with torch.no_grad():
@@ -204,6 +210,7 @@ def test_a_program_exported_for_inference_can_be_trained():
     assert_matches(with_gradients(program(x), x, program), with_gradients(layer(x), x, layer))
 
 
+@pytest.mark.slow
 def test_an_exported_program_loads_in_a_fresh_process(tmp_path):
     layer = cw.LSTM(4, 6, 2, bidirectional=True, proj_size=3, recompute=2)
     x, lengths = sequence(11, 3, 4), torch.tensor([7, 11, 0])
@@ -219,3 +226,26 @@ def test_an_exported_program_loads_in_a_fresh_process(tmp_path):
     )
     subprocess.run([sys.executable, "-m", "serve"], cwd=tmp_path, check=True)
     assert_matches(torch.load(tmp_path / "output.pt"), layer(x, lengths=lengths))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_wrong_kernel_behind_the_operator_gives_way_to_the_loop(direction, monkeypatch):
+    layer, x = cw.GRU(4, 6), sequence(5, 3, 4)
+    expected, program = with_gradients(layer(x), x), torch.export.export(layer, (x,)).module()
+    checked_runner, warned = programs.checked_runner, []
+
+    def faulty(prepare, *others):
+        runner, factor = checked_runner(prepare, *others), 2 if prepare.func.__name__ == direction else 1
+
+        def run(*given):
+            results, saved = runner(*given)
+            return [factor * result for result in results], saved
+
+        return run
+
+    monkeypatch.setattr(programs, "checked_runner", faulty)
+    monkeypatch.setattr(programs, "report_build_failure", warned.append)
+    for module, name in (programs, "_bound"), (programs, "_failures"), (operation, "_checked"):
+        monkeypatch.setattr(module, name, programs.Memo())
+    assert_matches(with_gradients(program(x), x), expected)
+    assert {"forward": "result differs", "backward": "gradient differs"}[direction] in warned[0]

@@ -216,7 +216,7 @@ def dynamo_kind(variable: Any) -> set[str]:
 def add_dynamo_guard(
     what: str, read: Callable[..., Hashable], expected: Hashable, sources: Sequence[Any]
 ) -> None:
-    """The program is used only while `read`, given the values that a call has at `sources`, gives `expected`."""
+    """The program is used only while `read`, given a call's values at `sources`, gives `expected`."""
     helpers = find_now("torch._dynamo.guards:_get_closure_vars")
     add_lambda = find_now("torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root")
     names = [source.name() if callable(source.name) else source.name for source in sources]

@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from cellwright.scanning.reports import report_fall_back
+
 STEPS, ATTEMPTS = 2, 3
 # Of each tensor's norm. They catch a wrong formula, and pass a rounding that flips a spike or an arg-max.
 TOLERANCE, NARROW_TOLERANCE = 0.02, 0.5
+
+
+def lasting_difference(compare: Callable[[int], str | None], fall_back: Callable[[bool], bool]) -> str | None:
+    """What differs at every attempt, even on the slowest kernels. `fall_back` is `Bound`'s."""
+    first = None
+    while True:
+        for attempt in range(ATTEMPTS):
+            if (found := compare(attempt)) is None:
+                if first:
+                    report_fall_back(f"a kernel's {first} differs from the plain loop's; please report this")
+                return None
+        first = first or found
+        # A wrong gradient may also come from what the forward pass saved.
+        if not any([fall_back(False), found == "gradient" and fall_back(True)]):
+            return found
 
 
 def moved(tensor: Tensor, generator: torch.Generator) -> Tensor:

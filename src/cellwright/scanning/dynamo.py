@@ -27,6 +27,9 @@ from cellwright.scanning.traces import Found, Outcome, Reach
 
 # Dynamo can call no method of a constant function's result, but it can of a module's attribute.
 _kept = ModuleType("kept_traces")
+# The kinds of step whose sizes have changed. A graph holds for one size; an eager call serves them all.
+_resized: set[Hashable] = set()
+_RESIZED = (Blocker("its sizes change from call to call"),)
 
 
 def _keep(value: Any) -> str:
@@ -75,6 +78,8 @@ def _trace(call: Any, options: tuple, counts: tuple, autocast: torch.dtype | Non
     cell, tensors, batch = [
         rebuilder.value_of(frame.symbolic_locals[n]) for n in ("cell", "tensors", "batch")
     ]
+    if traces.kind_of(cell) in _resized and may_break_graph():
+        return _RESIZED
     weights = dict(zip(names, tensors[inputs + states :], strict=True))
     job = Job(cell, call, options, tensors[:inputs], tensors[inputs:][:states], weights=weights)
     request = traces.request_of(job if inputs else job._replace(steps=1))
@@ -86,6 +91,9 @@ def _trace(call: Any, options: tuple, counts: tuple, autocast: torch.dtype | Non
     if not isinstance(found, Found):
         return found
     _check_is_one_operator(found.trace, fingerprint)
+    if found.trace.step.resizable and may_break_graph():
+        _resized.add(traces.kind_of(cell))
+        return _RESIZED
 
     used = [reach.tensors[found.sources[index]] for index in found.trace.prelude.sources]
     held = rebuilder.variables_of(used, fingerprint)

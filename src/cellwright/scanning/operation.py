@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cellwright import internals
+from cellwright.backends import is_capturing
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.step import parse
 from cellwright.compiler.tracing.trace import within_a_step
@@ -17,7 +19,6 @@ from cellwright.scanning import comparison
 from cellwright.scanning.checks import check_range
 from cellwright.scanning.programs import (
     Bound,
-    Memo,
     Settings,
     backward_with_graph,
     bind,
@@ -26,9 +27,8 @@ from cellwright.scanning.programs import (
     load_backend,
     needs_a_graph,
     result_shapes,
+    verdicts,
 )
-
-_checked = Memo()  # the kernels that have had their first run
 
 
 def filled(settings: Settings, like: Tensor, gradients: Sequence[Tensor | None]) -> list[Tensor]:
@@ -39,10 +39,13 @@ def filled(settings: Settings, like: Tensor, gradients: Sequence[Tensor | None])
 # `wanted` is `Settings.requires_grad`, as integers because torch.jit.trace cannot record a list of booleans.
 _OPTIONS = "str step, bool reverse, str backend, str precision, int[] wanted"
 _library = torch.library.Library("cellwright", "DEF")
-_library.define(f"scan(Tensor[] tensors, Tensor? lengths, {_OPTIONS}) -> Tensor[]")
+# The GPU's kernels keep memory and CUDA graphs of their own, which must stay out of Inductor's graphs.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(f"scan(Tensor[] tensors, Tensor? lengths, {_OPTIONS}) -> Tensor[]", tags=_TAGS)
 _library.define(
     f"scan_backward(Tensor[] tensors, Tensor? lengths, Tensor saved, Tensor[] gradients, {_OPTIONS})"
-    " -> Tensor[]"
+    " -> Tensor[]",
+    tags=_TAGS,
 )
 
 
@@ -73,9 +76,10 @@ def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
 def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
     settings, like = Settings(*options), tensors[0]
     bound, lengths = bind(settings, tensors), _verified(lengths, like)
-    if (key := (*settings[:-1], tuple(settings.requires_grad))) not in _checked:
-        _checked.keep(key, None)
+    key = *settings[:-1], tuple(settings.requires_grad), like.device, bound.variant
+    if key not in verdicts and not is_capturing(like.device):
         _check_first_run(bound, tensors, lengths)
+        verdicts.keep(key, None)
     results, saved = bound.forward(tensors, lengths, _blank_saved(settings, like))
     return [*results, saved]
 
@@ -83,10 +87,10 @@ def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[
 def _check_first_run(bound: Bound, tensors: list[Tensor], lengths: Tensor | None) -> None:
     """A program no longer has the user's step, so its kernels are checked against the step's graph."""
     with within_a_step(), internals.autograd_within_an_operator():
-        for attempt in range(comparison.ATTEMPTS):
-            if (difference := _difference(bound.settings, tensors, lengths, attempt)) is None:
-                return
-    bound.distrust(f"a kernel's {difference} differs from the plain loop's; please report this")
+        compare = functools.partial(_difference, bound.settings, tensors, lengths)
+        difference = comparison.lasting_difference(compare, bound.fall_back)
+    if difference:
+        bound.distrust(f"a kernel's {difference} differs from the plain loop's; please report this")
 
 
 def _difference(

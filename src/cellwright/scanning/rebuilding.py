@@ -56,10 +56,7 @@ class Rebuilder:
             keywords = {name: of(item) for name, item in variable.keywords.items()}
             return functools.partial(of(variable.func), *map(of, variable.args), **keywords)
         if "UserMethodVariable" in kind:
-            owner = of(variable.obj)
-            if getattr(getattr(owner, variable.fn.__name__, None), "__func__", None) is not variable.fn:
-                raise _made_within("a method")
-            return getattr(owner, variable.fn.__name__)
+            return self._method(of(variable.obj), variable.fn)
         if any("NamedTuple" in name for name in kind):
             return variable.python_type()(*map(of, variable.items))
         if kind & {"TupleVariable", "ListVariable"}:
@@ -84,6 +81,12 @@ class Rebuilder:
     def _root(self, value: Any, variable: Any) -> Any:
         self.roots.append((value, variable))
         return value
+
+    def _method(self, owner: Any, function: types.FunctionType) -> types.MethodType:
+        """The owner's guard covers only the functions of its class."""
+        if not any(each is function for base in type(owner).__mro__ for each in vars(base).values()):
+            raise _made_within("a method")
+        return types.MethodType(function, owner)
 
     def _function(self, variable: Any) -> types.FunctionType:
         described = variable.closure.items if variable.closure else ()

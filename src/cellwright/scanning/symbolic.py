@@ -1,4 +1,4 @@
-"""Traces a step under torch.compile or torch.export, whose tensors have no values and may have symbolic sizes.
+"""Traces a step under torch.compile or torch.export, where tensors have no values and sizes may be symbols.
 
 The step runs on real tensors in their place. A symbolic batch size stays so if traces at two sizes agree; any
 other size is fixed at the example's.
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from cellwright import internals
+from cellwright.compiler.generalisation import Family
 from cellwright.compiler.tracing import Blocker, Form, Request, Trace
 from cellwright.compiler.tracing.functions import BatchSize
 from cellwright.compiler.tracing.prelude import BatchMultiple
@@ -34,14 +35,26 @@ def find(job: Job, reach: Reach, request: Request) -> tuple[Outcome, Reach]:
 
 def _trace(job: Job, request: Request, wants_grad: bool) -> tuple[Outcome, Reach]:
     with torch.set_grad_enabled(wants_grad):
-        if (batch := _symbolic_batch(request)) is not None:
-            (first, reach), (second, _) = (
-                _trace_at(job, request, _Trial(batch, size)) for size in traces.TRIAL_BATCHES
-            )
-            if isinstance(first, Found) and isinstance(second, Found):
-                if general := _for_any_batch(first.trace, second.trace):
-                    return first._replace(trace=general, any_batch=True), reach
-        return _trace_at(job, request, _Trial(None, None))
+        outcome, reach, family = _at_any_batch(job, request) or _trace_at(job, request, _Trial(None, None))
+    # What is exported must not depend on what else the process has run.
+    if isinstance(outcome, Found) and not torch.compiler.is_exporting():
+        outcome = outcome._replace(trace=family.generalised(outcome.trace))
+    return outcome, reach
+
+
+def _at_any_batch(job: Job, request: Request) -> tuple[Outcome, Reach, Family] | None:
+    if (batch := _symbolic_batch(request)) is None:
+        return None
+    (first, reach, family), (second, _, _) = (
+        _trace_at(job, request, _Trial(batch, size)) for size in traces.TRIAL_BATCHES
+    )
+    if (
+        isinstance(first, Found)
+        and isinstance(second, Found)
+        and (both := _merged(first.trace, second.trace))
+    ):
+        return first._replace(trace=both, any_batch=True), reach, family
+    return None
 
 
 def _symbolic_batch(request: Request) -> Any:
@@ -50,7 +63,7 @@ def _symbolic_batch(request: Request) -> Any:
     return next((size for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
-def _trace_at(job: Job, request: Request, trial: _Trial) -> tuple[Outcome, Reach]:
+def _trace_at(job: Job, request: Request, trial: _Trial) -> tuple[Outcome, Reach, Family]:
     inputs, states = (
         tuple([Form(trial.shape(shape), dtype) for shape, dtype in forms])
         for forms in (request.inputs, request.states)
@@ -59,7 +72,7 @@ def _trace_at(job: Job, request: Request, trial: _Trial) -> tuple[Outcome, Reach
     request = request._replace(inputs=inputs, states=states, batch=batch)
     job = job._replace(cell=trial.closure(job.cell))
     marks_batch = trial.size is not None
-    outcome, reach, _ = traces.trace_open(job, request, trial.tensor, trial.originals, marks_batch)
+    outcome, reach, family = traces.trace_open(job, request, trial.tensor, trial.originals, marks_batch)
     tensors = reach.tensors
     if isinstance(outcome, Found):
         read = [tensors[outcome.sources[index]] for index in outcome.trace.values_read[0].sources]
@@ -76,7 +89,12 @@ def _trace_at(job: Job, request: Request, trial: _Trial) -> tuple[Outcome, Reach
             outcome = outcome._replace(
                 trace=dataclasses.replace(trace, prelude=prelude, reads_batch=reads_batch)
             )
-    return outcome, reach._replace(key=None)
+    return outcome, reach._replace(key=None), family
+
+
+@dataclasses.dataclass(slots=True)  # a change to a library's slot is not taken for the step's side effect
+class _Marks:
+    reads_batch: bool = False
 
 
 class _Trial:
@@ -86,7 +104,7 @@ class _Trial:
         self._batch, self.size = batch, size
         self.originals: dict[int, Tensor] = {}  # by the substitute's id
         self._made: dict[int, Tensor] = {}
-        self._marks = types.SimpleNamespace(reads_batch=False)
+        self._marks = _Marks()
 
     @property
     def reads_batch(self) -> bool:
@@ -110,11 +128,11 @@ class _Trial:
 
     def tensor(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._made and internals.is_stand_in(tensor):
-            with internals.without_dispatch_modes(), torch.inference_mode(False):
+            with internals.without_dispatch_modes(), internals.without_function_modes():
                 real = torch.ones(self.shape(tensor.shape), dtype=tensor.dtype, device=tensor.device)
                 if real.dim() > 1 and real.is_floating_point():  # the step may invert it
                     real.diagonal(0, -2, -1).fill_(2)
-            self._made[id(tensor)] = real.requires_grad_(real.is_floating_point())
+                self._made[id(tensor)] = real.requires_grad_(real.is_floating_point())
             self.originals[id(real)] = tensor
         return self._made.get(id(tensor), tensor)
 
@@ -149,7 +167,7 @@ class _Trial:
         return cell
 
 
-def _for_any_batch(first: Trace, second: Trace) -> Trace | None:
+def _merged(first: Trace, second: Trace) -> Trace | None:
     """One trace for both, if they differ only in sizes of the prelude that are multiples of the batch's."""
     ports = [(each.inputs, each.states, each.outputs, each.noise) for each in (first, second)]
     if first.step is not second.step or ports[0] != ports[1] or first.reads_batch or second.reads_batch:

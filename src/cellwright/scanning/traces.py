@@ -57,10 +57,10 @@ def seal(cell: nn.Module) -> None:
         weakref.finalize(cell, _seals.pop, id(cell))
 
 
-def _kind_of(cell: Any) -> Hashable:
+def kind_of(cell: Any) -> Any:
     """What the steps have in common that are likely to run the same code."""
     if isinstance(cell, functools.partial):
-        return _kind_of(cell.func)
+        return kind_of(cell.func)
     return (
         cell.__code__
         if isinstance(cell, (types.FunctionType, types.MethodType)) and hasattr(cell, "__code__")
@@ -71,12 +71,12 @@ def _kind_of(cell: Any) -> Hashable:
 def reach_of(job: Job) -> Reach:
     if (sealed := _seals.get(id(job.cell))) is not None:
         return Reach(sealed, list(job.weights.values()))
-    found = Fingerprint(with_weights(job.cell, job.weights), _scopes.get(_kind_of(job.cell), _EMPTY))
+    found = Fingerprint(with_weights(job.cell, job.weights), _scopes.get(kind_of(job.cell), _EMPTY))
     return Reach(found.key if found.vouches and not found.blockers else None, found.tensors, found.objects)
 
 
 def scope_of(cell: Any) -> Scope:
-    return _scopes.get(_kind_of(cell), _EMPTY)
+    return _scopes.get(kind_of(cell), _EMPTY)
 
 
 def is_sealed(cell: Any) -> bool:
@@ -155,8 +155,8 @@ def _trace_sealed(job: Job, request: Request, forms: tuple) -> Outcome:
         weights = [torch.ones(shape, dtype=dtype, device="cpu", requires_grad=True) for shape, dtype in forms]
         cell = with_weights(job.cell, dict(zip(job.weights, weights, strict=True)))
         request = request._replace(device=torch.device("cpu"))
-        traced, scope = trace(_step_function(job, cell), cell, _scopes.get(_kind_of(cell), _EMPTY), request)
-        _scopes.keep(_kind_of(cell), scope)
+        traced, scope = trace(_step_function(job, cell), cell, _scopes.get(kind_of(cell), _EMPTY), request)
+        _scopes.keep(kind_of(cell), scope)
     return (
         _found(traced, Reach(None, weights))[0]._replace(any_batch=True)
         if isinstance(traced, Trace)
@@ -172,7 +172,7 @@ def trace_open(
     marks_batch: bool = False,
 ) -> tuple[Outcome, Reach, Family]:
     """Traces a cell that is not sealed. `originals` undoes `substitute`, by the id of what that gave."""
-    cell, kind = with_weights(job.cell, job.weights), _kind_of(job.cell)
+    cell, kind = with_weights(job.cell, job.weights), kind_of(job.cell)
     with COMPILING:
         scope = _scopes.get(kind, _EMPTY)
         traced, scope = trace(_step_function(job, cell), cell, scope, request, substitute, marks_batch)

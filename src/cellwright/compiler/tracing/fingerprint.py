@@ -181,8 +181,9 @@ class Fingerprint:
         self.tensors.append(tensor)
         if is_plain(tensor) and tensor.layout is torch.strided and not tensor.is_nested:
             self._key.append((type(tensor), tensor.requires_grad, layouts((tensor,))))
-            if vars(tensor):
-                self._attributes(vars(tensor), everything=False)
+            # torch.compile leaves notes of its own on the tensors that it has seen.
+            if vars(tensor) and (own := {n: v for n, v in vars(tensor).items() if "dynamo" not in n}):
+                self._attributes(own, everything=False)
         elif any("__torch_function__" in vars(base) for base in _kind(type(tensor)).users_classes):
             reason = f"it holds a {type(tensor).__name__}, which redefines PyTorch's functions"
             self.blockers.append(Blocker(reason, "Use a plain tensor."))

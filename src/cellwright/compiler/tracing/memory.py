@@ -216,7 +216,7 @@ class Memory:
         call, given = self.tape.call, root
         self.protect(root, "a value that it has already used")
         if root.dtype != torch.float32 and root.dtype not in NARROW_DTYPES:
-            given = call(aten._to_copy.default, root, dtype=torch.float32)
+            given = call(aten.to.dtype, root, torch.float32)
         if batch_stride is None:
             flat = given if given.dim() == 1 else call(aten.reshape.default, given, [-1])
             node = graph.leaf("parameter", self.operand(flat), root.shape)

@@ -34,7 +34,10 @@ _WATCHED_LIBRARIES = ("torch.nn.modules.", "torch.nn.functional", "cellwright.ce
 class Profiler:
     """Grows the scope as new code runs, and shows `watch` what that code can reach, before it does."""
 
-    def __init__(self, step: object, scope: Scope, recorder: Recorder, watch: Watch) -> None:
+    def __init__(
+        self, step: object, scope: Scope, recorder: Recorder, watch: Watch, substituted: Callable
+    ) -> None:
+        self.substituted = substituted
         self.step, self.scope, self.recorder, self.watch = step, scope, recorder, watch
         self.asks_grad_mode = self.asks_settings = self.has_custom_function = False
         self._seen: set[Any] = set()
@@ -62,6 +65,8 @@ class Profiler:
             elif event == "call":
                 if code is internals.MODULE_CALL:
                     self._check_hooks(frame.f_locals["self"])
+                elif code is _APPLY:  # no function mode sees a custom function's arguments
+                    frame.f_locals["args"] = self.substituted(frame.f_locals["args"])
                 elif code.co_name == "_find_and_load":
                     self._importing = frame
                 elif code not in self._seen:
@@ -150,7 +155,8 @@ class Profiler:
         ]
         with recorder.suspended():
             for tensor, node, axis in replaced:
-                tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)  # it may be a view
+                recorder.kept.append(old := tensor.detach())  # or a new storage could take its id
+                tensor.data = old.clone(memory_format=torch.contiguous_format)  # it may be a view
                 memory.assign(tensor, node, axis)
 
     def _with_gradient(

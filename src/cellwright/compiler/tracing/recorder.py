@@ -62,7 +62,7 @@ class Recorder(internals.TorchDispatchMode):
         self.in_custom_backward = False
         self._just_made: Tensor | None = None
         self._claims: dict[int, tuple[bool, Node]] = {}  # `all()` and `any()`: the likely answer, and when
-        self._depth, self._passive, self._budget, self._kept = 0, False, MAX_OPERATIONS, list[Any]()
+        self._depth, self._passive, self._budget, self.kept = 0, False, MAX_OPERATIONS, list[Any]()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -152,7 +152,7 @@ class Recorder(internals.TorchDispatchMode):
         with torch.random.fork_rng(devices=[]):
             result = call.func(*args, **kwargs)
         result = call.written[0] if len(call.written) == 1 and isinstance(result, Tensor) else result
-        self._kept.append(result)
+        self.kept.append(result)
         self.unknown.update(
             storage_of(t) for t in tensors_in(result) if self.memory.has_made(t) or not copies
         )
@@ -161,7 +161,7 @@ class Recorder(internals.TorchDispatchMode):
     def _record(self, call: Call) -> Any:
         self._spend()
         memory, name = self.memory, call.name
-        self._kept.append(call.tensors)
+        self.kept.append(call.tensors)
         just_made, self._just_made = self._just_made, None
         if (
             name == "detach" and call.args[0] is just_made
@@ -228,6 +228,10 @@ class Recorder(internals.TorchDispatchMode):
             axis = self.memory.axis_of(varying)
             self.memory.require(rules.truth(self.memory.read(call.args[0], axis)), Blocker(call.args[-1]))
             return None
+        if call.name == "_linalg_check_errors" and not varying:  # a compiled program could not read the value
+            is_fine = self.tape.call(aten.all.default, self.tape.call(aten.eq.Scalar, call.args[0], 0))
+            self.memory.require(self.memory.read(is_fine, None), Blocker("a matrix cannot be factorised"))
+            return call.run()
         for tensor in call.tensors:
             self.read_value(tensor)
         return call.run()
@@ -239,7 +243,7 @@ class Recorder(internals.TorchDispatchMode):
         flags, result = rules.truth(self.memory.read(x, axis)), torch.tensor(expected, device=x.device)
         holds = flags if expected else 1 - flags
         self._claims[storage_of(result)] = expected, holds
-        self._kept.append(result)
+        self.kept.append(result)
         if axis is None:  # then it is an ordinary value too
             fails = graph.reduce("max", 1 - holds, holds.shape, range(len(holds.shape)))
             self.memory.assign(result, 1 - fails if expected else fails, None)
@@ -258,7 +262,7 @@ class Recorder(internals.TorchDispatchMode):
             self.memory.require(holds, reads_value().blockers[0])
             return expected
         if call.name in ("logical_not", "bitwise_not") and not self.memory.varies(claimed[0]):
-            self._kept.append(result := call.run())
+            self.kept.append(result := call.run())
             self._claims[storage_of(result)] = not expected, holds
             return result
         if all(map(self.memory.varies, claimed)):
@@ -395,7 +399,7 @@ class Recorder(internals.TorchDispatchMode):
                 node = graph.reshape(nodes[index], memory.one_sequence(result.shape, axis))
                 memory.assign(result, node if torch.is_grad_enabled() else graph.apply("detach", node), axis)
             else:  # statistics that only PyTorch's own backward pass reads
-                self._kept.append(result)
+                self.kept.append(result)
                 self.unknown.add(storage_of(result))
         return outcome
 
@@ -482,7 +486,7 @@ class Recorder(internals.TorchDispatchMode):
                 # Ones stand in for the rest, whose gradient the selection then keeps out.
                 result = self._decompose(call, lambda x, _: x.masked_fill(~mask.view(shape), 1))
                 self.masks[id(result)] = mask
-                self._kept.append(result)
+                self.kept.append(result)
                 return result
             selected = self.masks.get(id(values))
             trailing = values.dim() <= x.dim() - dim - mask.dim() or values.numel() == 1
@@ -551,7 +555,7 @@ class Recorder(internals.TorchDispatchMode):
         finally:
             self.masks = masks
         self.masks[id(result)] = mask
-        self._kept.append(result)
+        self.kept.append(result)
         return result
 
 

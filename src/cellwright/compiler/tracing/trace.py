@@ -205,7 +205,7 @@ class _Tracer:
         )
         recorder = Recorder(memory, self.choose, narrows)
         guard = FunctionGuard(recorder, self.substitute, self.marks_batch)
-        profiler = Profiler(self.root, self.scope, recorder, watch)
+        profiler = Profiler(self.root, self.scope, recorder, watch, guard.substituted)
         first = Axis(0) if batch > 1 else None
         inputs = tuple(
             Port(memory.one_sequence(shape, first), first, dtype) for shape, dtype in request.inputs
