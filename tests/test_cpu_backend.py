@@ -18,10 +18,11 @@ from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares
 from cellwright.backends.cpu.layout import Layout
+from cellwright.backends.cpu.lowering import lower
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.target import NEON, host
 from cellwright.compiler.schedule import schedule
-from cellwright.scanning import binding, shortcuts
+from cellwright.scanning import choice, programs
 from cellwright.scanning.api import make_job
 from cellwright.scanning.choice import choose
 from cellwright.scanning.programs import derive
@@ -32,8 +33,8 @@ def unprepared():
     """Calls are prepared anew, and so see what a test has patched."""
 
     def forget():
-        binding._bound.clear()
-        shortcuts._shortcuts.clear()
+        programs._bound.clear()
+        choice._choices.clear()
 
     forget()
     yield
@@ -41,7 +42,7 @@ def unprepared():
 
 
 def loops_of(problem):
-    step = choose(make_job(problem.cell, problem.x, problem.state, None, None, False, False)).trace.step
+    step = choose(make_job(problem.cell, problem.x, problem.state))[0].found.trace.step
     return derive(step, (True,) * (len(step.input_widths) + len(step.operand_shapes)))
 
 
@@ -83,7 +84,8 @@ def test_long_sums_and_many_sequences(sizes, unprepared):
 def test_a_member_working_alone_gives_the_same_bits(monkeypatch, unprepared):
     problem, found = cell_problem("lstm-everything", units=70, steps=9, batch=7), []
     for shares in Shares(2, 2, 3, 3), Shares(2, 2, 1, 1):
-        binding._bound.clear()
+        programs._bound.clear()
+        choice._choices.clear()
         monkeypatch.setattr(kernel, "divide", lambda *_, shares=shares: shares)
         found.append(problem.on("cpu"))
     assert all(torch.equal(found[0][name], found[1][name]) for name in found[0])
@@ -153,7 +155,7 @@ def test_kernels_for_neon_compile():
     modules = [threads.emit_runtime(NEON), products.emit_runtime(NEON, Precision())]
     modules.append(cross_entropy.emit_module(NEON, Precision()))
     for loop in loops_of(cell_problem("lstm-everything")):
-        modules.append(skeleton.emit_kernel(Layout(schedule(loop), Precision(), NEON.lanes), NEON))
+        modules.append(skeleton.emit_kernel(lower(Layout(schedule(loop), Precision(), NEON.lanes)), NEON))
     for module in modules:
         elf = jit.machine_code(module, NEON)
         assert (elf[:4], elf[18]) == (b"\x7fELF", 183)  # the machine number of AArch64

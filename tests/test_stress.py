@@ -82,7 +82,7 @@ def fork_during(work, width):
     other.join()
 
 zeros, torch.zeros = torch.zeros, lambda *sizes, **options: stall() or zeros(*sizes, **options)
-gradients = programs.Bound.__new__(binding.Bound)
+gradients = programs.Bound.__new__(programs.Bound)
 gradients.result_shapes, gradients.device = [(1, 1)], "cpu"
 fork_during(lambda: gradients.zero_gradients, 5)
 llvm.ffi.register_lock_callback(stall, lambda: None)

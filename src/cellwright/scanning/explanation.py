@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from cellwright.backends.failures import BuildError
 from cellwright.compiler.schedule import schedule
 from cellwright.compiler.tracing import Blocker
 from cellwright.scanning.choice import choose
 from cellwright.scanning.compiled import precision_of, step_of
 from cellwright.scanning.job import Job
-from cellwright.scanning.programs import derive, load_backend
+from cellwright.scanning.programs import derive, load_backend, program
 from cellwright.scanning.running import prepared
 
 
@@ -42,11 +43,13 @@ def explain_jobs(jobs: Sequence[Job]) -> Explanation:
     step = step_of(job, trace)
     floats = {index for index, x in enumerate(job.inputs) if x.is_floating_point()}
     of_inputs = [index in floats or index in step.fixed_inputs for index in range(len(step.input_widths))]
-    loops = derive(step, (*of_inputs, *[True] * len(step.operand_shapes)))
-    named, variant = (
-        list(zip(("forward", "backward"), loops, strict=True)),
-        backend.variant(precision_of(trace), job.states[0].device),
-    )
+    requires_grad = *of_inputs, *[True] * len(step.operand_shapes)
+    try:
+        variant = backend.variant(precision_of(trace), job.states[0].device)
+        program(step, choice.backend, variant, requires_grad)
+    except BuildError as error:
+        return Explanation("reference", f"its kernels cannot be built: {error}")
+    named = list(zip(("forward", "backward"), derive(step, requires_grad), strict=True))
     plan = "\n\n".join(f"{name} plan\n{schedule(loop)}" for name, loop in named)
     code = "\n\n".join(f"{name} code\n{backend.listing(loop, variant)}" for name, loop in named)
     return Explanation(choice.backend, choice.reason, (), plan, code)

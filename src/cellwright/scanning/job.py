@@ -68,7 +68,7 @@ def first_dim(shape: Sequence[int], batch: int | None) -> int:
 
 def with_restarts(job: Job) -> Job:
     """The job with its resets going to the cell's `initial_state`, if it has one."""
-    initial_state = getattr(job.cell, "initial_state", None)
+    initial_state = getattr(getattr(job.cell, "__self__", job.cell), "initial_state", None)
     if job.resets is None or initial_state is None or getattr(initial_state, "gives_zeros", False):
         return job
     if not callable(initial_state):
