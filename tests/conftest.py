@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import random
 from pathlib import Path
@@ -8,14 +9,19 @@ import torch
 
 from cellwright.cli import main
 
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    torch.backends.cudnn.allow_tf32 = False  # results are held to a float64 loop
+else:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton_interpreter").speed_up()
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
             item.add_marker("gpu")
+            item.fixturenames.append("unchecked_first_run")
 
 
 def pytest_collection_finish():
@@ -28,6 +34,12 @@ def kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CELLWRIGHT_CACHE", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture
+def unchecked_first_run(monkeypatch):
+    """Where Triton's kernels are held to a float64 loop, the library's own check only takes time."""
+    monkeypatch.setattr("cellwright.scanning.running.mismatch", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -1,59 +1,108 @@
-"""Compiles a cell's Triton kernels for a GPU that need not be here, and prints what they use as JSON.
+"""Launches a loop's kernels, forward and backward, on a stand-in for a GPU. Prints what they use, as JSON.
 
-    python tests/triton_builds.py CAPABILITY CELL:WIDTH:PRECISION...
+    python tests/triton_builds.py CAPABILITY NAME:SIZES:PRECISION...
 
-Interpreted functions cannot be compiled, so this runs in a process without TRITON_INTERPRET.
+as in `90 lstm-np:256:tf32 delta-net:8,64:float32`. The names are those of the catalogues of cells and loops.
+Triton's specialisation, its compiler, ptxas and its check of shared memory all run; the kernels do not.
+Interpreted functions cannot be compiled, so this needs a process without TRITON_INTERPRET.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+import time
+from types import SimpleNamespace
 
 import torch
 import triton
-from cell_catalogue import CELLS
+from cell_catalogue import CELLS, cell_problem
+from loop_catalogue import LOOPS, solve
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from cellwright.backends.triton import Inference
-from cellwright.backends.triton.launching import kernel_of
-from cellwright.backends.triton.source import element_type, is_number
+import cellwright as cw
+from cellwright.backends import triton as backend
+from cellwright.backends.triton import programs
 from cellwright.backends.triton.target import Target
-from cellwright.scanning.api import make_job
-from cellwright.scanning.choice import choose
-from cellwright.scanning.programs import derive
+from cellwright.scanning import choice, running
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int64": "i64"}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
-def shared_bytes(source, target, capability):
-    kinds = {n: "i32" if is_number(n) else f"*{SHORT[element_type(n, target)]}" for n in source.parameters}
-    # As at a launch, where PyTorch's allocations are found to be aligned.
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(kinds.values()) if "*" in kind}
-    tree = ASTSource(kernel_of(source.text), kinds, attrs=aligned)
-    built = triton.compile(tree, GPUTarget("cuda", capability, 32), source.options)
-    assert built.asm["cubin"]
-    return built.metadata.shared
+class Driver:
+    """Loads nothing, and notes each kernel that is launched."""
+
+    def __init__(self, capability):
+        self.target, self.launched = GPUTarget("cuda", capability, 32), {}
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": SHARED_BYTES[capability]},
+            load_binary=lambda name, binary, shared, device: (name, (binary, shared), 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def launcher_cls(self, source, metadata):
+        return lambda x, y, z, stream, function, *arguments: self.launched.update([function])
 
 
-def build(capability, name, width, precision):
-    cell, target = CELLS[name](width, width), Target(precision, SHARED_BYTES[capability])
-    state = tuple(torch.zeros(2, size) for size in as_list_of_widths(cell))
-    job = make_job(
-        cell, torch.zeros(2, 2, width), state if len(state) > 1 else state[0], None, None, False, False
-    )
-    step = choose(job).trace.step
-    for loop in derive(step, (True,) * (len(step.input_widths) + len(step.operand_shapes))):
-        program = Inference(loop, target)
-        sources = [*program.loop_sources(), *program.outside.values()]
-        yield program.skeleton, max(shared_bytes(source, target, capability) for source in sources)
+def inspected(binary):
+    """Whether the machine code uses tensor cores, and the bytes that each thread spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True)
+        tool = triton.knobs.nvidia.nvdisasm.path
+        code = subprocess.run([tool, "-c", "-ndf", file.name], capture_output=True, text=True, check=True)
+    return bool(re.search(r"\bHG?MMA\b", code.stdout)), int(re.search(r"STACK:(\d+)", usage.stdout)[1])
 
 
-def as_list_of_widths(cell):
-    return [cell.state_widths] if isinstance(cell.state_widths, int) else cell.state_widths
+def launch(name, sizes):
+    if name in CELLS:
+        problem = cell_problem(name, sizes[0], sizes[0], steps=2, batch=2)
+        problem.cell.eval()  # which leaves out the kernel for inference
+        problem.solve(cw.scan)
+    else:
+        model = LOOPS[name](*([sizes[0], sizes[1:]] if name == "conv-lstm-2d" else sizes))
+        solve(model, model.inputs(2, 2), cw.scan)
+
+
+def main(capability, cases):
+    driver, run, loops = Driver(capability), programs.Kernels.run, []
+    triton.runtime.driver.set_active(driver)
+    choice._unavailable = running.mismatch = lambda *_: None  # the tensors are the CPU's, and stay unwritten
+
+    def recorded(kernels, *arguments):
+        driver.launched.clear()
+        loop = {"skeleton": kernels.skeleton}
+        loops.append(loop)
+        results = run(kernels, *arguments)
+        tensor_cores, spilled = zip(*map(inspected, driver.launched), strict=True)
+        loop.update(
+            shared=max(driver.launched.values()), tensor_cores=any(tensor_cores), spilled=max(spilled)
+        )
+        return results
+
+    programs.Kernels.run = recorded
+    for case in cases:
+        name, sizes, precision = case.split(":")
+        target, start = Target(precision, SHARED_BYTES[capability]), time.process_time()
+        backend.variant = lambda *_, target=target: target
+        loops.clear()
+        torch.manual_seed(0)
+        with cw.backend("triton"):
+            launch(name, [int(size) for size in sizes.split(",") if size])
+        print(json.dumps([case, loops, round(time.process_time() - start, 1)]), flush=True)
 
 
 if __name__ == "__main__":
-    for case in sys.argv[2:]:
-        name, width, precision = case.split(":")
-        print(json.dumps([case, list(build(int(sys.argv[1]), name, int(width), precision))]), flush=True)
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -24,7 +24,15 @@ from cellwright.backends import forks  # noqa: F401 (it must see every fork, eve
 Runner = Callable[[Sequence[Tensor], Tensor | None, Any], tuple[list[Tensor], Any]]
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 class Inference(Protocol):
+    def fall_back(self, backward: bool = False) -> bool:
+        """Gives up a pass's kernels for slower ones, if there are any. Runners already made follow."""
+
     def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
         """For tensors with the example's shapes and strides. A packed batch gives its number of steps."""
 

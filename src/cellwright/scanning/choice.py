@@ -36,6 +36,7 @@ class Choice:
         self.reason = reason or reports.describe(blockers)
         # Once a call has shown that the kernels take its own tensors: those kernels, and which of the reach's.
         self.direct: tuple[Bound, list[int]] | None = None
+        self.last_bound: list[Bound] = []  # the kernels of the latest eager call, if any
 
 
 def blocked(reason: str, remedy: str) -> Choice:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cellwright import internals
+from cellwright.backends import is_capturing
 from cellwright.compiler.step import Step, with_resets
 from cellwright.compiler.tracing import Blocker, Trace
 from cellwright.compiler.tracing.side_effects import variables_of
@@ -115,7 +116,7 @@ def from_kernels(job: Job, found: Found, reach: Reach, results: Sequence[Tensor]
     trace, count = found.trace, len(found.trace.outputs)
     if trace.failures:
         failed = results[-1].detach().max()
-        if torch.compiler.is_compiling() or is_symbolic(failed):
+        if torch.compiler.is_compiling() or is_symbolic(failed) or is_capturing(failed.device):
             reasons = "; or ".join(dict.fromkeys([failure.reason for failure in trace.failures]))
             internals.assert_async(failed == 0, f"in a compiled scan, {reasons}")
         elif failed:
@@ -167,6 +168,8 @@ def run_compiled(
     states = range(len(step.input_widths), len(step.input_widths) + len(step.updates))
     rows = run_in_segments(runner, tensors, stacked, states, job.lengths, job.reverse, segment, not is_traced)
     results = from_kernels(job, found, reach, rows)
+    if last_bound:
+        choice.last_bound = last_bound
     if last_bound and not segment and isinstance(results, Results) and reach.key is not None:
         if job.resets is not None and not job.restarts:
             del tensors[len(step.input_widths) - 1]

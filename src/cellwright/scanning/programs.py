@@ -6,6 +6,7 @@ otherwise spend most of its time here.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Sequence
@@ -23,7 +24,7 @@ from cellwright.compiler.locks import cached_property, once
 from cellwright.compiler.step import Step, parse
 from cellwright.compiler.tracing.fingerprint import layouts
 from cellwright.scanning.job import Job
-from cellwright.scanning.reports import report_build_failure
+from cellwright.scanning.reports import report_build_failure, report_fall_back
 
 _MAX_REMEMBERED = 1024
 # Why a step's kernels failed. Kept for good: a backward kernel cannot follow the loop's forward pass.
@@ -40,6 +41,9 @@ class Memo(dict):
             self.clear()
         self[key] = value
         return value
+
+
+verdicts = Memo()  # of the checks of first runs
 
 
 @once
@@ -61,6 +65,11 @@ def program(step: Step, backend: str, variant: Hashable, requires_grad: tuple[bo
         if requires_grad is None:
             return load_backend(backend).Inference(differentiate.inference(step), variant)
         return load_backend(backend).Training(*derive(step, requires_grad), variant)
+
+
+def built_for(backend: str, precision: str, device: torch.device) -> Hashable:
+    """What else tells one step's kernels apart: each GPU, and each variant on it, is checked by itself."""
+    return device.type != "cpu" and (device, load_backend(backend).variant(precision, device))
 
 
 class Settings(NamedTuple):
@@ -185,11 +194,30 @@ class Bound:
             try:
                 return self._forward(tensors, lengths, saved)
             except BuildError as error:  # Triton builds a kernel at its first launch
-                _failures[self._key] = str(error)
+                if results := self._retry(error, False, lambda: self._forward(tensors, lengths, saved)):
+                    return results
         report_build_failure(_failures[self._key])
         with torch.no_grad():  # as a kernel's, the results are dense and share no memory
             results = interpreted(self.settings, tensors, lengths, self.packed_steps)
             return [result.clone(memory_format=torch.contiguous_format) for result in results], saved
+
+    def fall_back(self, backward: bool) -> bool:
+        """Whether a pass had slower kernels to move on to. Those have yet to be checked."""
+        if self._key in _failures or (backward and not self.settings.requires_grad):
+            return False
+        if moved := self.kernels.fall_back(backward):
+            verdicts.clear()
+        return moved
+
+    def _retry(self, error: BuildError, backward: bool, run: Callable[[], Any]) -> Any:
+        """The results of the first slower kernels that can be built. None leaves it to the loop."""
+        while self.fall_back(backward):
+            with contextlib.suppress(BuildError):
+                results = run()
+                report_fall_back(error)
+                return results
+        self.distrust(str(error))
+        return None
 
     def distrust(self, reason: str) -> None:
         """From now on, a loop runs in place of these kernels."""
@@ -212,7 +240,10 @@ class Bound:
             try:
                 return self._backward(tensors, gradients, lengths, saved)
             except BuildError as error:
-                _failures[self._key] = str(error)
+                if found := self._retry(
+                    error, True, lambda: self._backward(tensors, gradients, lengths, saved)
+                ):
+                    return found
                 report_build_failure(error)
         with internals.autograd_within_an_operator(), torch.no_grad():
             flags = self.settings.requires_grad

@@ -60,6 +60,13 @@ def report_build_failure(reason: object) -> None:
         _warn(f"cellwright cannot build its kernels here, and runs a slow Python loop: {reason}")
 
 
+def report_fall_back(reason: object) -> None:
+    """Warns, once for each reason."""
+    if ("", str(reason)) not in _warned:
+        _warned.add(("", str(reason)))
+        _warn(f"cellwright cannot build its fastest kernels for this step, and runs slower ones: {reason}")
+
+
 def _warn(message: str) -> None:
     """At the user's own call."""
     frame, level = sys._getframe(), 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from cellwright import internals
+from cellwright.backends import is_capturing
 from cellwright.scanning.choice import Choice, choose, dynamo_support, is_plain_call, report
 from cellwright.scanning.compiled import run_compiled, widened
 from cellwright.scanning.job import Job, Results
@@ -28,7 +29,7 @@ def run_chosen(job: Job, choice: Choice, reach: Reach, segment: int | None = Non
         results = run_chosen(padded, *choose(padded), segment)
         return results._replace(outputs=list(map(job.unpad, results.outputs)))
     if found is not None:
-        blocker = mismatch(job, choice, reach) if choice.direct is None and _can_verify() else None
+        blocker = mismatch(job, choice, reach) if choice.direct is None and _can_verify(job) else None
         outcome = blocker or run_compiled(job, choice, reach, segment)
         if isinstance(outcome, Results):
             return outcome
@@ -44,8 +45,9 @@ def _choose_and_run(job: Job, segment: int | None) -> Results:
     return run_chosen(job, *choose(job), segment)
 
 
-def _can_verify() -> bool:
-    return not (torch.compiler.is_compiling() or internals.dispatch_modes() or internals.is_jit_tracing())
+def _can_verify(job: Job) -> bool:
+    is_traced = torch.compiler.is_compiling() or internals.dispatch_modes() or internals.is_jit_tracing()
+    return not (is_traced or is_capturing(job.states[0].device))
 
 
 def _reads_packed(choice: Choice, segment: int | None) -> bool:

@@ -6,6 +6,7 @@ That is the net under a new release of PyTorch, an untried processor, and any mi
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -24,10 +25,8 @@ from cellwright.scanning.choice import Choice
 from cellwright.scanning.compiled import draw_noise, precision_of, run_compiled, step_of
 from cellwright.scanning.job import Job
 from cellwright.scanning.looping import run_loop
-from cellwright.scanning.programs import Memo
+from cellwright.scanning.programs import Bound, built_for, verdicts
 from cellwright.scanning.traces import Reach
-
-_verdicts = Memo()
 
 
 def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
@@ -37,28 +36,29 @@ def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
     sources = [reach.tensors[choice.found.sources[index]] for index in trace.prelude.sources]
     flags = torch.is_grad_enabled() and tuple([t.requires_grad for t in (*job.inputs, *job.states, *sources)])
     step = step_of(job, trace)
-    kernel: Hashable = tuple([node.op for node in step.nodes]) if step.resizable else step
-    key = kernel, choice.backend, precision_of(trace), flags
-    if key in _verdicts:
-        return _verdicts[key]
-    verdict = None
-    for attempt in range(comparison.ATTEMPTS):
-        try:
-            difference = _compare(job, choice, reach, attempt)
-        except _Undecided:
-            return None
-        if difference is None:
-            break
-    else:
-        verdict = Blocker(f"its kernel's {difference} differs from the plain loop's", "Please report this.")
-    return _verdicts.keep(key, verdict)
+    target = built_for(choice.backend, precision_of(trace), job.states[0].device)
+    # On the CPU, one kernel serves all the sizes of a resizable step.
+    kernel: Hashable = tuple([node.op for node in step.nodes]) if step.resizable and not target else step
+    key = kernel, choice.backend, precision_of(trace), flags, target
+    if key in verdicts:
+        return verdicts[key]
+    used: list[Bound] = []
+    try:
+        difference = comparison.lasting_difference(
+            functools.partial(_compare, job, choice, reach, used),
+            lambda backward: bool(used) and used[-1].fall_back(backward),
+        )
+    except _Undecided:
+        return None
+    reason = f"its kernel's {difference} differs from the plain loop's"
+    return verdicts.keep(key, Blocker(reason, "Please report this.") if difference else None)
 
 
 class _Undecided(Exception):
     """These inputs cannot tell; the call itself will raise whatever is wrong with them."""
 
 
-def _compare(job: Job, choice: Choice, reach: Reach, attempt: int) -> str | None:
+def _compare(job: Job, choice: Choice, reach: Reach, used: list[Bound], attempt: int) -> str | None:
     """Later attempts move the inputs a little, away from infinity and from any threshold that they lie on."""
     assert choice.found is not None
     trace, training = choice.found.trace, torch.is_grad_enabled()
@@ -83,11 +83,11 @@ def _compare(job: Job, choice: Choice, reach: Reach, attempt: int) -> str | None
         sources = [*short.inputs, *short.states, *([] if trace.has_custom_function else copies.values())]
         noise = draw_noise(short, trace, generator)
         own_reach = Reach(None, [copies.get(id(tensor), tensor) for tensor in reach.tensors], reach.objects)
-        ours = run_compiled(
-            short, Choice(choice.backend, choice.reason, (), choice.found), own_reach, None, noise
-        )
+        own_choice = Choice(choice.backend, choice.reason, (), choice.found)
+        ours = run_compiled(short, own_choice, own_reach, None, noise)
         if isinstance(ours, Blocker):
             raise _Undecided
+        used += own_choice.last_bound
         replay = _Replay(trace, noise, short.reverse) if noise else contextlib.nullcontext()
         try:
             with (

@@ -51,6 +51,9 @@ class Inference:
     def __init__(self, recurrence: Recurrence, variant: Variant) -> None:
         self.kernel = Kernel(schedule(recurrence), *variant)
 
+    def fall_back(self, backward: bool = False) -> bool:
+        return False
+
     def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
         return PreparedCall(self.kernel, example, reverse, packed_steps).infer
 
@@ -62,6 +65,9 @@ class Training:
         self.ahead, self.back = Kernel(schedule(forward), *variant), Kernel(schedule(backward), *variant)
         self.ahead.works += self.back.works
         self.row_floats = self.ahead.layout.records["saved"].stride
+
+    def fall_back(self, backward: bool = False) -> bool:
+        return False
 
     def _floats_used(self, call: PreparedCall, lengths: Tensor | None) -> int:
         return LINE + self.row_floats * (call.rows if lengths is None else sum(lengths.tolist()))

@@ -2,6 +2,9 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -72,10 +75,24 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_sum(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x, 1)[:, None]
+def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Compiled, `%` goes through a rounded quotient, and is not exact."""
+    return x % y if INTERPRETED else libdevice.fmod(x, y)
 
 
 @triton.jit
-def row_max(x: tl.tensor) -> tl.tensor:
-    return tl.max(x, 1)[:, None] + row_sum(tl.where(x != x, x, 0.0))  # tl.max alone drops NaN
+def max_along(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0.0), axis)  # tl.max alone drops NaN
+
+
+@triton.jit
+def row_number(index: tl.tensor, height: tl.tensor) -> tl.tensor:
+    """Not even NaN can lead outside the table."""
+    return tl.minimum(tl.where(index > 0, tl.minimum(index, 1e18), 0.0).to(tl.int64), height - 1)
+
+
+@triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """A tensor core would truncate, and over a long sequence that bias adds up."""
+    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)

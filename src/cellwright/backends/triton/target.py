@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import subprocess
 from typing import NamedTuple
 
 import torch
@@ -24,24 +23,33 @@ class Target(NamedTuple):
 
 
 def target_of(precision: str, device: torch.device) -> Target:
+    if device.type == "cuda":
+        precision = on_cuda(precision)
     if triton.knobs.runtime.interpret:
         return Target(precision, _INTERPRETED_SHARED_BYTES, True)
     if device.type != "cuda":
         raise ValueError(f"the triton back end runs on {device} only with TRITON_INTERPRET=1")
-    if precision == "float32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        precision = "tf32"
     return Target(precision, _shared_bytes(device))
+
+
+def on_cuda(precision: str) -> str:
+    """Products in float32 follow the switch that torch.nn's recurrent layers follow."""
+    switch = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
+    return "tf32" if (precision, switch) == ("float32", "tf32") else precision
 
 
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
-    """Why Triton cannot run on a CUDA device, if it cannot."""
+    """Why Triton cannot run on a device, if it cannot."""
+    if triton.knobs.runtime.interpret:
+        return None
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "Triton needs a GPU of compute capability 8.0 or more"
     try:
         _shared_bytes(device)
-    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        return f"Triton cannot build its launcher, which takes a C compiler and Python's headers: {error}"
+    except Exception as error:  # of many kinds: a missing libcuda is an AssertionError
+        needs = "libcuda, a C compiler and Python's headers"
+        return f"Triton cannot start its driver, which takes {needs}: {' '.join(str(error).split())}"
     return None
 
 

@@ -1,0 +1,40 @@
+import pytest
+
+from cellwright.scanning import programs, reports
+
+
+@pytest.fixture
+def fresh_programs(monkeypatch):
+    """No kernels, verdicts or warnings are shared with other tests."""
+
+    def forget():
+        programs.program.cache_clear()
+        for memo in programs._bound, programs._failures, programs.verdicts:
+            memo.clear()
+
+    monkeypatch.setattr(reports, "_warned", set())
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def skeletons_run(monkeypatch):
+    """The kernels of each pass that has run."""
+    from cellwright.backends.triton.programs import Kernels
+
+    seen, run = [], Kernels.run
+    monkeypatch.setattr(Kernels, "run", lambda kernels, *args: seen.append(kernels) or run(kernels, *args))
+    return seen
+
+
+@pytest.fixture
+def start_from(monkeypatch, fresh_programs):
+    """Rules out the skeletons that come before the named one."""
+    from cellwright.backends.triton import programs as kernels
+
+    def restrict(name):
+        pairs = list(kernels.SKELETONS.items())
+        monkeypatch.setattr(kernels, "SKELETONS", dict(pairs[list(kernels.SKELETONS).index(name) :]))
+
+    return restrict

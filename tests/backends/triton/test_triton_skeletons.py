@@ -1,0 +1,164 @@
+"""Which skeleton a loop gets, and that each one matches a float64 loop."""
+
+import pytest
+import random_cells
+import torch
+from cell_catalogue import cell_problem
+from cell_checks import DEVICES, assert_close, ragged
+from loop_catalogue import LOOPS, both_ways
+
+import cellwright as cw
+from cellwright.compiler import graph, primitives
+
+pytest.importorskip("triton")
+from cellwright.backends.triton import division, persistent, stepwise, sweeps
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked_first_run", "fresh_programs")]
+DEVICE = DEVICES["triton"]
+slow = pytest.mark.slow
+
+# Small sizes that are no powers of two, and the skeleton of the forward pass.
+KINDS = {
+    "selective-scan": ((5, 3), "per-sequence"),
+    "delta-net": ((2, 5), "per-sequence"),
+    "matrix-lstm": ((2, 5), "per-sequence"),
+    "rwkv": ((2, 5), "per-sequence"),
+    "additive-attention": ((6, 3, 7), "resident"),
+    "dot-attention": ((6, 3), "resident"),
+    "conv-lstm-2d": ((2, (3, 4)), "per-sequence"),
+    "conv-lstm-1d": ((2, 5), "per-sequence"),
+    "spiking": ((9,), "resident"),
+    "greedy-decoder": ((6, 9), "resident"),
+    "forward-algorithm": ((5,), "per-sequence"),
+    "viterbi": ((5,), "per-sequence"),
+    "kalman": ((3, 2), "per-sequence"),
+    "runge-kutta": ((3,), "resident"),
+    "liquid": ((5,), "per-sequence"),
+    "filter": ((), "per-sequence"),
+    "bucket": ((), "element-wise"),
+    "stepped-gru": ((5,), "resident"),
+}
+
+
+def check(name, *sizes, steps=3, batch=2):
+    torch.manual_seed(0)
+    assert_close(*both_ways(LOOPS[name](*sizes), steps, batch, "triton"))
+
+
+def test_each_back_end_covers_each_primitive():
+    from cellwright.backends.cpu import arithmetic
+
+    for expressions, reductions in (
+        (sweeps.EXPRESSIONS, sweeps.REDUCTIONS),
+        (
+            arithmetic.PRIMITIVES,
+            arithmetic.REDUCTIONS,
+        ),
+    ):
+        assert set(expressions) == set(primitives.ELEMENTWISE) - {"detach"}  # which no plan holds
+        assert set(reductions) == graph.REDUCTIONS
+    planned = {
+        "constant",
+        "view",
+        "assemble",
+        "product",
+        "gather",
+        "scatter",
+        *graph.LEAVES,
+        *graph.REDUCTIONS,
+    }
+    assert set(primitives.STRUCTURAL) == planned | {"cotangent", "surrogate"}  # nor these
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_every_kind_of_loop(name, skeletons_run):
+    sizes, skeleton = KINDS.get(name, ((), None))
+    check(name, *sizes)
+    assert skeleton in (skeletons_run[0].skeleton, None)
+
+
+@slow
+@pytest.mark.parametrize("name", KINDS)
+def test_every_kind_of_loop_step_by_step_in_small_tiles(name, start_from, monkeypatch):
+    start_from("stepwise")
+    monkeypatch.setattr(stepwise, "_TILE", 128 if "conv" in name else 16)
+    monkeypatch.setattr(stepwise, "_MAX_UNDIVIDED", 32)
+    check(name, *KINDS[name][0], steps=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "programs"),
+    [("selective-scan", (11, 3), [6, 6]), ("delta-net", (3, 3), [3, 6]), ("matrix-lstm", (2, 6), [6, 2])],
+)
+def test_programs_divide_heads_and_channels_and_never_wait(name, sizes, programs, skeletons_run, monkeypatch):
+    monkeypatch.setattr(persistent, "_REDUCING_TILE", 16)
+    monkeypatch.setattr(persistent, "_MAX_TILE", 64 if name == "matrix-lstm" else 16)
+    monkeypatch.setattr(division, "_MIN_RUN", 2)
+    check(name, *sizes, steps=2, batch=1)
+    assert [kernels.loop.programs for kernels in skeletons_run] == programs
+    assert not any("barrier" in kernels.loop.text for kernels in skeletons_run)
+
+
+@pytest.mark.parametrize("name", ["viterbi", "forward-algorithm"])
+def test_a_sweep_too_large_for_registers_is_looped(name, skeletons_run, monkeypatch):
+    monkeypatch.setattr(persistent, "_MAX_TILE", 16)
+    check(name, 7, steps=2)
+    assert skeletons_run[0].skeleton == "per-sequence" and "barrier" in skeletons_run[0].loop.text
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "skeleton"),
+    [
+        ("indrnn", 300, "element-wise"),
+        pytest.param("sru-projected", 300, "element-wise", marks=slow),
+        pytest.param("mingru", 300, "element-wise", marks=slow),
+        ("lstm-vanilla", 64, "resident"),
+        ("lstm-layer-norm", 20, "resident"),
+        ("gru", 130, "stepwise"),
+    ],
+)
+def test_the_plan_chooses_the_skeleton(name, width, skeleton):
+    batch = 3 if skeleton == "element-wise" else 17
+    problem = cell_problem(name, units=width, steps=2, batch=batch, lengths=torch.arange(batch) % 3)
+    assert_close(problem.on("triton"), problem.expected())
+    state = torch.utils._pytree.tree_map(lambda tensor: tensor.to(DEVICE), problem.state)
+    with cw.backend("triton"):
+        explanation = cw.explain(problem.cell.to(DEVICE), problem.x.to(DEVICE), state)
+    assert explanation.backend == "triton"
+    assert explanation.code.count(f"# {skeleton} skeleton") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "skeleton"),
+    [
+        *[(name, "stepwise") for name in ("rnn", "lstm-cifg", "gru-reset-before")],
+        *[pytest.param(name, "stepwise", marks=slow) for name in ("lstm-everything", "slstm-heads")],
+        *[(name, "unfused") for name in ("gru-reset-before", "sru-projected")],
+        ("gru-reset-before", "per-sequence"),
+    ],
+)
+def test_slower_skeletons_with_lengths_and_resets(name, skeleton, start_from):
+    start_from(skeleton)
+    torch.manual_seed(0)
+    problem = cell_problem(name, steps=3, batch=3, reverse=True, all_states=True, **ragged(3, 3))
+    assert_close(problem.on("triton"), problem.expected())
+
+
+@slow
+@pytest.mark.parametrize("skeleton", ["element-wise", "stepwise"])
+@pytest.mark.parametrize(("seed", "axes"), [(seed, seed % 2 == 0) for seed in range(100, 106)])
+def test_random_steps(seed, axes, skeleton, start_from):
+    start_from(skeleton)
+    if not random_cells.check(seed, "triton", axes=axes):
+        pytest.skip("PyTorch's float32 loop cannot match float64 on this step either")
+
+
+@pytest.mark.parametrize("skeleton", ["resident", "stepwise"])
+def test_source_lengths_share_kernels(skeleton, start_from, skeletons_run):
+    start_from(skeleton)
+    model, texts = LOOPS["additive-attention"](6, words=17), []
+    for model.source in 9, 10, 11, 13:
+        assert_close(*both_ways(model, 1, 1, "triton"))
+        loop = skeletons_run[-1].loop
+        texts.append([launch.text for launch in getattr(loop, "launches", [loop])])
+    assert texts[-1] == texts[-2]
