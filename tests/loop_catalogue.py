@@ -1,415 +1,41 @@
-"""Time loops of every kind that the compiler takes, written as people write them.
-
-Each is a module whose `inputs` draws its arguments, and whose `forward(scan, *arguments)` runs its loop with
-`cw.scan` or with `python_scan`.
-"""
+"""The benchmark's loops, one for each kind that the compiler takes, and the means to check them."""
 
 import copy
-import math
 
 import torch
-from torch import nn
-from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves, tree_map
+from cell_checks import DEVICES
 
 import cellwright as cw
-
-
-def python_scan(step, x, state, *, has_output=False, steps=None, batch_first=False):
-    """The loop that `cw.scan` replaces."""
-    dim, outputs = int(batch_first), []
-    columns = None if x is None else tree_map(lambda each: Steps(each.unbind(dim)), x)
-    for t in range(steps if x is None else len(tree_leaves(columns)[0].steps)):
-        result = step(None if x is None else tree_map(lambda each, t=t: each.steps[t], columns), state)
-        output, state = result if has_output else (tree_leaves(result)[0], result)
-        outputs.append(output)
-    return tree_map(lambda *each: torch.stack(each, dim), *outputs), state
-
-
-class Steps:
-    def __init__(self, steps):
-        self.steps = steps
-
-
-def parameter(*shape, scale=1.0):
-    return nn.Parameter(torch.randn(shape) * scale)
-
-
-class SelectiveScan(nn.Module):
-    def __init__(self, width=20, memory=16):
-        super().__init__()
-        self.log_a, self.skip = parameter(width, memory, scale=0.5), parameter(width)
-
-    def inputs(self, steps, batch):
-        width, memory = self.log_a.shape
-        sizes = width, width, memory, memory
-        return [torch.randn(batch, steps, size) for size in sizes]
-
-    def forward(self, scan, u, delta, b, c):
-        a = -self.log_a.exp()
-
-        def step(inputs, h):
-            u, delta, b, c = inputs
-            h = torch.exp(delta[..., None] * a) * h + (delta * u)[..., None] * b[:, None]
-            return torch.einsum("bdn,bn->bd", h, c) + u * self.skip, h
-
-        start = u.new_zeros(len(u), *a.shape)
-        return scan(step, (u, F.softplus(delta), b, c), start, has_output=True, batch_first=True)
-
-
-class WithHeads(nn.Module):
-    def __init__(self, heads=3, width=18):
-        super().__init__()
-        self.heads, self.width, self.bonus = heads, width, parameter(heads, width, scale=0.3)
-
-    def inputs(self, steps, batch):
-        vectors = [torch.randn(steps, batch, self.heads, self.width) / self.width**0.5 for _ in range(3)]
-        return [*vectors, torch.randn(steps, batch, self.heads), torch.randn(steps, batch, self.heads)]
-
-    def start(self, q):
-        return q.new_zeros(*q.shape[1:], self.width)
-
-
-class DeltaNet(WithHeads):
-    def forward(self, scan, q, k, v, beta, gate):
-        def step(inputs, state):
-            q, k, v, beta, decay = inputs
-            state = state * decay[..., None, None]
-            error = v - (state @ k[..., None]).squeeze(-1)
-            state = state + beta[..., None, None] * error[..., None] * k[..., None, :]
-            return (state @ q[..., None]).squeeze(-1), state
-
-        return scan(step, (q, k, v, beta.sigmoid(), gate.sigmoid()), self.start(q), has_output=True)
-
-
-class MatrixLSTM(WithHeads):
-    def forward(self, scan, q, k, v, i, f):
-        def step(x, state):
-            log_f = F.logsigmoid(x["f"]) + state["m"]
-            m = torch.maximum(log_f, x["i"])
-            f, i = (log_f - m).exp()[..., None], (x["i"] - m).exp()[..., None]
-            c = f[..., None] * state["c"] + i[..., None] * (x["k"][..., None] @ x["v"][..., None, :])
-            n = f * state["n"] + i * x["k"]
-            scale = torch.maximum((n * x["q"]).sum(-1).abs(), (-m).exp())
-            return torch.einsum("bhk,bhkv->bhv", x["q"], c) / scale[..., None], {"n": n, "m": m, "c": c}
-
-        start = {"c": self.start(q), "n": torch.zeros_like(q[0]), "m": torch.zeros_like(i[0])}
-        return scan(step, {"q": q, "k": k, "v": v, "i": i, "f": f}, start, has_output=True)
-
-
-class RWKV(WithHeads):
-    def forward(self, scan, r, k, v, *_):
-        def step(inputs, state):
-            r, k, v, w = inputs
-            kv = k[..., None] @ v[..., None, :]
-            y = r[..., None, :] @ (self.bonus[..., None] * kv + state)
-            return y.flatten(1), kv + w[..., None] * state
-
-        return scan(step, (r, k, v, (-(r + k).exp()).exp()), self.start(r), has_output=True)
-
-
-class AdditiveAttention(nn.Module):
-    def __init__(self, width=24, source=7, words=30):
-        super().__init__()
-        self.source, self.embed, self.out = source, nn.Embedding(words, width, 0), nn.Linear(width, words)
-        self.key, self.query, self.start = (nn.Linear(width, width) for _ in range(3))
-        self.v, self.gru = parameter(width, scale=width**-0.5), nn.GRUCell(2 * width, width)
-
-    def inputs(self, steps, batch):
-        mask = torch.arange(self.source) < torch.randint(1, self.source + 1, (batch, 1))
-        tokens = torch.randint(self.embed.num_embeddings, (steps, batch))
-        return [tokens, torch.randn(batch, self.source, len(self.v)), mask]
-
-    def forward(self, scan, tokens, memory, mask):
-        keys = self.key(memory)
-
-        def step(token, h):
-            scores = (keys + self.query(h)[:, None]).tanh() @ self.v
-            context = scores.masked_fill(~mask, -torch.inf).softmax(-1)[:, None] @ memory
-            h = self.gru(torch.cat([self.embed(token), context[:, 0]], -1), h)
-            return self.out(h), h
-
-        return scan(step, tokens, self.start(memory.mean(1)), has_output=True)
-
-
-class DotAttention(nn.Module):
-    """Input feeding and coverage, around nn.LSTM called on one step."""
-
-    def __init__(self, width=24, source=7):
-        super().__init__()
-        self.source, self.lstm, self.mix = source, nn.LSTM(2 * width, width, 2), nn.Linear(2 * width, width)
-
-    def inputs(self, steps, batch):
-        width, mask = self.lstm.hidden_size, torch.rand(batch, 1, self.source) < 0.7
-        mask[..., 0] = True
-        return [torch.randn(steps, batch, width), torch.randn(batch, self.source, width), mask]
-
-    def forward(self, scan, x, memory, mask):
-        def step(x, state):
-            fed, hidden, coverage = state
-            query, hidden = self.lstm(torch.cat([x, fed], -1)[None], hidden)
-            scores = torch.bmm(query.transpose(0, 1), memory.transpose(1, 2)) / math.sqrt(x.shape[-1])
-            weights = F.softmax(scores.masked_fill(mask == 0, -1e9) - coverage, -1)
-            fed = torch.tanh(self.mix(torch.cat([torch.bmm(weights, memory).squeeze(1), query[0]], -1)))
-            return {"y": fed, "weights": weights}, (fed, hidden, coverage + weights)
-
-        zeros = x.new_zeros(2, *x.shape[1:])
-        return scan(step, x, (zeros[0], (zeros, zeros), x.new_zeros(mask.shape)), has_output=True)
-
-
-class ConvLSTM(nn.Module):
-    def __init__(self, channels=5, space=(6, 7)):
-        super().__init__()
-        self.shape = channels, *space
-        self.gates = (nn.Conv1d, nn.Conv2d)[len(space) - 1](2 * channels, 4 * channels, 3, padding=1)
-
-    def inputs(self, steps, batch):
-        return [torch.randn(steps, batch, *self.shape)]
-
-    def step(self, x, state):
-        i, f, o, g = self.gates(torch.cat([x, state[0]], 1)).chunk(4, 1)
-        c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
-        return o.sigmoid() * c.tanh(), c
-
-    def forward(self, scan, x):
-        return scan(self.step, x, (torch.zeros_like(x[0]), torch.zeros_like(x[0])))
-
-
-class Spike(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, potential, slope):
-        ctx.save_for_backward(potential)
-        ctx.slope = slope
-        return (potential > 0).to(potential.dtype)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (potential,) = ctx.saved_tensors
-        return gradient.clone() / (ctx.slope * potential.abs() + 1) ** 2, None
-
-
-class Spiking(nn.Module):
-    def __init__(self, width=40):
-        super().__init__()
-        self.recurrent, self.decay = nn.Linear(width, width), nn.Parameter(torch.rand(width))
-
-    def inputs(self, steps, batch):
-        return [torch.randn(steps, batch, len(self.decay))]
-
-    def forward(self, scan, x):
-        def step(x, state):
-            spikes, potential = state
-            potential = self.decay.clamp(0, 1) * potential + x + self.recurrent(spikes) - spikes.detach()
-            return Spike.apply(potential - 1, 5.0), potential
-
-        return scan(step, x, (torch.zeros_like(x[0]), torch.zeros_like(x[0])))
-
-
-class GreedyDecoder(nn.Module):
-    def __init__(self, width=24, words=50):
-        super().__init__()
-        self.embed, self.cell, self.out = (
-            nn.Embedding(words, width),
-            nn.LSTMCell(width, width),
-            nn.Linear(width, words),
-        )
-
-    def inputs(self, steps, batch):
-        return [torch.randn(batch, self.cell.hidden_size), steps]
-
-    def forward(self, scan, h, steps):
-        def step(_, state):
-            token, hidden, done = state
-            hidden = self.cell(self.embed(token), hidden)
-            logits = self.out(hidden[0])
-            token = logits.argmax(-1).masked_fill(done, 0)
-            return (token, logits.log_softmax(-1).gather(1, token[:, None])), (
-                token,
-                hidden,
-                done | (token == 1),
-            )
-
-        start = torch.full((len(h),), 2), (h, h), torch.zeros(len(h), dtype=torch.bool)
-        return scan(step, None, start, steps=steps, has_output=True)
-
-
-class ForwardAlgorithm(nn.Module):
-    def __init__(self, states=20):
-        super().__init__()
-        self.transitions = parameter(states, states)
-
-    def inputs(self, steps, batch):
-        return [torch.randn(steps, batch, len(self.transitions))]
-
-    def forward(self, scan, scores):
-        return scan(lambda x, a: (a[:, :, None] + self.transitions).logsumexp(1) + x, scores, scores[0])
-
-
-class Viterbi(ForwardAlgorithm):
-    def forward(self, scan, scores):
-        def ahead(x, best):
-            best, previous = (best[:, :, None] + self.transitions).max(1)
-            return previous, best + x
-
-        def back(previous, tag):
-            return previous[torch.arange(len(tag)), tag]
-
-        pointers, best = scan(ahead, scores, scores[0], has_output=True)
-        return best, scan(back, pointers.flip(0), best.argmax(-1))
-
-
-class Kalman(nn.Module):
-    def __init__(self, states=4, observed=3):
-        super().__init__()
-        self.a, self.c = parameter(states, states, scale=0.6 / states**0.5), parameter(observed, states)
-        self.q, self.r = parameter(states, scale=0.3), parameter(observed, scale=0.3)
-
-    def inputs(self, steps, batch):
-        return [torch.randn(steps, batch, len(self.r))]
-
-    def forward(self, scan, y):
-        def step(y, state):
-            mean, covariance = state
-            mean, covariance = mean @ self.a.T, self.a @ covariance @ self.a.T + self.q.exp().diag()
-            error, spread = y - mean @ self.c.T, self.c @ covariance @ self.c.T + self.r.exp().diag()
-            gain = covariance @ self.c.T @ torch.linalg.inv(spread)
-            factor = torch.linalg.cholesky(spread)
-            surprise = (error * torch.linalg.solve(spread, error[..., None])[..., 0]).sum(-1)
-            loss = surprise + 2 * factor.diagonal(0, -2, -1).log().sum(-1)
-            return loss, (
-                mean + (gain @ error[..., None]).squeeze(-1),
-                covariance - gain @ self.c @ covariance,
-            )
-
-        identity = torch.eye(len(self.q), dtype=y.dtype).expand(y.shape[1], -1, -1)
-        return scan(step, y, (y.new_zeros(y.shape[1], len(self.q)), identity), has_output=True)
-
-
-class RungeKutta(nn.Module):
-    def __init__(self, width=12):
-        super().__init__()
-        self.field = nn.Sequential(nn.Linear(width, 2 * width), nn.Tanh(), nn.Linear(2 * width, width))
-
-    def inputs(self, steps, batch):
-        return [torch.rand(steps, batch, 1) / 4, torch.randn(batch, self.field[0].in_features)]
-
-    def forward(self, scan, gaps, start):
-        def step(dt, y):
-            k1 = self.field(y)
-            k2 = self.field(y + dt / 2 * k1)
-            k3 = self.field(y + dt / 2 * k2)
-            return y + dt / 6 * (k1 + 2 * k2 + 2 * k3 + self.field(y + dt * k3))
-
-        return scan(step, gaps, start)
-
-
-class Liquid(nn.Module):
-    def __init__(self, width=18):
-        super().__init__()
-        self.mu, self.sigma, self.w, self.reversal = (parameter(width, width) for _ in range(4))
-        self.capacity = parameter(width)
-
-    def inputs(self, steps, batch):
-        return [torch.randn(steps, batch, len(self.mu))]
-
-    def step(self, x, v):
-        for _ in range(6):
-            flow = F.softplus(self.w) * torch.sigmoid((v[..., None] - self.mu) * self.sigma)
-            capacity = F.softplus(self.capacity) * 6
-            v = (capacity * v + (flow * self.reversal).sum(1) + x) / (capacity + flow.sum(1) + 1e-8)
-        return v
-
-    def forward(self, scan, x):
-        return scan(self.step, x, torch.zeros_like(x[0]))
-
-
-class Filter(nn.Module):
-    """Direct form I, with shift registers."""
-
-    def __init__(self, order=4):
-        super().__init__()
-        self.a, self.b = parameter(order, scale=0.15), parameter(order + 1)
-
-    def inputs(self, steps, batch):
-        return [torch.randn(batch, steps)]
-
-    def forward(self, scan, signal):
-        def step(x, state):
-            xs, ys = torch.cat([x[:, None], state[0][:, :-1]], 1), state[1].roll(1, 1)
-            ys[:, 0] = y = xs @ self.b - state[1] @ self.a
-            return y, [xs, ys]
-
-        start = [signal.new_zeros(len(signal), len(each)) for each in (self.b, self.a)]
-        return scan(step, signal, start, has_output=True, batch_first=True)
-
-
-class Bucket(nn.Module):
-    def inputs(self, steps, batch):
-        return [
-            torch.rand(steps, batch),
-            torch.randn(steps, batch),
-            torch.rand(batch) + 0.5,
-            torch.rand(batch),
-        ]
-
-    def forward(self, scan, rain, warmth, capacity, rate):
-        def step(weather, level):
-            rain, warmth = weather
-            level = level + rain - torch.minimum(level, warmth.relu() * 0.1)
-            spill, full = torch.zeros_like(level), level > capacity
-            spill[full] = level[full] - capacity[full]
-            flow = rate * (level - spill + 1e-3) ** 1.5 / 4
-            return flow + spill, torch.clamp(level - spill - flow, min=0.0)
-
-        return scan(step, (rain, warmth), capacity / 2, has_output=True)
-
-
-class SteppedGRU(nn.Module):
-    def __init__(self, width=20):
-        super().__init__()
-        self.gru, self.head = nn.GRU(width + 1, width, 2, batch_first=True), nn.Linear(width, 1)
-
-    def inputs(self, steps, batch):
-        return [torch.randn(batch, steps, self.gru.hidden_size)]
-
-    def forward(self, scan, x):
-        def step(x, state):
-            y, h = self.gru(torch.cat([x, state[0]], -1)[:, None], state[1])
-            return self.head(y[:, 0]), h
-
-        return scan(step, x, (x.new_zeros(len(x), 1), x.new_zeros(2, len(x), x.shape[2])), batch_first=True)
-
-
-LOOPS = {
-    "selective-scan": SelectiveScan,
-    "delta-net": DeltaNet,
-    "matrix-lstm": MatrixLSTM,
-    "rwkv": RWKV,
-    "additive-attention": AdditiveAttention,
-    "dot-attention": DotAttention,
-    "conv-lstm-2d": ConvLSTM,
-    "conv-lstm-1d": lambda channels=5, length=19: ConvLSTM(channels, (length,)),
-    "spiking": Spiking,
-    "greedy-decoder": GreedyDecoder,
-    "forward-algorithm": ForwardAlgorithm,
-    "viterbi": Viterbi,
-    "kalman": Kalman,
-    "runge-kutta": RungeKutta,
-    "liquid": Liquid,
-    "filter": Filter,
-    "bucket": Bucket,
-    "stepped-gru": SteppedGRU,
-}
-
-
-def solve(model, arguments, scan, dtype=torch.float32):
+from cellwright.bench.loops import LOOPS, RWKV, AdditiveAttention, DotAttention, SelectiveScan, Spike
+from cellwright.bench.python_loop import python_scan, sorted_leaves
+
+__all__ = [
+    "LOOPS",
+    "RWKV",
+    "AdditiveAttention",
+    "DotAttention",
+    "SelectiveScan",
+    "Spike",
+    "both_ways",
+    "python_scan",
+    "solve",
+    "sorted_leaves",
+]
+
+
+def solve(model, arguments, scan, dtype=torch.float32, device="cpu"):
     """Every result and gradient, by name."""
 
     def own(value):
-        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-        return value.detach().to(dtype).requires_grad_() if is_float else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        return (
+            value.detach().to(device, dtype).requires_grad_()
+            if value.is_floating_point()
+            else value.to(device)
+        )
 
-    model, arguments = copy.deepcopy(model).to(dtype), [own(each) for each in arguments]
+    model, arguments = copy.deepcopy(model).to(device, dtype), [own(each) for each in arguments]
     results = {f"result {index}": each for index, each in enumerate(sorted_leaves(model(scan, *arguments)))}
     sources = {f"argument {i}": a for i, a in enumerate(arguments) if getattr(a, "requires_grad", False)}
     sources |= dict(model.named_parameters())
@@ -421,16 +47,9 @@ def solve(model, arguments, scan, dtype=torch.float32):
     return {name: each.detach().to("cpu", torch.float64) for name, each in results.items()}
 
 
-def sorted_leaves(tree):
-    if isinstance(tree, dict):
-        tree = [tree[key] for key in sorted(tree)]
-    return (
-        [leaf for item in tree for leaf in sorted_leaves(item)] if isinstance(tree, tuple | list) else [tree]
-    )
-
-
 def both_ways(model, steps=5, batch=3, backend="cpu"):
     """What `cw.scan` gives, and what a float64 loop does."""
     arguments = model.inputs(steps, batch)
     with cw.backend(backend):
-        return solve(model, arguments, cw.scan), solve(model, arguments, python_scan, torch.float64)
+        ours = solve(model, arguments, cw.scan, device=DEVICES[backend])
+    return ours, solve(model, arguments, python_scan, torch.float64)

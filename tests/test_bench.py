@@ -114,7 +114,7 @@ def test_random_shapes_follow_the_seed():
 def test_memory_covers_at_least_the_output():
     case = Case("rnn", Shape(50, 10_000, 3, 5), "inference")
     output = 4 * 50 * 10_000 * 5
-    for peak in memory.peak_bytes([(case, name) for name in memory.MEASURED]):
+    for peak in memory.peak_bytes([(case, name) for name in memory.measured(case)]):
         assert 0.9 * output < peak < 10 * output
 
 

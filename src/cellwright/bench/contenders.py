@@ -2,6 +2,7 @@
 
 import importlib
 
+from cellwright.bench.loop_problem import LoopProblem
 from cellwright.bench.machine import avx2_is_forced
 from cellwright.bench.problem import Contender, Problem, Unavailable
 from cellwright.bench.suites import (
@@ -16,12 +17,35 @@ from cellwright.bench.suites import (
 )
 
 _OPTIONAL = "jax", "jaxlib", "onnx", "onnxruntime"
+# JAX may be quicker if it recomputes large intermediate values, or unrolls tiny steps.
+_LARGE_STEPS = (
+    "selective-scan",
+    "delta-net",
+    "matrix-lstm",
+    "rwkv",
+    "additive-attention",
+    "forward-algorithm",
+    "liquid",
+)
+_TINY_STEPS = "filter", "bucket"
+
+
+def problem_of(case: Case) -> Problem | LoopProblem:
+    return LoopProblem(case) if case.work == "loop" else Problem(case)
 
 
 def entrants(case: Case) -> dict[str, str]:
     """Each contender's builder as "module.function": the modules of optional peers load only if used."""
     if case.work == "language model":
         return {OURS: "language_model.ours", TORCH_NN: "language_model.plain"}
+    if case.work == "loop":
+        return {
+            OURS: "loop_problem.ours",
+            LOOP: "loop_problem.loop",
+            "jax": "on_jax.loop",
+            **({"jax checkpoint": "on_jax.checkpointed_loop"} if case.cell in _LARGE_STEPS else {}),
+            **({"jax unrolled": "on_jax.unrolled_loop"} if case.cell in _TINY_STEPS else {}),
+        }
     stock, streaming = case.cell in STOCK_CELLS, case.work == "streaming"
     autocast = case.work == "training" and case.precision == "bfloat16"
     served = stock and case.work != "training"
@@ -48,7 +72,7 @@ def entrants(case: Case) -> dict[str, str]:
     return {name: builder for name, builder, takes_part in table if takes_part}
 
 
-def build(name: str, problem: Problem) -> Contender:
+def build(name: str, problem: Problem | LoopProblem) -> Contender:
     module, function = entrants(problem.case)[name].split(".")
     if module == "on_onnxruntime" and avx2_is_forced():
         raise Unavailable("it has no switch to force AVX2")

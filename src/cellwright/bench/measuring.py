@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cellwright.bench import contenders, first_call
+from cellwright.bench.loop_problem import LoopProblem
 from cellwright.bench.problem import Contender, Problem, Unavailable
 from cellwright.bench.suites import FASTEST_PEER, OURS, Case
 from cellwright.bench.timing import Timing, interleave
@@ -35,7 +36,7 @@ def measure(case: Case, seconds: float) -> Result:
     if case.work == "first call":
         result.seconds = {name: Timing.of([time]) for name, time in first_call.seconds(case).items()}
         return result
-    problem = Problem(case)
+    problem = contenders.problem_of(case)
     agreeing = _agreeing_contenders(problem, result)
     if not agreeing:
         return result
@@ -49,7 +50,8 @@ def measure(case: Case, seconds: float) -> Result:
         result.fastest_peer = min(peers, key=result.speedups.__getitem__)
         result.speedups[FASTEST_PEER] = result.speedups[result.fastest_peer]
     result.precision_used = agreeing[OURS].precision
-    result.gflops = _flops(problem) / steps_per_call / ours / 1e9
+    if isinstance(problem, Problem):
+        result.gflops = _flops(problem) / steps_per_call / ours / 1e9
     return result
 
 
@@ -63,7 +65,7 @@ def difference(found: Sequence[Any], expected: Sequence[Any]) -> float:
     return worst
 
 
-def _agreeing_contenders(problem: Problem, result: Result) -> dict[str, Contender]:
+def _agreeing_contenders(problem: Problem | LoopProblem, result: Result) -> dict[str, Contender]:
     """Ours, and the rivals that give the same result. What became of the others is noted in `result`."""
     agreeing: dict[str, Contender] = {}
     for name in contenders.entrants(problem.case):

@@ -14,13 +14,15 @@ import torch
 
 from cellwright.backends.cpu import memory as kernel_memory
 from cellwright.bench import contenders
-from cellwright.bench.problem import Problem
 from cellwright.bench.processes import in_fresh_process
-from cellwright.bench.suites import OURS, TORCH_NN, Case, Shape
+from cellwright.bench.suites import LOOP, OURS, TORCH_NN, Case, Shape
 
 Entry = tuple[Case, str]
 
-MEASURED = OURS, TORCH_NN
+
+def measured(case: Case) -> tuple[str, ...]:
+    """The contenders whose memory is measured."""
+    return OURS, LOOP if case.work == "loop" else TORCH_NN
 
 
 def can_measure(device: str) -> bool:
@@ -36,7 +38,7 @@ def peak_bytes(entries: Sequence[Entry]) -> list[int]:
 
 
 def _on_cuda(case: Case, name: str) -> int:
-    call = contenders.build(name, Problem(case)).call
+    call = contenders.build(name, contenders.problem_of(case)).call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
@@ -48,8 +50,8 @@ def _each_in_a_fork(entries: Sequence[Entry]) -> list[int]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # each thread's buffers must count, so none may exist yet
     # What a library loads or sets up once for all layers is no part of any one call.
-    for case, name in {(replace(case, cell="lstm", shape=Shape(2, 2, 3, 3)), name) for case, name in entries}:
-        contenders.build(name, Problem(case)).call()
+    for case, name in {(_smallest(case), name) for case, name in entries}:
+        contenders.build(name, contenders.problem_of(case)).call()
     gc.collect()
     kernel_memory.release()  # a fork would use these blocks without growing
     gc.freeze()
@@ -60,10 +62,16 @@ def _each_in_a_fork(entries: Sequence[Entry]) -> list[int]:
     return peaks
 
 
+def _smallest(case: Case) -> Case:
+    if case.work == "loop":
+        return replace(case, shape=case.shape._replace(steps=2))
+    return replace(case, cell="lstm", shape=Shape(2, 2, 3, 3))
+
+
 def _resident_growth(case: Case, name: str, threads: int) -> int:
     """From before the first call to the peak of the second: what compiling frees again does not count."""
     torch.set_num_threads(threads)
-    call = contenders.build(name, Problem(case)).call
+    call = contenders.build(name, contenders.problem_of(case)).call
     _release_free_memory()
     before = _status("RssAnon") + _status("RssShmem")
     call()

@@ -1,5 +1,7 @@
 """The peer in JAX: a jitted lax.scan."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from cellwright.bench.equations import EQUATIONS, Array, Arrays, Operations, Weights
+from cellwright.bench.jax_loops import LOOPS, Scan
+from cellwright.bench.loop_problem import LoopProblem
 from cellwright.bench.machine import avx2_is_forced
 from cellwright.bench.problem import Contender, Problem, Unavailable
 
@@ -30,13 +34,7 @@ def unrolled_scan(problem: Problem) -> Contender:
 
 def scan(problem: Problem, unroll: int = 1) -> Contender:
     case = problem.case
-    try:
-        device = jax.devices(case.device)[0]
-    except RuntimeError as error:
-        raise Unavailable(f"missing: this build of JAX has no {case.device} back end") from error
-
-    def put(tensor: Tensor) -> Array:
-        return jax.device_put(tensor.detach().contiguous().cpu().numpy(), device)
+    put = partial(_put, case.device)
 
     def forward(x: Array, weights: Weights, is_real: Array, resets: Array) -> Array:
         sequences, step, count = EQUATIONS[case.cell](_OPERATIONS, weights, x)
@@ -67,6 +65,45 @@ def scan(problem: Problem, unroll: int = 1) -> Contender:
         None if problem.resets is None else put(problem.resets[..., None]),
         *([put(problem.output_gradient)] if problem.training else []),
     ]
-    lowered = jax.jit(train if problem.training else forward).lower(*arguments)
-    compiled = lowered.compile({**_AVX2} if avx2_is_forced() else None)
-    return Contender(lambda: jax.block_until_ready(compiled(*arguments)), read)
+    return Contender(_jitted(train if problem.training else forward, arguments), read)
+
+
+def unrolled_loop(problem: LoopProblem) -> Contender:
+    return loop(problem, partial(jax.lax.scan, unroll=4))
+
+
+def checkpointed_loop(problem: LoopProblem) -> Contender:
+    return loop(problem, lambda step, *rest: jax.lax.scan(jax.checkpoint(step, prevent_cse=False), *rest))
+
+
+def loop(problem: LoopProblem, scan: Scan = jax.lax.scan) -> Contender:
+    put = partial(_put, problem.case.device)
+    tensors = {place: put(each) for place, each in enumerate(problem.arguments) if isinstance(each, Tensor)}
+    inputs = {place: tensors.pop(place) for place in problem.inputs}
+
+    def train(inputs: dict[int, Array], weights: Weights, others: dict[int, Array], gradients: Any) -> Any:
+        def forward(inputs: dict[int, Array], weights: Weights) -> Any:
+            arguments = dict(enumerate(problem.arguments)) | inputs | others
+            results = jax.tree.leaves(LOOPS[problem.case.cell](scan, weights, *arguments.values()))
+            return [each for each in results if each.dtype == jnp.float32], results
+
+        _, backward, results = jax.vjp(forward, inputs, weights, has_aux=True)
+        of_inputs, of_weights = backward(gradients)
+        return [*results, *of_inputs.values(), *(of_weights[name] for name in problem.weights)]
+
+    weights = {name: put(weight) for name, weight in problem.weights.items()}
+    call = _jitted(train, [inputs, weights, tensors, [*map(put, problem.output_gradients)]])
+    return Contender(call, lambda results: [*map(np.array, results)])
+
+
+def _put(device: str, tensor: Tensor) -> Array:
+    try:
+        first = jax.devices(device)[0]
+    except RuntimeError as error:
+        raise Unavailable(f"missing: this build of JAX has no {device} back end") from error
+    return jax.device_put(tensor.detach().contiguous().cpu().numpy(), first)
+
+
+def _jitted(function: Callable[..., Any], arguments: list[Any]) -> Callable[[], Any]:
+    compiled = jax.jit(function).lower(*arguments).compile({**_AVX2} if avx2_is_forced() else None)
+    return lambda: jax.block_until_ready(compiled(*arguments))

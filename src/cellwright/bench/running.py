@@ -58,7 +58,7 @@ def run(
     report = Report(machine.describe(device), {}, [])
     cases = {name: SUITES[device][name].cases(cells, shapes, device) for name in names}
     total, done = sum(map(len, cases.values())), 0
-    for name in cases:
+    for name in filter(cases.get, names):
         results = []
         for case in cases[name]:
             progress(f"[{(done := done + 1)}/{total}] {name}: {label(case)}")
@@ -99,7 +99,12 @@ def _compare_with_peaks(report: Report) -> None:
 
 
 def _add_memory(results: Sequence[Result]) -> None:
-    wanted = [(result, name) for result in results for name in memory.MEASURED if name in result.seconds]
+    wanted = [
+        (result, name)
+        for result in results
+        for name in memory.measured(result.case)
+        if name in result.seconds
+    ]
     peaks = memory.peak_bytes([(result.case, name) for result, name in wanted])
     for (result, name), peak in zip(wanted, peaks, strict=True):
         result.peak_bytes[name] = peak

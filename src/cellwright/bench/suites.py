@@ -14,17 +14,17 @@ ONNX_INT8, CUDNN_LSTM = "onnxruntime int8", "cuDNN LSTM"
 STOCK_CELLS = "rnn", "gru", "lstm"
 OTHER_CELLS = "peephole", "cifg", "layer-norm", "indrnn", "sru", "user"
 
-Work = Literal["training", "inference", "streaming", "language model", "first call"]
+Work = Literal["training", "inference", "streaming", "language model", "first call", "loop"]
 
 
 class Shape(NamedTuple):
     steps: int
     batch: int
-    input_size: int
-    hidden_size: int
+    input_size: int = 0  # a loop has neither; its case names its sizes
+    hidden_size: int = 0
 
     def __str__(self) -> str:
-        return ",".join(map(str, self))
+        return ",".join(str(size) for size in self if size)
 
 
 CPU_SHAPES = (
@@ -49,6 +49,7 @@ class Case:
     precision: str = "float32"
     boundaries: Literal["lengths", "resets"] | None = None
     device: str = "cpu"
+    sizes: tuple[tuple[str, int], ...] = ()  # any others, by name
 
 
 @dataclass(frozen=True)
@@ -60,17 +61,45 @@ class Suite:
     work: Work = "training"
     precision: str = "float32"
     boundaries: Literal["lengths", "resets"] | None = None
+    fixed: tuple[Case, ...] = ()  # in place of every cell at every shape
 
     def cases(self, cells: Sequence[str], shapes: Sequence[Shape], device: str) -> list[Case]:
-        """Chosen cells and shapes replace the suite's own, except in the language model."""
-        if self.work == "language model":
-            cells, shapes = (), ()
+        """Chosen cells and shapes replace the suite's own, or else pick among its fixed cases."""
+        if self.fixed:
+            return [case for case in self.fixed if not cells or case.cell in cells]
         return [
             Case(cell, shape, self.work, self.precision, self.boundaries, device)
             for cell in cells or self.cells
+            if cell not in LOOP_NAMES
             for shape in shapes or self.shapes
         ]
 
+
+def _loop(name: str, steps: int, batch: int, **sizes: int) -> Case:
+    return Case(name, Shape(steps, batch), "loop", sizes=tuple(sizes.items()))
+
+
+_LOOPS = (
+    _loop("selective-scan", 256, 8, width=256, memory=16),
+    _loop("delta-net", 128, 4, heads=4, width=64),
+    _loop("matrix-lstm", 128, 4, heads=4, width=64),
+    _loop("rwkv", 128, 4, heads=4, width=64),
+    _loop("additive-attention", 30, 32, width=256, source=30, words=1000),
+    _loop("dot-attention", 30, 32, width=256, source=30),
+    _loop("conv-lstm-2d", 10, 4, channels=32, height=32, width=32),
+    _loop("conv-lstm-1d", 50, 8, channels=16, length=64),
+    _loop("spiking", 100, 32, width=256),
+    _loop("greedy-decoder", 30, 32, width=256, words=1000),
+    _loop("forward-algorithm", 50, 32, states=100),
+    _loop("viterbi", 50, 32, states=100),
+    _loop("kalman", 200, 32, states=4, observed=2),
+    _loop("runge-kutta", 100, 32, width=32),
+    _loop("liquid", 32, 32, width=32),
+    _loop("filter", 2048, 16, order=4),
+    _loop("bucket", 730, 100),
+    _loop("stepped-gru", 96, 32, width=64),
+)
+LOOP_NAMES = tuple(case.cell for case in _LOOPS)
 
 _FIRST_CALL = Suite(
     "First training step in a fresh process", {}, ("gru", "lstm"), CPU_SHAPES[2:3], work="first call"
@@ -78,6 +107,7 @@ _FIRST_CALL = Suite(
 
 SUITES = {
     "cpu": {
+        "loops": Suite("Training step, each kind of loop", {FASTEST_PEER: 3, LOOP: 15}, fixed=_LOOPS),
         "train": Suite("Training step", {FASTEST_PEER: 2}),
         "lengths": Suite("Training step, lengths from T/4 to T", {FASTEST_PEER: 3}, boundaries="lengths"),
         "resets": Suite("Training step with resets", {FASTEST_PEER: 3}, boundaries="resets"),
@@ -104,9 +134,7 @@ SUITES = {
         "lm": Suite(
             "Whole training step of the language model zaremba-small",
             {FASTEST_PEER: 2},
-            ("lstm",),
-            (Shape(20, 20, 200, 200),),
-            work="language model",
+            fixed=(Case("lstm", Shape(20, 20, 200, 200), "language model"),),
         ),
         "streaming": Suite(
             "One step a call, frozen, state passed on",

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cellwright.bench.measuring import Result
-from cellwright.bench.memory import MEASURED
+from cellwright.bench.memory import measured
 from cellwright.bench.running import Report, SuiteReport, label
 from cellwright.bench.suites import FASTEST_PEER, OURS
 
@@ -57,7 +57,10 @@ def _print_suite(console: Console, suite: SuiteReport) -> None:
 
 
 def _row(result: Result, names: list[str], scale: float) -> dict[str, str]:
-    row = {"cell": result.case.cell, "T,B,in,hidden": str(result.case.shape)}
+    row = {
+        "cell": result.case.cell,
+        "T,B,in,hidden" if result.case.shape.hidden_size else "T,B": str(result.case.shape),
+    }
     for name in names:
         timing = result.seconds.get(name)
         heading = "ours" if name == OURS else name.replace("onnxruntime", "onnxrt").replace(" ", "\n", 1)
@@ -66,7 +69,8 @@ def _row(result: Result, names: list[str], scale: float) -> dict[str, str]:
     row["over\nfastest"] = f"{speedup:.2f}x" if speedup else ""
     row["GFLOP\n/s"] = _figure(result.gflops) if result.gflops else ""
     row["of\npeak"] = f"{result.share_of_peak:.0%}" if result.share_of_peak else ""
-    for name, heading in zip(MEASURED, ("MB\nours", "MB\nnn"), strict=True):
+    for name in measured(result.case):
+        heading = "MB\n" + ("ours" if name == OURS else name.removeprefix("torch."))
         row[heading] = f"{result.peak_bytes[name] / 1e6:.1f}" if name in result.peak_bytes else ""
     return row
 

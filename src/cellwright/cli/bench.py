@@ -10,11 +10,11 @@ from typer import Argument, Exit, Option
 
 from cellwright import plots
 from cellwright.bench import machine
-from cellwright.bench.suites import OTHER_CELLS, STOCK_CELLS, SUITES, Shape, random_shapes
+from cellwright.bench.suites import LOOP_NAMES, OTHER_CELLS, STOCK_CELLS, SUITES, Shape, random_shapes
 from cellwright.cli.terminal import show, warn
 from cellwright.errors import InputError
 
-_CELLS = *STOCK_CELLS, *OTHER_CELLS
+_CELLS = *STOCK_CELLS, *OTHER_CELLS, *LOOP_NAMES
 _SUITES_HELP = f"{', '.join(SUITES['cpu'])}. On CUDA: {', '.join(SUITES['cuda'])}. [default: train]"
 
 
@@ -50,6 +50,12 @@ def bench(
     _require_among("suite", suites or [], SUITES[device])
     _require_among("--cell", cell or [], _CELLS)
     shapes = [*map(_parse_shape, shape or []), *random_shapes(random, seed)]
+    default = "loops" if device == "cpu" and set(cell or []) & set(LOOP_NAMES) else "train"
+    names = list(SUITES[device]) if all_suites else suites or [default]
+    if cell and not any(SUITES[device][name].cases(cell, shapes, device) for name in names):
+        raise InputError(
+            f"--cell {', '.join(cell)}: no such case in {', '.join(names)}; choose another suite"
+        )
     if plot:
         plots.check_path(plot)
     machine.configure(device, threads, isa == "avx2")
@@ -57,7 +63,7 @@ def bench(
     from cellwright.bench import running, table
 
     report = running.run(
-        list(SUITES[device]) if all_suites else suites or ["train"],
+        names,
         cells=cell or [],
         shapes=shapes,
         device=device,
