@@ -262,15 +262,14 @@ class Pointer(Value):
             with whole:
                 result.set(self.load(lanes))
             with part:
-                zero = self.code.floats(0.0, lanes).value
-                args = self.value, I32(4), self.code.first_lanes(lanes, count).value, zero
-                result.set(
-                    Floats(
-                        self.code,
-                        self.code.call(f"llvm.masked.load.v{lanes}f32.p0", *args, returns=zero.type),
-                    )
-                )
+                result.set(self.load_masked(lanes, count))
         return result.get()
+
+    def load_masked(self, lanes: int, count: Int) -> Floats:
+        """As `load_first`, without a branch for a whole vector."""
+        zero = self.code.floats(0.0, lanes).value
+        args = self.value, I32(4), self.code.first_lanes(lanes, count).value, zero
+        return Floats(self.code, self.code.call(f"llvm.masked.load.v{lanes}f32.p0", *args, returns=zero.type))
 
     def store_first(self, floats: Floats, count: Int) -> None:
         with self.code.either(count >= floats.lanes) as (whole, part):

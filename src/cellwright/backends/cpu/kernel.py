@@ -26,6 +26,7 @@ _SCRATCH, _PACKED, _SAVED, _ORDER, _LENGTHS, _STEP_STARTS = map(
     Header._fields.index, ("scratch", "packed", "saved", "order", "lengths", "step_starts")
 )
 _ADDRESSES = len(Header._fields)
+_MAX_UNPACKED_ROWS = 16
 
 
 class Kernel:
@@ -38,6 +39,11 @@ class Kernel:
         self._library = _load(program, target, precision)
         self.address: int = self._library["kernel"]
         self.entry = threads.Entry(self.address)
+        self._height = max((product.height for product in plan.products()), default=1)
+
+    def gains_by_packing(self, rows: int) -> bool:
+        """Whether a call of so many rows uses each weight often enough. Narrow weights exist only packed."""
+        return rows * self._height > _MAX_UNPACKED_ROWS or self.layout.precision.per_word > 1
 
 
 @functools.lru_cache(maxsize=64)
@@ -79,7 +85,9 @@ class PreparedCall:
         self.rows, self.is_packed = rows[0] * rows[1], packed_steps is not None
         self.result_shapes = layout.result_shapes(rows, self.batch)
         self.order = array("q", range(self.batch))
-        self.packed_floats = layout.packed_floats if packed is None else 0
+        if packed is None and not kernel.gains_by_packing(self.rows):
+            packs = False
+        self.packed_floats = layout.packed_floats if packed is None and packs else 0
         packed_address = 0 if packed is None else packed.data_ptr()
         order, sizes = self.order.buffer_info()[0], kernel.sizes.buffer_info()[0]
         self.header = [kernel.address, 0, packed_address, 0, order, 0, 0, sizes, packs, reverse]

@@ -24,7 +24,7 @@ class Header(NamedTuple):
 
     entry: Any
     scratch: Any
-    packed: Any
+    packed: Any  # null where products read the matrices as they are
     saved: Any
     order: Any  # the sequences, team after team, longest first within each
     lengths: Any  # in that order; null when all are `steps` long

@@ -80,6 +80,7 @@ class Multiply(NamedTuple):
     target: Vectors
     source: Vectors
     operand: int
+    transposed: bool
     packed_at: Any  # None if the matrix is packed block by block, as it is used
     height: Any  # None for one vector in each row
     room: Any  # floats of a target's vector that may be written
@@ -220,6 +221,7 @@ def _multiply(layout: Layout, product: plans.Product) -> Multiply:
         Vectors(_address(layout, product.target), Size(width)),
         _vectors(layout, product.source),
         product.operand,
+        product.transposed,
         None if packed_at is None else Size(packed_at),
         None if single else Size(product.height),
         Size(padded(width) if single else width),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -23,7 +24,8 @@ NEAR_FLOATS = 160_000  # what a core's second-level cache can be trusted to hold
 LINE = 16  # floats in a cache line
 DEPTH = 1024  # words of the summed axis in one block, so that a panel's block stays in a near cache
 NEXT_PANEL = -1
-EXPORTS = ("pack", "multiply", "outer", "sum_rows", "add_partials")
+_STREAMS = 8  # rows of an unpacked matrix that are read side by side
+EXPORTS = ("pack", "multiply", "multiply_unpacked", "outer", "sum_rows", "add_partials")
 
 
 def padded(floats: Any) -> Any:
@@ -64,6 +66,8 @@ def emit_runtime(target: Target, precision: Precision) -> ir.Module:
     emitter.tiles()
     emitter.pack_rows()
     emitter.pack_columns()
+    emitter.dot_products()
+    emitter.scaled_rows()
     for name in EXPORTS:
         getattr(emitter, name)()
     return emitter.module
@@ -80,6 +84,7 @@ class _Emitter:
     def __init__(self, target: Target, precision: Precision) -> None:
         self.module, self.precision, self.lanes = ir.Module("products"), precision, target.lanes
         self.tile_rows, self.tile_vectors = target.tile
+        self.dot_rows = target.registers // 8
 
     def micro_kernel(self) -> None:
         """c = a @ b, or c += a @ b, for one tile, in every size up to the largest."""
@@ -267,6 +272,71 @@ class _Emitter:
                                 *rows, appendix + depth + panel.start, extents, panel_floats
                             )
 
+    def dot_products(self) -> None:
+        """c = a @ matrix.T, as dot products whose lanes are summed at the end."""
+        lanes = self.lanes
+        with Function(self.module, "dot_products", "pipipiiii", private=True) as code:
+            c, c_stride, a, a_stride, matrix, stride, height, width, depth = code.args
+            whole = depth // lanes * lanes
+
+            def tile(top: Int, rows: int, left: Int, columns: int) -> None:
+                sources = [a + (top + row) * a_stride for row in range(rows)]
+                sources += [matrix + (left + i).at_most(width - 1) * stride for i in range(columns)]
+                sums = [code.variable(code.floats(0, lanes)) for _ in range(rows * columns)]
+
+                def add(loaded: list[Floats]) -> None:
+                    for total, (x, y) in zip(sums, product(loaded[:rows], loaded[rows:]), strict=True):
+                        total.set(x * y + total.get())
+
+                with code.loop(0, whole, lanes) as start:
+                    add([(source + start).load(lanes) for source in sources])
+                with code.when(whole < depth):
+                    add([(source + whole).load_masked(lanes, depth - whole) for source in sources])
+                totals = _lane_sums([total.get() for total in sums])
+                for row in range(rows):
+                    own = totals.shuffle(range(row * columns, (row + 1) * columns))
+                    (c + (top + row) * c_stride + left).store_first(own, width - left)
+
+            grouped = height // self.dot_rows * self.dot_rows
+            with code.loop(0, width, _STREAMS) as left:
+                end = (left + _STREAMS).at_most(width)
+                with code.loop(0, grouped, self.dot_rows) as top, code.loop(left, end, 4) as column:
+                    tile(top, self.dot_rows, column, 4)
+                with code.loop(grouped, height) as top:
+                    tile(top, 1, left, _STREAMS)
+
+    def scaled_rows(self) -> None:
+        """c = a @ matrix, as a sum of the matrix's rows, which are read in the order of memory."""
+        lanes = self.lanes
+        with Function(self.module, "scaled_rows", "pipipiiii", private=True) as code:
+            c, c_stride, a, a_stride, matrix, stride, height, width, depth = code.args
+            whole, grouped = width // lanes * lanes, depth // _STREAMS * _STREAMS
+            with code.loop(0, height) as row:
+                (c + row * c_stride).clear(width)
+            for low, high, count in (code.index(0), grouped, _STREAMS), (grouped, depth, 1):
+                with code.loop(low, high, count) as first, code.loop(0, height) as row:
+                    factors = [(a + row * a_stride + first + i).load(1).splat(lanes) for i in range(count)]
+                    sources = [c + row * c_stride, *(matrix + (first + i) * stride for i in range(count))]
+                    with code.loop(0, whole, lanes) as start:
+                        loaded = [(source + start).load(lanes) for source in sources]
+                        (sources[0] + start).store(_weighted_sum(factors, *loaded))
+                    with code.when(whole < width):
+                        loaded = [(source + whole).load_masked(lanes, width - whole) for source in sources]
+                        (sources[0] + whole).store_first(_weighted_sum(factors, *loaded), width - whole)
+
+    def multiply_unpacked(self) -> None:
+        """c = a @ matrix, or a @ matrix.T, in float32. For a few rows, packing would cost more than it saves."""
+        with Function(self.module, "multiply_unpacked", "pipipiiiiiii") as code:
+            c, c_stride, a, a_stride, matrix, stride, height, width, depth = code.args[:9]
+            transposed, member, members = code.args[9:]
+            first, end = (lines * LINE for lines in width.ceil_div(LINE).share(member, members))
+            rows, sizes = (c + first, c_stride, a, a_stride), (height, end.at_most(width) - first, depth)
+            with code.when(first < end), code.either(transposed > 0) as (by_columns, by_rows):
+                with by_columns:
+                    code.call("dot_products", *rows, matrix + first * stride, stride, *sizes)
+                with by_rows:
+                    code.call("scaled_rows", *rows, matrix + first, stride, *sizes)
+
     def outer(self) -> None:
         """c = left.T @ right, or c += that, summed over `depth` rows."""
         lanes, precision = self.lanes, self.precision
@@ -344,6 +414,27 @@ class _Emitter:
         first, end = width.ceil_div(lanes).share(member, members)
         with code.loop(first * lanes, end * lanes, lanes) as start:
             yield start, width - start
+
+
+def _weighted_sum(factors: list[Floats], total: Floats, *terms: Floats) -> Floats:
+    for factor, term in zip(factors, terms, strict=True):
+        total = factor * term + total
+    return total
+
+
+def _lane_sums(vectors: list[Floats]) -> Floats:
+    """One vector that holds the sum of each, from a tree of additions of neighbouring lanes."""
+    for _ in range(vectors[0].lanes.bit_length() - 1):
+        pairs = _joined_in_pairs(vectors)
+        vectors = [v.shuffle(range(0, v.lanes, 2)) + v.shuffle(range(1, v.lanes, 2)) for v in pairs]
+    while len(vectors) > 1:
+        vectors = _joined_in_pairs(vectors)
+    return vectors[0]
+
+
+def _joined_in_pairs(vectors: list[Floats]) -> list[Floats]:
+    pairs = zip(vectors[::2], vectors[1::2], strict=False)
+    return [low.shuffle(range(2 * low.lanes), high) for low, high in pairs] or vectors
 
 
 def _transposed(rows: list[Floats]) -> list[Floats]:

@@ -275,15 +275,17 @@ class _Skeleton:
     def _multiply(
         self, products: tuple[Multiply, ...], rows: _Rows, count: Int, members: Int, ahead: tuple
     ) -> None:
-        for target, source, operand, packed_at, height, room, width, depth in products:
-            if packed_at is None:
-                matrix: tuple = self._tensor("parameter", operand)[:2]
-            else:
-                matrix = self.header.packed + packed_at, 0
+        for target, source, operand, transposed, packed_at, height, room, width, depth in products:
+            unpacked = self._tensor("parameter", operand)[:2]
+            matrix = unpacked if packed_at is None else (self.header.packed + packed_at, 0)
             with self._blocks(count, height) as block:
-                factors = *self._located(target, rows, block), room, *self._located(source, rows, block)
-                sizes, share = (block.size, width, depth), (self.scratch, self.member, members)
-                self.code.call("multiply", *factors, *matrix, *sizes, 0, *ahead, *share)
+                c, a = self._located(target, rows, block), self._located(source, rows, block)
+                sizes, share = (block.size, width, depth), (self.member, members)
+                with self.code.either(self.header.packed.is_set()) as (from_panels, in_place):
+                    with from_panels:
+                        self.code.call("multiply", *c, room, *a, *matrix, *sizes, 0, *ahead, self.scratch, *share)
+                    with in_place:
+                        self.code.call("multiply_unpacked", *c, *a, *unpacked, *sizes, transposed, *share)
 
     def _add_gradients(self) -> None:
         code, program, started = self.code, self.program, set()
