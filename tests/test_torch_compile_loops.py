@@ -204,7 +204,7 @@ class Scale(torch.autograd.Function):
 
 def with_a_custom_function(x, w):
     return cw.scan(
-        lambda x, h: Scale.apply(h, w) / 2 + Spike.apply(x + h, 3.0) * Spike.apply(w, 2.0), x, x[0]
+        lambda x, h: Scale.apply(h, w) / 2 + Spike.apply(x + h, 3.0), x, x[0]
     )
 
 
@@ -264,6 +264,15 @@ def test_a_loop_without_inputs_whose_batch_is_not_first():
     for x in sequence(5, 3, 4), sequence(7, 6, 4):
         assert_matches(program(x, sequence(4)), with_layers_first(x, sequence(4)))
     assert set(calls) == {1}
+
+
+def test_a_custom_function_of_a_weight_keeps_its_gradient():
+    def call(x, w):
+        return cw.scan(lambda x, h: torch.tanh(x + h * Spike.apply(w, 2.0)), x, x[0])
+
+    (program, calls), x, w = compiled(call), sequence(5, 3, 4), sequence(4)
+    assert_matches(*(with_gradients(f(x, w), x, w) for f in (program, call)))
+    assert calls == [1]
 
 
 def test_recompute_with_a_closure():

@@ -12,7 +12,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from types import SimpleNamespace
 
 import torch
@@ -72,7 +71,7 @@ def launch(name, sizes):
         problem.cell.eval()  # which leaves out the kernel for inference
         problem.solve(cw.scan)
     else:
-        model = LOOPS[name](*([sizes[0], sizes[1:]] if name == "conv-lstm-2d" else sizes))
+        model = LOOPS[name](*sizes)
         solve(model, model.inputs(2, 2), cw.scan)
 
 
@@ -95,13 +94,13 @@ def main(capability, cases):
     programs.Kernels.run = recorded
     for case in cases:
         name, sizes, precision = case.split(":")
-        target, start = Target(precision, SHARED_BYTES[capability]), time.process_time()
+        target = Target(precision, SHARED_BYTES[capability])
         backend.variant = lambda *_, target=target: target
         loops.clear()
         torch.manual_seed(0)
         with cw.backend("triton"):
             launch(name, [int(size) for size in sizes.split(",") if size])
-        print(json.dumps([case, loops, round(time.process_time() - start, 1)]), flush=True)
+        print(json.dumps([case, loops]), flush=True)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ class FastPath:
             FAST_PATH: self,
             "forward": MethodType(_disguised(type(self.layer).forward), self.layer),
             "__reduce_ex__": self._reduce,
-            "_replicate_for_data_parallel": self._replicate,
+            "_replicate_for_data_parallel": self.replicate,
         }
         if type(self.layer) in STOCK_CLASSES and not hasattr(self.layer, "cell"):
             own["cell"] = self.cell
@@ -128,6 +128,8 @@ class FastPath:
             result = engine.run_cells(batch, hx)
         else:
             result = engine.forward(input, hx, lengths=lengths, resets=resets)
+        if engine.batch_first and engine.mode != "LSTM" and isinstance(result[0], Tensor):
+            result = result[0].clone(), result[1]  # torch.nn's is no view here, and `detach_` refuses one
         return with_stock_dtypes(result, engine, input, hx) if internals.is_any_autocast_enabled() else result
 
     def refresh(self, weights: Sequence[Tensor] | None = None) -> BuiltIn:
@@ -177,7 +179,7 @@ class FastPath:
             rest[0] = self.without_own(rest[0])
         return _remade, (make, arguments, self.structure), *rest
 
-    def _replicate(self) -> nn.Module:
+    def replicate(self) -> nn.Module:
         replica = type(self.layer)._replicate_for_data_parallel(self.layer)
         replica.__dict__ = self.without_own(replica.__dict__)
         return _attached_to_copy(replica, self.structure)

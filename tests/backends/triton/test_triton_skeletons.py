@@ -25,7 +25,7 @@ KINDS = {
     "rwkv": ((2, 5), "per-sequence"),
     "additive-attention": ((6, 3, 7), "resident"),
     "dot-attention": ((6, 3), "resident"),
-    "conv-lstm-2d": ((2, (3, 4)), "per-sequence"),
+    "conv-lstm-2d": ((2, 3, 4), "per-sequence"),
     "conv-lstm-1d": ((2, 5), "per-sequence"),
     "spiking": ((9,), "resident"),
     "greedy-decoder": ((6, 9), "resident"),
