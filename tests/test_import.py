@@ -186,3 +186,16 @@ def test_a_round_trip_gives_the_same_layer(tmp_path):
     returned = cw.import_onnx(tmp_path / "layer.onnx")
     assert repr(returned) == repr(layer)
     torch.testing.assert_close(returned.state_dict(), layer.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse"])
+@pytest.mark.parametrize("operator, optional", [("GRU", "BH"), ("LSTM", "BC")])
+def test_resets_go_to_the_stored_states(operator, optional, direction, tmp_path):
+    node, stored = random_node(operator, optional, direction=direction)
+    x = stored.pop("X")
+    layer, x = cw.import_onnx(save(tmp_path, [node], {"X": x}, stored, node.output)), torch.from_numpy(x)
+    resets = torch.zeros(7, 3, dtype=torch.bool)
+    resets[4] = True
+    expected = torch.cat([layer(x[:4])[0], layer(x[4:])[0]])
+    for each in layer, cw.freeze(layer):
+        assert_matches(each(x, resets=resets)[0], expected)

@@ -15,7 +15,10 @@ from cellwright.scanning.job import Job
 
 
 class Imported(Stack):
-    """The stored states, each (directions, batch or 1, width), and lengths serve a call that gives none."""
+    """The stored states, each (directions, batch or 1, width), and lengths serve a call that gives none.
+
+    Resets go to the stored states.
+    """
 
     reverse = False
     initial_h: Tensor | None
@@ -29,6 +32,8 @@ class Imported(Stack):
 
     def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
         job = super().job(index, x, batch, given)
+        if job.resets is not None and (self.initial_h is not None or self.initial_c is not None):
+            job = job._replace(restarts=self._initial_states(index, x))
         return job._replace(reverse=True) if self.reverse else job
 
     def _initial_states(self, index: int, x: Tensor) -> list[Tensor]:
@@ -36,7 +41,8 @@ class Imported(Stack):
         for position, stored in enumerate([self.initial_h, self.initial_c]):
             if stored is not None:
                 if stored.shape[1] not in (1, x.shape[1]):
-                    raise ShapeError(f"the file's initial state is for {stored.shape[1]} sequences; give hx")
+                    problem = f"the file's initial state is for {stored.shape[1]} sequences"
+                    raise ShapeError(f"{problem}; give hx and no resets, or a batch of that size")
                 states[position] = stored[index].to(x).expand_as(states[position])
         return states
 
