@@ -517,3 +517,13 @@ def test_no_tool_takes_a_variant_for_a_plain_layer(options, tmp_path):
         nn.LSTM.forward(model.rnn, x)
     with pytest.raises(RuntimeError, match="cellwright::scan"):
         torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=False)
+
+
+@pytest.mark.parametrize("speed_up", [cw.convert, cw.freeze])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU])
+def test_a_batch_first_output_can_be_detached_in_place(kind, speed_up):
+    layer, x = seeded(kind, 4, 6, batch_first=True), sequence(3, 5, 4)
+    expected = layer(x)[0].detach_()
+    found = speed_up(layer)(x)[0].detach_()
+    assert_matches(found, expected)
+    assert found.stride() == expected.stride()

@@ -130,6 +130,8 @@ class FastPath:
             result = engine.run_cells(batch, hx)
         else:
             result = engine.forward(input, hx, lengths=lengths, resets=resets)
+        if engine.batch_first and engine.mode != "LSTM" and isinstance(result[0], Tensor):
+            result = result[0].clone(), result[1]  # torch.nn's is no view here, and `detach_` refuses one
         return with_stock_dtypes(result, engine, input, hx) if torch._C._is_any_autocast_enabled() else result
 
     def refresh(self, weights: Sequence[Tensor] | None = None) -> BuiltIn:

@@ -145,7 +145,7 @@ def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any
                 states = (hx,) if type(hx) is Tensor else hx or ()
                 if results := chain.run(x.transpose(0, 1) if swap else x, states):
                     y, finals = results
-                    y = y.transpose(0, 1) if swap else y
+                    y = y.transpose(0, 1).detach() if swap else y  # no view, which `detach_` refuses
                     if container is Tensor:
                         return y, finals[0]
                     return y, tuple(finals) if container is tuple else pack(container, finals)
