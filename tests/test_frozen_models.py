@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from layer_tools import Branching, Minimal, assert_matches, seeded, sequence
+from layer_tools import Branching, Minimal, assert_matches, leaves, seeded, sequence
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -200,3 +200,25 @@ def test_a_deep_indrnn():
 def test_a_model_with_nothing_to_freeze_says_so():
     with pytest.warns(UserWarning, match="Linear holds no recurrent layer"):
         cw.freeze(nn.Linear(3, 5))
+
+
+@pytest.mark.parametrize("kind", ["stock", "ours", "cell"])
+def test_a_replica_for_data_parallel_runs_its_own_weights(kind):
+    make = (lambda: nn.GRUCell(8, 8)) if kind == "cell" else MAKERS[kind]
+    frozen, other = copy.deepcopy(cw.freeze(seeded(make))), make()
+    x = sequence(6, 3, 8)[0]
+    before = frozen(x)
+    replica = frozen._replicate_for_data_parallel()
+    for name, weight in other.named_parameters():  # as `torch.nn.parallel.replicate` does between GPUs
+        setattr(replica, name, weight.detach())
+    assert_matches(replica(x), other(x))
+    assert not replica(x)[0].requires_grad
+    assert_matches(frozen(x), before, 0)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_frozen_stock_layer_keeps_its_dtypes_under_autocast(kind):
+    layer = seeded(kind, 8, 8)
+    frozen = cw.freeze(layer)
+    with torch.autocast("cpu"), torch.no_grad():
+        assert [each.dtype for each in leaves(frozen(X))] == [each.dtype for each in leaves(layer(X))]

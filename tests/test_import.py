@@ -105,8 +105,7 @@ def test_random_weights_match_onnxruntime(operator, optional, attributes, direct
     layer = copy.deepcopy(cw.import_onnx(path))
     with cw.backend("cpu"):
         assert_matches(as_onnx_outputs(layer, layer(torch.from_numpy(x))), expected)
-    if "H" not in optional and "C" not in optional:  # a frozen layer serves any batch
-        assert_matches(as_onnx_outputs(layer, cw.freeze(layer)(torch.from_numpy(x))), expected)
+    assert_matches(as_onnx_outputs(layer, cw.freeze(layer)(torch.from_numpy(x))), expected)
 
 
 @torch.no_grad()

@@ -74,7 +74,7 @@ class FastPath:
             FAST_PATH: self,
             "forward": MethodType(_disguised(type(self.layer).forward), self.layer),
             "__reduce_ex__": self._reduce,
-            "_replicate_for_data_parallel": self._replicate,
+            "_replicate_for_data_parallel": self.replicate,
         }
         if type(self.layer) in STOCK_CLASSES and not hasattr(self.layer, "cell"):
             own["cell"] = self.cell
@@ -181,7 +181,7 @@ class FastPath:
             rest[0] = self.without_own(rest[0])
         return _remade, (make, arguments, self.structure), *rest
 
-    def _replicate(self) -> nn.Module:
+    def replicate(self) -> nn.Module:
         replica = type(self.layer)._replicate_for_data_parallel(self.layer)
         replica.__dict__ = self.without_own(replica.__dict__)
         return _attached_to_copy(replica, self.structure)

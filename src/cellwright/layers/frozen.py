@@ -18,10 +18,11 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from torch.utils._pytree import tree_map_only
 
 from cellwright.cells import Cell
+from cellwright.layers.arguments import ShapeError
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.fast_path import engine_of
 from cellwright.layers.packed_weights import PackedWeights, forget, packed_weights
-from cellwright.layers.snapshots import FROZEN, Module, snapshot_of
+from cellwright.layers.snapshots import FROZEN, Module, snapshot_of, thaw
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_converted
 from cellwright.scanning import has_hooks
@@ -81,9 +82,9 @@ def _takes_a_state(module: nn.Module) -> bool:
 
 
 def _freeze_layer(layer: Any, precision: str) -> None:
-    _redirect(layer, precision, _call_layer, _run_layer)
     if not isinstance(layer, Stack):
         convert(layer)
+    _redirect(layer, precision, _call_layer, _run_layer)
     if isinstance(layer, Stack) or is_converted(layer):
         _chain_of_layer(layer, packed_weights(layer, precision))  # now, so that no request has to wait
 
@@ -93,6 +94,7 @@ def _redirect(module: nn.Module, precision: str, call: Callable, run_packed: Cal
         "_call_impl": functools.partial(call, module, precision),
         "_run_packed": functools.partial(run_packed, module, precision),
         "train": functools.partial(_stay_in_eval_mode, module),
+        "_replicate_for_data_parallel": functools.partial(_replicate, module),
     }
     if not hasattr(module, "precision"):
         attributes["precision"] = str(_first_weight(module).dtype).removeprefix("torch.")
@@ -106,6 +108,22 @@ def _first_weight(module: nn.Module) -> Tensor:
 
 def _stay_in_eval_mode(module: Module, mode: bool = True) -> Module:
     return module
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """DataParallel's replica runs its own copies of the weights. It lives for one call, so packs nothing."""
+    if is_converted(module):
+        replica = vars(module)[FAST_PATH].replicate()
+    else:
+        replica = type(module)._replicate_for_data_parallel(module)
+    thaw(replica)
+    vars(replica)["_call_impl"] = functools.partial(_call_detached, replica)
+    return replica
+
+
+def _call_detached(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    # A step that calls this module would not compile with `no_grad` around PyTorch's in-place operations.
+    return tree_map_only(Tensor, Tensor.detach, type(module)._call_impl(module, *args, **kwargs))
 
 
 def _pack(module: nn.Module, packed: PackedWeights, index: int, job: Job) -> Any:
@@ -134,7 +152,9 @@ def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any
     x, hx = args if len(args) == 2 and not kwargs else _input_and_state(args, kwargs)
     own = layer.__dict__  # a module's attributes are slow to read
     hooked = own["_forward_hooks"] or own["_forward_pre_hooks"]
-    if is_plain_call() and not (hooked or _global_forward_hooks or _global_forward_pre_hooks):
+    hooked = hooked or _global_forward_hooks or _global_forward_pre_hooks
+    needs_stock_dtypes = FAST_PATH in own and torch._C._is_any_autocast_enabled()
+    if is_plain_call() and not (hooked or needs_stock_dtypes):
         chains = (packed := packed_weights(layer, precision)).chains
         if short := chains[None] if chains else _chain_of_layer(layer, packed):
             chain, container, starts_at_zero = short
@@ -179,7 +199,11 @@ def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type, bool]
         torch.random.fork_rng(devices=[]),
         backend("cpu"),
     ):
-        jobs = stack.example_jobs(like.new_zeros(1, 1, stack.input_size), None, None, None)
+        try:
+            jobs = stack.example_jobs(like.new_zeros(1, 1, stack.input_size), None, None, None)
+        except ShapeError:  # an imported layer's stored state can fix the batch; its first call then packs
+            packed.chains[None] = None
+            return None
         found = [_pack(layer, packed, index, job) for index, job in enumerate(jobs)]
     # A hook may yet compute other weights.
     simple = not (own_forward or layer._forward_pre_hooks or stack.bidirectional or stack._outputs_only)
@@ -207,8 +231,7 @@ def _call_cell(cell: nn.Module, precision: str, /, *args: Any, **kwargs: Any) ->
         result = _step(cell, packed_weights(cell, precision), *args)
         if result is not None:
             return result
-    # A step that calls this cell would not compile with `no_grad` around PyTorch's in-place operations.
-    return tree_map_only(Tensor, Tensor.detach, type(cell)._call_impl(cell, *args, **kwargs))
+    return _call_detached(cell, *args, **kwargs)
 
 
 def _step(cell: nn.Module, packed: PackedWeights, x: Any, state: Any) -> Any:

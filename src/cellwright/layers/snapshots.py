@@ -22,13 +22,18 @@ def snapshot_of(model: Module) -> Module:
         except TypeError:
             snapshot = copy.deepcopy(model, _uncopyable(model))
         for module in snapshot.modules():
-            # torch.nn's recurrent layers copy their compiled call, which runs the original.
-            for name in (*vars(module).pop(FROZEN, ()), "_compiled_call_impl"):
-                vars(module).pop(name, None)
+            thaw(module)
         for parameter in snapshot.parameters():
             parameter.requires_grad = False
         snapshot.eval()
     return snapshot
+
+
+def thaw(module: nn.Module) -> None:
+    """Takes from a copy what `freeze` gave its original."""
+    # torch.nn's recurrent layers copy their compiled call too, which runs the original.
+    for name in (*vars(module).pop(FROZEN, ()), "_compiled_call_impl"):
+        vars(module).pop(name, None)
 
 
 class _Detaching(TorchFunctionMode):
