@@ -174,7 +174,7 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     with pytest.raises(cw.ExportError, match="Branching does not"):
         cw.export_onnx(cw.Recurrent(Branching, 4, 6), tmp_path / "layer.onnx")
     with pytest.raises(TypeError, match="needs an example of its arguments"):
-        cw.export_onnx(nn.LSTM(4, 6), tmp_path / "layer.onnx")
+        cw.export_onnx(nn.Sequential(nn.LSTM(4, 6)), tmp_path / "layer.onnx")
     with pytest.raises(cw.ExportError, match="2 GiB at most"):
         cw.export_onnx(cw.RNN(4, 30_000, device="meta"), tmp_path / "layer.onnx")
     with pytest.raises(FileNotFoundError, match="No such folder"):

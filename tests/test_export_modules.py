@@ -118,3 +118,11 @@ def test_a_module_that_the_trace_misreads_is_refused(tmp_path):
 def test_bad_arguments_are_named(options, named, tmp_path):
     with pytest.raises((TypeError, ValueError, cw.ExportError), match=named):
         cw.export_onnx(cw.GRU(3, 5), tmp_path / "module.onnx", **options)
+
+
+def test_a_stock_layer_needs_no_example_and_stays_unconverted(tmp_path):
+    layer, x = nn.GRU(4, 6), torch.randn(5, 2, 4)
+    cw.export_onnx(layer, path := tmp_path / "gru.onnx")
+    found = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_matches(list(map(torch.from_numpy, found)), layer(x))
+    assert not isinstance(layer, cw.GRU)

@@ -20,9 +20,10 @@ from cellwright.export.interface import Interface, Wishes
 from cellwright.export.layers import RecurrentInterface, layer_interface
 from cellwright.export.modules import ModuleInterface
 from cellwright.export.translating import translate
-from cellwright.layers.convert import as_stack
+from cellwright.layers.convert import as_stack, convert
 from cellwright.layers.snapshots import snapshot_of
-from cellwright.layers.stock import is_converted
+from cellwright.layers.stack import Stack
+from cellwright.layers.stock import STOCK_CLASSES
 
 
 def export(
@@ -57,8 +58,8 @@ def export(
 
 
 def _interface(model: Any, wishes: Wishes) -> Interface:
-    if is_converted(model):
-        return layer_interface(as_stack(snapshot_of(model)), wishes)
+    if isinstance(model, STOCK_CLASSES) and not isinstance(model, Stack):
+        return layer_interface(as_stack(convert(snapshot_of(model))), wishes)
     if isinstance(model, nn.Module) or not hasattr(model, "task"):
         return layer_interface(model, wishes)
     from cellwright.export.tasks import task_interface  # tasks load pandas and more
