@@ -283,7 +283,9 @@ class _Skeleton:
                 sizes, share = (block.size, width, depth), (self.member, members)
                 with self.code.either(self.header.packed.is_set()) as (from_panels, in_place):
                     with from_panels:
-                        self.code.call("multiply", *c, room, *a, *matrix, *sizes, 0, *ahead, self.scratch, *share)
+                        self.code.call(
+                            "multiply", *c, room, *a, *matrix, *sizes, 0, *ahead, self.scratch, *share
+                        )
                     with in_place:
                         self.code.call("multiply_unpacked", *c, *a, *unpacked, *sizes, transposed, *share)
 

@@ -14,7 +14,7 @@ from cellwright.errors import InputError
 from cellwright.experiments import adding
 from cellwright.tasks.lm import train
 
-MINIMAL = f"{Path(__file__).parent / 'samples/minimal.py'}:Minimal"
+MINIMAL = f"{Path(__file__).parents[1] / 'samples/minimal.py'}:Minimal"
 
 
 def linear_layers(u, w, **options):

@@ -16,7 +16,7 @@ from cellwright.tasks.forecast.features import Features, Scale
 from cellwright.tasks.model import Files
 from cellwright.training.loop import Loop
 
-SALES = Path(__file__).parent / "samples/sales.csv"
+SALES = Path(__file__).parents[1] / "samples/sales.csv"
 SMALL = {"hidden_size": 16, "quiet": True, "device": "cpu"}
 
 

@@ -16,7 +16,7 @@ needs_mprotect = pytest.mark.skipif(os.name != "posix", reason="guard pages need
 
 def run_python(*arguments):
     return subprocess.run(
-        [sys.executable, *arguments], cwd=Path(__file__).parent, capture_output=True, text=True
+        [sys.executable, *arguments], cwd=Path(__file__).parents[1], capture_output=True, text=True
     )
 
 

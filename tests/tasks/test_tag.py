@@ -17,7 +17,7 @@ from cellwright.training.loop import Loop
 
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
 
-NAMES = Path(__file__).parent / "samples/names.tsv"
+NAMES = Path(__file__).parents[1] / "samples/names.tsv"
 TEXT = NAMES.read_text()
 SMALL = {"hidden_size": 16, "layers": 1, "embedding_size": 16, "filters": 4, "quiet": True, "device": "cpu"}
 WORDS, TAGS = ["Ada", "Stone", "lives", "in", "Oslo", "."], ["B-PER", "I-PER", "O", "O", "B-LOC", "O"]

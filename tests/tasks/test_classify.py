@@ -17,7 +17,7 @@ from cellwright.tasks.confusion import Confusion
 from cellwright.tasks.model import Files
 from cellwright.training import curve
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 REVIEWS = SAMPLES / "reviews.csv"
 QUICK = {"quiet": True, "device": "cpu"}
 

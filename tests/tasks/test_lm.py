@@ -25,7 +25,7 @@ from cellwright.tasks.lm.task import LanguageTask
 from cellwright.tasks.settings.cells import BUILT_IN
 from cellwright.training.learner import Learner
 
-STORED = Path(__file__).parent / "stored_run"
+STORED = Path(__file__).parents[1] / "stored_run"
 
 
 @pytest.fixture(scope="module")
@@ -214,7 +214,7 @@ def test_cells_with_any_kind_of_state_train_and_generate(animals, tmp_path, cell
 
 def test_a_users_cell_is_executed_only_when_named(animals, tmp_path):
     file, run, witness = tmp_path / "mine.py", tmp_path / "run", tmp_path / "executed"
-    source = (Path(__file__).parent / "samples/minimal.py").read_text()
+    source = (Path(__file__).parents[1] / "samples/minimal.py").read_text()
     file.write_text(f"{source}\nopen({str(witness)!r}, 'w').close()\n")
     own = train(animals, run, cell=f"{file}:Minimal", hidden_size=16, max_steps=3, quiet=True)
     witness.unlink()

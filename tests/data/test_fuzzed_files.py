@@ -1,6 +1,6 @@
 """Every reader, given spoiled files, either reads them or raises InputError.
 
-python tests/test_fuzzed_files.py START STOP    tries a range of seeds
+python tests/data/test_fuzzed_files.py START STOP    tries a range of seeds
 """
 
 import gzip

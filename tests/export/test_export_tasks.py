@@ -23,7 +23,7 @@ from cellwright.training.run import BEST, Run
 
 pytest.importorskip("onnxscript")
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/without_pytorch.py"
 TEXTS = [
     "Dr. Smith doesn't live in Cape Town, near Oslo or e-mail a@b.org.",

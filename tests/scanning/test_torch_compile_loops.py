@@ -203,9 +203,7 @@ class Scale(torch.autograd.Function):
 
 
 def with_a_custom_function(x, w):
-    return cw.scan(
-        lambda x, h: Scale.apply(h, w) / 2 + Spike.apply(x + h, 3.0), x, x[0]
-    )
+    return cw.scan(lambda x, h: Scale.apply(h, w) / 2 + Spike.apply(x + h, 3.0), x, x[0])
 
 
 def with_every_option(x, w):

@@ -8,7 +8,7 @@ from layer_tools import assert_matches, leaves
 
 import cellwright  # noqa: F401 (registers the operator)
 
-FOLDER = Path(__file__).parent / "stored_programs"
+FOLDER = Path(__file__).parents[1] / "stored_programs"
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
 
 FORMAT_1 = (
