@@ -200,7 +200,8 @@ class Writer:
                 lambda: f"{self.operand([*leading[:-1], width, depth])} @ {a}.mT * {scale}",
                 lambda: f"{self.weight(width, depth, scale=scale)} @ {a}.mT",
                 lambda: (
-                    f"torch.einsum('...hk,hkn->...hn', {a}, {self.weight(leading[-1], depth, width, scale=scale)})"
+                    f"torch.einsum('...hk,hkn->...hn', {a}, "
+                    f"{self.weight(leading[-1], depth, width, scale=scale)})"
                 ),
             ]
         self.define(rng.choice(forms)())

@@ -66,34 +66,44 @@ ACROSS_UNITS = """
     torch.baddbmm(v[:2], x.view(-1, 3, 4).transpose(0, 1), w[:2].view(3, 4, 2)).transpose(0, 1);
     x @ w.detach() + x @ w; x @ torch.linalg.matrix_exp(w); x * v[torch.arange(12).flip(0)];
     x * (v > 0).expand_as(x); x + v.repeat(x.shape[0], 1); x * torch.tensor([2.0] * 12); x * x.new_ones(12);
-    x.argmax(1); x.argmin(1); x.max(1).indices; x.view(-1, 3, 4).min(1).indices; torch.ops.aten._safe_softmax(x, 1);
+    x.argmax(1); x.argmin(1); x.max(1).indices; x.view(-1, 3, 4).min(1).indices;
+    torch.ops.aten._safe_softmax(x, 1);
     torch.cat([x, x.new_ones(x.shape[0], 1)], 1); torch.cat([x, y], 1)[:, :17] * torch.ones(17)
 """
 # Expressions in finite rows x and y of 12 units, with i: three integers from 0 to 3 for each row.
 WITH_AXES = """
-    x.prod(1); x.view(-1, 3, 4).prod(2); x.cumprod(1); x.logcumsumexp(1); x.topk(3).values; x.topk(2, largest=False)[1];
+    x.prod(1); x.view(-1, 3, 4).prod(2); x.cumprod(1); x.logcumsumexp(1); x.topk(3).values;
+    x.topk(2, largest=False)[1];
     x.view(-1, 3, 4).tril(); x.view(-1, 3, 4).triu(1); x.diag_embed(); x.view(-1, 3, 4).flip(1, 2);
-    F.embedding(i, w); F.embedding(i, w, 2); w[i]; w[i, i.flip(1)]; w[:, i].transpose(0, 1); v[i - 4]; x.gather(1, i);
+    F.embedding(i, w); F.embedding(i, w, 2); w[i]; w[i, i.flip(1)]; w[:, i].transpose(0, 1); v[i - 4];
+    x.gather(1, i);
     x.view(-1, 4, 3).gather(1, i[..., None].expand(-1, -1, 3)); x.view(-1, 3, 4).gather(2, i[..., None]);
     x[torch.arange(len(x)), i[:, 0]]; x.view(-1, 4, 3)[torch.arange(len(x))[:, None], i]; x[:, [3, 0, 3]];
     x.index_select(1, torch.tensor([5, 1])); w.index_select(0, i[:, 0]); x[:, torch.arange(12) % 3 == 0];
-    F.one_hot(i, 4); x.scatter(1, i, 2.0); x.scatter(1, i[:, :1], y[:, :1]); x.scatter_add(1, i, y[:, :3]); x.take_along_dim(i, 1);
+    F.one_hot(i, 4); x.scatter(1, i, 2.0); x.scatter(1, i[:, :1], y[:, :1]); x.scatter_add(1, i, y[:, :3]);
+    x.take_along_dim(i, 1);
     x.index_put((torch.arange(len(x)), i[:, 0]), y[:, 0]); torch.zeros_like(x).scatter_(1, i, 1.0) * y;
     F.conv1d(x.view(-1, 2, 6), w[:3, :6].view(3, 2, 3), v[:3], padding="same", dilation=2);
-    F.conv1d(x.view(-1, 4, 3), w[:4, :2].view(4, 1, 2), groups=4); F.conv1d(x[:, None], w[:2, None, :3], stride=2);
+    F.conv1d(x.view(-1, 4, 3), w[:4, :2].view(4, 1, 2), groups=4);
+    F.conv1d(x[:, None], w[:2, None, :3], stride=2);
     F.conv2d(x.view(-1, 1, 3, 4), w[:2, :6].view(2, 1, 3, 2), padding=(1, 0), stride=(2, 1));
     F.conv2d(x.view(-1, 2, 3, 2), w[:4, :4].view(4, 1, 2, 2), v[:4], groups=2);
     F.conv_transpose2d(x.view(-1, 2, 3, 2), w[:2].view(2, 2, 3, 2), v[:2], 2, (1, 0), 1);
-    F.avg_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1); F.avg_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1, count_include_pad=False);
-    F.max_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1); F.max_pool1d(x[:, None], 3); F.pad(x[:, None], (2, 1), "reflect");
+    F.avg_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1);
+    F.avg_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1, count_include_pad=False);
+    F.max_pool2d(x.view(-1, 1, 3, 4), 2, 1, 1); F.max_pool1d(x[:, None], 3);
+    F.pad(x[:, None], (2, 1), "reflect");
     F.pad(x[:, None], (2, 1), "circular"); F.pad(x[:, None], (2, 1), "replicate");
     F.interpolate(x.view(-1, 1, 3, 4), scale_factor=2); F.instance_norm(x.view(-1, 2, 6));
     F.scaled_dot_product_attention(x.view(-1, 2, 2, 3), y.view(-1, 2, 2, 3), y.view(-1, 2, 2, 3), is_causal=True);
-    F.mse_loss(x, y, reduction="none"); F.cross_entropy(x, i[:, 0], reduction="none"); F.bilinear(x, y, w[None]);
+    F.mse_loss(x, y, reduction="none"); F.cross_entropy(x, i[:, 0], reduction="none");
+    F.bilinear(x, y, w[None]);
     torch.xlogy(x, y.abs()); x.hypot(y); x.view(-1, 4, 3).cross(y.view(-1, 4, 3), dim=2); x.diff();
-    square(x).inverse(); torch.linalg.solve(square(x), y[:, :3]); torch.linalg.solve(square(x), y.view(-1, 3, 4));
+    square(x).inverse(); torch.linalg.solve(square(x), y[:, :3]);
+    torch.linalg.solve(square(x), y.view(-1, 3, 4));
     torch.linalg.solve(w[:3, :3], y.view(-1, 4, 3), left=False); square(x).det(); square(x).slogdet()[1];
-    x[:, :9].view(-1, 3, 3).det(); torch.linalg.cholesky(square(x)); torch.linalg.cholesky(square(x), upper=True);
+    x[:, :9].view(-1, 3, 3).det(); torch.linalg.cholesky(square(x));
+    torch.linalg.cholesky(square(x), upper=True);
     torch.cholesky_solve(y.view(-1, 3, 4), torch.linalg.cholesky(square(x))); square(x).logdet();
     torch.linalg.solve_triangular(square(x), y.view(-1, 3, 4), upper=True); square(x).matrix_power(3);
     torch.distributions.Normal(x, y.exp()).log_prob(y); torch.distributions.Categorical(logits=x).entropy();

@@ -260,7 +260,7 @@ def test_a_tensor_that_is_read_in_python_is_watched():
     for _ in range(3):
         assert_matches(
             *(
-                scan(lambda x, h: x + h if flag == 1 else x * flag.item(), x, x[0])
+                scan(lambda x, h: x + h if flag == 1 else x * flag.item(), x, x[0])  # noqa: B023
                 for scan in (cw.scan, python_scan)
             )
         )

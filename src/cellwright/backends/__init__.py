@@ -8,7 +8,7 @@ its operands. Callers have checked that they are float32, on one device, rightly
 along their last axis, and checked `lengths`.
 
 A *packed* batch has its sequences sorted longest first, and only their real rows, step after step. Its inputs
-and outputs are shaped (rows, 1, width), but for inputs that are fixed in time, which are (rows, batch, width).
+and outputs are shaped (rows, 1, width); inputs that are fixed in time are (rows, batch, width).
 """
 
 from collections.abc import Callable, Sequence

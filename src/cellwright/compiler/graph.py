@@ -169,17 +169,18 @@ def parts(node: Node) -> list[tuple[Node, View]]:
 
 def assemble(placed: Iterable[tuple[Node, View]], shape: Sequence[int]) -> Node:
     """Zeros of `shape`, with each node added in at its place. It is the transpose of `view`."""
-    shape, flat = squeezed(shape), []
+    shape, flat = squeezed(shape), list[tuple[Node, View]]()
     for node, place in placed:
         place = place.squeezed()
         node = reshape(node, place.shape)
         inner = [(part, compose(at, place)) for part, at in parts(node)] if is_partition(node) else []
-        flat += inner if inner and all(at for _, at in inner) else [(node, place)]
+        merged = [(part, at) for part, at in inner if at]
+        flat += merged if inner and len(merged) == len(inner) else [(node, place)]
     if all(node is constant(0, node.shape) for node, _ in flat):
         return constant(0, shape)
-    if len(flat) == 1 and flat[0][0].size == math.prod(shape) and flat[0][1].is_injective:
-        if inverse := locate(View.dense(shape), flat[0][1]):
-            return view(flat[0][0], inverse)
+    rearranges = len(flat) == 1 and flat[0][0].size == math.prod(shape) and flat[0][1].is_injective
+    if rearranges and (inverse := locate(View.dense(shape), flat[0][1])):
+        return view(flat[0][0], inverse)
     return make("assemble", [node for node, _ in flat], shape, tuple([place for _, place in flat]))
 
 

@@ -137,6 +137,9 @@ class Plan:
     def products(self) -> list[Product]:
         return [product for stage in (*self.before, *self.loop, *self.after) for product in stage.products]
 
+    def products_and_gradients(self) -> list[Product | Gradient]:
+        return [*self.products(), *self.gradients]
+
     def sizes(self, product: Product) -> tuple[int, int]:
         """The summed and the result's width."""
         rows, columns = self.recurrence.operand_shapes[product.operand]

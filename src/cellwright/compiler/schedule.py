@@ -101,7 +101,7 @@ class _Planner:
         return _whole(buffer, node)
 
     def _add(self, time: _Time, store: Store, alone: bool = False) -> None:
-        """To the sweep of that time and shape; or `alone` to a new one, which runs after the others so far."""
+        """To the sweep of that time and shape; or `alone` to a new one, which runs after the others."""
         self._provide(store.node, time.phase)
         key = len(self.tasks[time]) if alone else store.node.shape
         sweep = self.tasks[time].setdefault(key, Sweep(store.node.shape))
@@ -199,7 +199,7 @@ class _Planner:
         return [
             Gradient(
                 operand,
-                left and self._matrix(left, height, AFTER),
+                self._matrix(left, height, AFTER) if left else None,
                 self._matrix(right, height, AFTER),
                 height,
             )
@@ -240,9 +240,9 @@ class _Planner:
                         first.stores.append(Store(node, written[node]))
                     sweep.loads[node] = _kept_until(time.phase, written[node])
             for node, place, combine in sweep.stores:
-                if node.op in ELEMENTWISE and not combine and place.buffer.space in _RECORDS:
-                    if is_worth_keeping(node):
-                        written.setdefault(node, place)
+                is_readable = not combine and place.buffer.space in _RECORDS
+                if node.op in ELEMENTWISE and is_readable and is_worth_keeping(node):
+                    written.setdefault(node, place)
 
     def _defer_early_updates(self) -> None:
         """States are updated in place, so an update must not overwrite what is still to be read."""

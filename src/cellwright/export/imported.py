@@ -33,7 +33,7 @@ class Imported(Stack):
     def job(self, index: int, x: Tensor, batch: Batch, given: Sequence[Sequence[Tensor]]) -> Job:
         job = super().job(index, x, batch, given)
         if job.resets is not None and (self.initial_h is not None or self.initial_c is not None):
-            job = job._replace(restarts=self._initial_states(index, x))
+            job = job._replace(restarts=self._starts(index, x, batch))
         return job._replace(reverse=True) if self.reverse else job
 
     def _initial_states(self, index: int, x: Tensor, batch: int) -> list[Tensor]:

@@ -88,7 +88,7 @@ class Recurrent(Stack):
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             trial = snapshot_of(job.cell)  # as a step may update buffers
             outputs, _, structure, _ = call_step(
-                trial, job.inputs[0], job.states, None, self._container, "own"
+                trial, [job.inputs[0][0]], job.states, None, self._container, "own"
             )
         if structure is not None or outputs[0].dim() != 2:
             raise ValueError("with has_output, a layer's cell must output one tensor shaped (batch, width)")

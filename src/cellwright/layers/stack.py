@@ -141,6 +141,13 @@ class Stack(nn.Module):
     def _initial_states(self, index: int, x: Tensor, batch: int) -> list[Tensor]:
         return [x.new_zeros(batch, *shape) for shape in self.state_shapes]
 
+    def _starts(self, index: int, x: Tensor, batch: Batch) -> list[Tensor]:
+        """The initial states, in the order of the batch's rows."""
+        states = self._initial_states(index, x, batch.size)
+        if self._starts_differ and (order := batch.order()[0]) is not None:
+            return [state.index_select(0, order) for state in states]
+        return states
+
     def _run(self, index: int, job: Job) -> Results:
         return self._run_packed(index, job) if self._run_packed else run(job, self.recompute)
 
@@ -185,14 +192,7 @@ class Stack(nn.Module):
             check_weight(next(iter(weights.values())), x)
         elif not (x.is_floating_point() or x.is_complex()):
             raise ShapeError(f"x has dtype {x.dtype}, but a layer needs floats; convert it with .to()")
-        states = [] if len(given) == len(self.state_shapes) else self._initial_states(index, x, batch.size)
-        if (
-            batch.steps is not None
-            and (order := batch.order()[0]) is not None
-            and states
-            and self._starts_differ
-        ):
-            states = [state.index_select(0, order) for state in states]
+        states = [] if len(given) == len(self.state_shapes) else self._starts(index, x, batch)
         if given:
             states[self._outputs_only : self._outputs_only + len(given)] = [state[index] for state in given]
         inputs = [x]

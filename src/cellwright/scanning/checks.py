@@ -35,7 +35,7 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
 def checked_count(name: str, count: Any, least: int) -> int:
     if isinstance(count, bool) or not isinstance(count, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an integer, not {type(count).__name__}")
-    if count < least:  # type: ignore[operator]
+    if count < least:
         raise ValueError(f"{name} must be at least {least}; got {count}")
     return count if isinstance(count, (int, torch.SymInt)) else int(count)  # type: ignore[return-value]
 

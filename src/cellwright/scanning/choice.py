@@ -34,7 +34,7 @@ class Choice:
     ) -> None:
         self.backend, self.blockers, self.found = backend, blockers, found
         self.reason = reason or reports.describe(blockers)
-        # Once a call has shown that the kernels take its own tensors: those kernels, and which of the reach's.
+        # Once the kernels are known to take the call's own tensors: those kernels, and which of the reach's.
         self.direct: tuple[Bound, list[int]] | None = None
         self.last_bound: list[Bound] = []  # the kernels of the latest eager call, if any
 
@@ -89,11 +89,11 @@ def _choose(job: Job, reach: Reach | None) -> tuple[Choice, Reach]:
     trace = found.trace
     if trace.mixing and (job.lengths is not None or job.resets is not None):
         return Choice("reference", "", trace.mixing), reach
-    if (job.lengths is not None or job.resets is not None) and trace.batch > 1:
-        if any([port.axis is None for port in (*trace.states[: len(job.states)], *trace.outputs)]):
-            raise ValueError(
-                "with lengths or resets, every tensor of the state and the output needs a batch axis"
-            )
+    ragged = (job.lengths is not None or job.resets is not None) and trace.batch > 1
+    if ragged and any([port.axis is None for port in (*trace.states[: len(job.states)], *trace.outputs)]):
+        raise ValueError(
+            "with lengths or resets, every tensor of the state and the output needs a batch axis"
+        )
     used = [reach.tensors[found.sources[index]] for index in trace.prelude.sources]
     for tensor in used:
         if tensor.device != device and tensor.dim():

@@ -142,8 +142,8 @@ def run_compiled(
         bound, positions = choice.direct
         if job.resets is not None:
             own.insert(len(job.inputs), _as_flags(job.resets))
-        results = run_bound(bound, own + [reach.tensors[position] for position in positions], job.lengths)
-        return Results(results[: len(trace.outputs)], results[len(trace.outputs) :], trace.structure)
+        rows = run_bound(bound, own + [reach.tensors[position] for position in positions], job.lengths)
+        return Results(rows[: len(trace.outputs)], rows[len(trace.outputs) :], trace.structure)
 
     tensors = kernel_arguments(job, found, reach, noise)
     step, packed_steps = step_of(job, trace), job.steps if job.is_packed else None

@@ -172,9 +172,8 @@ def _checked_states(result: Any, states: Sequence[Tensor], of_state: Any, hint: 
             f"a cell returns its new state, but given a state of {given} it returned {returned}{hint}"
         )
     if _keys(structure) != _keys(of_state):
-        raise ValueError(
-            f"a cell returns its new state, but given the keys {_keys(of_state)} it returned {_keys(structure)}"
-        )
+        old, new_keys = _keys(of_state), _keys(structure)
+        raise ValueError(f"a cell returns its new state, but given the keys {old} it returned {new_keys}")
     return new
 
 

@@ -68,14 +68,13 @@ def run_loop(job: Job, segment: int | None = None, trace: Trace | None = None) -
         outputs, finals = reference.loop(step, inputs[:count], states, inputs[0].shape[0], job.reverse, own)
         return [*outputs, *finals]
 
-    stacked = [*job.inputs, *[job.resets] * (job.resets is not None)] or [torch.empty(steps)]
-    weights = (
-        list(cell.parameters()) if segment and isinstance(cell, nn.Module) else []
-    )  # a step may update buffers
+    stacked = [*job.inputs, *([] if job.resets is None else [job.resets])] or [torch.empty(steps)]
+    # Not its buffers, which a step may update.
+    weights = list(cell.parameters()) if segment and isinstance(cell, nn.Module) else []
     places = range(len(stacked)), range(len(stacked), len(stacked) + len(job.states))
     results = run_in_segments(
         runner, [*stacked, *job.states, *weights], *places, job.lengths, job.reverse, segment, False
-    )  # type: ignore[list-item]
+    )
     outputs = results[: -len(job.states)]
     dims = rows.output_dims or [first_dim(y.shape[1:], batch) for y in outputs]
     return Results(outputs, results[-len(job.states) :], last[0].structure, dims)

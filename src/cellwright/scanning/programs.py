@@ -333,7 +333,7 @@ def needs_a_graph(gradients: Sequence[Tensor | None]) -> bool:
 def gradients_by_running(
     compute: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor], seeds: Sequence[Tensor | None]
 ) -> list[Any]:
-    """The gradients of `compute(*tensors)`, with None for whatever has none. Under grad mode they have a graph."""
+    """The gradients of `compute(*tensors)`, or None where there is none; with a graph in grad mode."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep a tensor that is passed twice, or made from another of them, from being counted twice.

@@ -26,7 +26,7 @@ def run_in_segments(
     segment: int | None,
     is_pure: bool,
 ) -> list[Tensor]:
-    """Equals `runner(tensors, lengths)`. Those at `stacked` have a time axis, and those at `states` are carried.
+    """Equals `runner(tensors, lengths)`. Those at `stacked` have a time axis; those at `states` are carried.
 
     A runner that `is_pure` depends on nothing but its arguments: not on a generator, nor on other tensors.
     """

@@ -97,7 +97,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def find(job: Job, reach: Reach, request: Request) -> tuple[Outcome, Reach]:
-    """Also gives the reach anew, as tracing may have shown that more code runs. The job's tensors are unused."""
+    """Also gives the reach anew, as tracing may show that more code runs. The job's tensors are unused."""
     if id(job.cell) in _seals:
         request = _resized(request, TRIAL_BATCHES[0], [0] * len(request.states))
         weights = tuple([(tuple(map(int, w.shape)), w.dtype) for w in job.weights.values()])

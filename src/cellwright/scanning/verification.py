@@ -110,8 +110,7 @@ def _uncached_autocast(job: Job) -> dict[str, Any]:
 
 
 def _shortened(job: Job) -> Job:
-    steps, batch = job.size()
-    steps = min(steps, comparison.STEPS)
+    steps = min(job.size()[0], comparison.STEPS)
     lengths = None if job.lengths is None else job.lengths.clamp(max=steps)
     if job.is_packed:
         assert lengths is not None

@@ -50,7 +50,7 @@ class Work(NamedTuple):
         loop_weights = sum(layout.elements(product.operand) for product in in_loop)
         loop_arithmetic = sum(layout.elements(product.operand) * product.height for product in in_loop)
         weights = _weights(layout)
-        arithmetic = sum(layout.elements(p.operand) * p.height for p in (*plan.products(), *plan.gradients))
+        arithmetic = sum(layout.elements(p.operand) * p.height for p in plan.products_and_gradients())
         matrices = sum(layout.elements(product.operand) for product in plan.products())
 
         def operations(stages: list[Stage]) -> int:
@@ -73,7 +73,7 @@ class Work(NamedTuple):
 
 def _weights(layout: Layout) -> int:
     """The floats of weights and of their gradients that one row meets."""
-    return sum(layout.elements(item.operand) for item in (*layout.plan.products(), *layout.plan.gradients))
+    return sum(layout.elements(item.operand) for item in layout.plan.products_and_gradients())
 
 
 def divide(

@@ -116,7 +116,7 @@ class Layout:
 
     def thread_scratch(self, rows: int) -> int:
         """What the products need for a chunk of `rows`."""
-        if any(product.height > 1 for product in (*self.plan.products(), *self.plan.gradients)):
+        if any(product.height > 1 for product in self.plan.products_and_gradients()):
             rows = max(rows, BLOCK_VECTORS)
         matrices = [self.shapes[i] for i in self.gradients if len(self.shapes[i]) == 2]
         needs = [products.outer_scratch(rows, max(shape), self.precision) for shape in matrices]

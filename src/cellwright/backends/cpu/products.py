@@ -325,7 +325,7 @@ class _Emitter:
                         (sources[0] + whole).store_first(_weighted_sum(factors, *loaded), width - whole)
 
     def multiply_unpacked(self) -> None:
-        """c = a @ matrix, or a @ matrix.T, in float32. For a few rows, packing would cost more than it saves."""
+        """c = a @ matrix, or a @ matrix.T, in float32. For a few rows, packing is not worthwhile."""
         with Function(self.module, "multiply_unpacked", "pipipiiiiiii") as code:
             c, c_stride, a, a_stride, matrix, stride, height, width, depth = code.args[:9]
             transposed, member, members = code.args[9:]

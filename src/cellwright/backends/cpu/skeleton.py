@@ -49,9 +49,11 @@ def emit_kernel(program: Program, target: Target) -> ir.Module:
     """A module with the function `kernel(arguments, thread, threads)`."""
     module = ir.Module("kernel")
     _emit_rows_before(module)
-    with Function(module, "kernel", "pii") as code:
-        with contextlib.nullcontext() if program.keeps_denormals else flushing_denormals(code, target):
-            _Skeleton(code, program, target).emit()
+    with (
+        Function(module, "kernel", "pii") as code,
+        contextlib.nullcontext() if program.keeps_denormals else flushing_denormals(code, target),
+    ):
+        _Skeleton(code, program, target).emit()
     return module
 
 

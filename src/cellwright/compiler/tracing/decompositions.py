@@ -52,7 +52,10 @@ def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Te
     dim %= x.dim()
     repeats = all(size == 1 or not index.stride(i) for i, size in enumerate(index.shape) if i > dim)
     if repeats and index.shape[:dim] + index.shape[dim + 1 :] == x.shape[:dim] + x.shape[dim + 1 :]:
-        groups, first = math.prod(x.shape[:dim]), index[(..., *[0] * (x.dim() - dim - 1))]
+        groups, first = (
+            math.prod(x.shape[:dim]),
+            index[(slice(None),) * (dim + 1) + (0,) * (x.dim() - dim - 1)],
+        )
         return _rows(x.reshape(groups, x.shape[dim], -1), first.reshape(groups, -1)).view(index.shape)
     return _from_lines(_as_lines(x, dim, index).gather(1, _as_lines(index, dim, index)), dim, index)
 

@@ -119,7 +119,7 @@ class _Kind(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _kind(kind: type) -> _Kind:
+def _kind(kind: Any) -> _Kind:
     bases = [base for base in kind.__mro__ if base not in (object, nn.Module)]
     users = tuple(base for base in bases if not is_library(base.__module__))
     members = (vars(base).items() for base in bases if "__slots__" in vars(base))
@@ -212,7 +212,7 @@ class Fingerprint:
         self._mapping(attributes)
 
     def _module(self, module: nn.Module) -> None:
-        own, kind = vars(module), _kind(type(module))
+        own, kind = vars(module), _kind(type(module))  # type: ignore[arg-type]
         self.vouches = self.vouches and not isinstance(module, torch.jit.ScriptModule)
         self._key.append((type(module), vars(type(module)).get("forward"), internals.has_hooks(module)))
         attributes = {name: value for name, value in own.items() if name not in _NOT_SETTINGS}
@@ -274,7 +274,7 @@ class Fingerprint:
             self.vouches = self.vouches and names.isdisjoint(("environ", "getenv", "argv", "modules"))
 
     def _object(self, value: Any) -> None:
-        kind = _kind(type(value))
+        kind = _kind(type(value))  # type: ignore[arg-type]
         if isinstance(value, Mapping):
             self._mapping(value)
         elif isinstance(value, (list, tuple, set, frozenset, deque)):

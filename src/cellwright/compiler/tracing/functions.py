@@ -183,7 +183,8 @@ def _layer(stock: Any, cell: Any, x: Tensor, hx: Any, weights: Any, *options: An
     if isinstance(hx, Tensor) and not hx.is_floating_point():  # a packed sequence
         return stock(x, hx, weights, *options)
     has_bias, layers, dropout, training, bidirectional, batch_first = options
-    steps, finals, count = x.unbind(int(batch_first)), [], len(weights) // (layers * (1 + bidirectional))
+    steps, count = x.unbind(int(batch_first)), len(weights) // (layers * (1 + bidirectional))
+    finals: list[Any] = []
     for layer in range(layers):
         if layer and dropout:
             steps = functional.dropout(torch.stack(steps), dropout, training).unbind()

@@ -3,8 +3,8 @@
 What varies from step to step is known by its *storage*: each holds one node, and any tensor on it is a view
 of that node with the tensor's own strides. So views need no rules, and a write in place shows in all of them.
 
-Every other tensor is on the prelude's tape. Whether it is one for all sequences or one for each is found where
-it meets a varying tensor, from whether it extends along that one's batch axis.
+Every other tensor is on the prelude's tape. Whether it is one for all sequences or one for each is found
+where it meets a varying tensor, from whether it extends along that one's batch axis.
 """
 
 from __future__ import annotations

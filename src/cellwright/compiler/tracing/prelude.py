@@ -118,7 +118,8 @@ class Tape:
     def record(self, op: Any, args: tuple, kwargs: dict, result: Any, differentiable: bool = True) -> Any:
         if kwargs.get("dtype") in NARROW_DTYPES:
             kwargs = kwargs | {"dtype": torch.float32}
-        self.instructions.append(Instruction(op, *map_tensors(self.slot_of, (args, kwargs)), differentiable))
+        args, kwargs = map_tensors(self.slot_of, (args, kwargs))
+        self.instructions.append(Instruction(op, args, kwargs, differentiable))
         for item, value in enumerate(result if isinstance(result, (list, tuple)) else [result]):
             for tensor in tensors_in(value):
                 self.bind(tensor, Slot(len(self.instructions) - 1, item))
@@ -153,13 +154,13 @@ class Tape:
         """Only what `results` need. With an in-place operation on the tape, that may be anything."""
         slots = tuple(map(self.slot_of, results))
         needed, kept = set(slots), {}
-        wanted = {slot.index for slot in slots if slot.item is not None}
+        used = {slot.index for slot in slots if slot.item is not None}
         for index, instruction in reversed(list(enumerate(self.instructions))):
-            if (self.mutates and results) or index in wanted:
+            if (self.mutates and results) or index in used:
                 kept[index] = instruction
                 read = list(_slots_in((instruction.args, list(instruction.kwargs.values()))))
                 needed.update(read)
-                wanted.update(slot.index for slot in read if slot.item is not None)
+                used.update(slot.index for slot in read if slot.item is not None)
         sources = tuple(sorted(slot.index for slot in needed if slot.item is None))
         return Prelude(dict(reversed(kept.items())), slots, sources)
 

@@ -150,11 +150,9 @@ class Profiler:
                     memory.note_made(each)
                 return
             differentiable = [each for each in results if each.requires_grad]
-        replaced = [
-            (each, *self._with_gradient(function, context, args, results, each)) for each in differentiable
-        ]
+        replaced = [self._with_gradient(function, context, args, results, each) for each in differentiable]
         with recorder.suspended():
-            for tensor, node, axis in replaced:
+            for tensor, (node, axis) in zip(differentiable, replaced, strict=True):
                 recorder.kept.append(old := tensor.detach())  # or a new storage could take its id
                 tensor.data = old.clone(memory_format=torch.contiguous_format)  # it may be a view
                 memory.assign(tensor, node, axis)

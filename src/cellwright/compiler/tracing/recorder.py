@@ -302,8 +302,8 @@ class Recorder(internals.TorchDispatchMode):
         return self.memory.assign(copy, graph.apply("detach", node) if detach else node, axis)
 
     def _fill(self, call: Call) -> Tensor:
-        result, value = call.run(), rules.FILLS[call.name]
-        value = call.named.get("fill_value", call.named.get("s")) if value is None else value
+        result, fixed = call.run(), rules.FILLS[call.name]
+        value: Any = call.named.get("fill_value", call.named.get("s")) if fixed is None else fixed
         result.fill_(value)
         options = {"dtype": result.dtype, "device": result.device}
         self.tape.record(aten.full.default, (list(result.shape), value), options, result)
@@ -315,7 +315,7 @@ class Recorder(internals.TorchDispatchMode):
         return result
 
     def _on_tape(self, call: Call) -> Any:
-        memory, source = self.memory, call.tensors[0] if call.tensors else None
+        memory = self.memory
         for tensor in call.written:
             memory.check_writable(tensor, value_varies=False)
             memory.note_write_on_tape(tensor)
@@ -326,19 +326,10 @@ class Recorder(internals.TorchDispatchMode):
             for tensor in () if by_position else call.tensors[call.name in ("index", "masked_select") :]:
                 self.read_value(tensor)
         result, differentiable = call.run(), torch.is_grad_enabled()
-        if (
-            source is not None
-            and call.name == "_to_copy"
-            and differentiable
-            and source.device == result.device
-        ):
-            if {source.dtype, result.dtype} <= {torch.float32, *NARROW_DTYPES} and self.narrows:
-                if source.stride() == result.stride() and not memory.is_uniform(source):
-                    self.tape.bind(
-                        result, self.tape.slot_of(source)
-                    )  # the prelude computes in float32 anyway
-                    memory.protect(self._made(result), "a copy of a weight")
-                    return result
+        if call.name == "_to_copy" and differentiable and self._only_narrows(call.args[0], result):
+            self.tape.bind(result, self.tape.slot_of(call.args[0]))  # the prelude computes in float32 anyway
+            memory.protect(self._made(result), "a copy of a weight")
+            return result
         for tensor in tensors_in(result):
             if tensor.dtype in NARROW_DTYPES:
                 self.check_dtype(tensor)
@@ -357,6 +348,11 @@ class Recorder(internals.TorchDispatchMode):
         for tensor in tensors_in(result):
             memory.note_made(tensor, uniform)
         return result
+
+    def _only_narrows(self, source: Tensor, copy: Tensor) -> bool:
+        floats = {source.dtype, copy.dtype} <= {torch.float32, *NARROW_DTYPES}
+        same_layout = source.device == copy.device and source.stride() == copy.stride()
+        return self.narrows and floats and same_layout and not self.memory.is_uniform(source)
 
     def _is_float(self, call: Call, result: Any) -> bool:
         """Whether a kernel could do the operation as exactly as the prelude, and it repeats values."""
@@ -378,7 +374,7 @@ class Recorder(internals.TorchDispatchMode):
         memory = self.memory
         for tensor in call.written:
             memory.check_writable(tensor, value_varies=True)
-        # Only the results' shapes matter, and the stand-ins' values must not make an index or a division fail.
+        # Only the results' shapes matter, and a stand-in must not make an index or a division fail.
         harmless = {
             id(t): torch.ones_like(t)
             if "div" in call.name or call.name in ("fmod", "remainder")
@@ -428,7 +424,7 @@ class Recorder(internals.TorchDispatchMode):
             self.memory.trusts_autograd = trusted
 
     def _decompose(self, call: Call, function: Callable[..., Any], named: bool = False) -> Any:
-        """Records what `function` does in place of the call. Unless `named`, it takes the call's arguments."""
+        """Records `function` in place of the call. Unless `named`, it takes the call's arguments."""
         memory, target = self.memory, next(iter(call.written), None)
         if call.name == "rrelu_with_noise" and len(call.written) == 1:
             target = None

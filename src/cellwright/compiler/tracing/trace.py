@@ -50,7 +50,7 @@ class Request(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """An attribute that the step writes before it reads it. It ends as a further state does, or else as `value`."""
+    """An attribute that is written before it is read. It ends as a further state does, or as `value`."""
 
     owner: Any
     group: int
@@ -61,8 +61,8 @@ class Scratch(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """The step's inputs are the call's, the noise, then the fixed ones. Its states are the call's, the scratch
-    attributes', and if anything can fail, the number from 1 of the failure that has occurred.
+    """The step's inputs are the call's, the noise, then the fixed ones. Its states are the call's, the
+    scratch attributes', and if anything can fail, the number from 1 of the failure that has occurred.
 
     The prelude gives the fixed inputs, then the operands.
     """
@@ -84,7 +84,7 @@ class Trace:
     has_custom_function: bool = False
     asks_settings: bool = False  # of PyTorch, which no fingerprint covers
     reads_batch: bool = False
-    # Where the step mixes the rows of the batch, if it does. The whole batch is then the kernel's one sequence.
+    # Where the step mixes the batch's rows, if it does. The whole batch is then the kernel's one sequence.
     mixing: tuple[Blocker, ...] = ()
 
 
@@ -234,13 +234,14 @@ class _Tracer:
             raise Untraceable(
                 *(map(watch.blocker, earlier.values()) if earlier else blockers_of(error))
             ) from error
-        flags = (
-            narrows,
-            profiler.has_custom_function,
-            profiler.asks_settings or profiler.asks_grad_mode,
-            guard.reads_batch,
+        traced = replace(
+            traced,
+            narrows=narrows,
+            has_custom_function=profiler.has_custom_function,
+            asks_settings=profiler.asks_settings or profiler.asks_grad_mode,
+            reads_batch=guard.reads_batch,
         )
-        return Trace(*traced, *flags), changes, memory
+        return traced, changes, memory
 
     def _state_port(self, memory: Memory, form: Form) -> Port:
         axis = self.choose([*batch_axes(form.shape, memory.batch), None]) if memory.batch > 1 else None
@@ -288,8 +289,7 @@ def _result(recorder: Recorder, tensor: Tensor, state: Port | None = None) -> tu
 
 def _assembled(
     recorder: Recorder, inputs: tuple[Port, ...], states: list[Port], results: tuple, changes: list[Change]
-) -> tuple:
-    """The leading fields of a `Trace`."""
+) -> Trace:
     memory, tape = recorder.memory, recorder.tape
     returned, new, structure = results
     updates = [_result(recorder, tensor, port)[0] for tensor, port in zip(new, states, strict=True)]
@@ -334,23 +334,27 @@ def _assembled(
         tape.finish([tensor for tensor, _ in recorder.values_read]),
         [copy for _, copy in recorder.values_read],
     )
-    return (
-        *(parse(step.text), tape.finish([*fixed, *operands]), tape.sources, memory.batch),
-        *(with_axes(inputs), with_axes(states), with_axes([port for _, port in outputs]), structure),
-        *(
-            tuple(Noise(normal, *with_axes([port])) for normal, port in recorder.noise),
-            tuple(scratch),
-            tuple(failures.values()),
-            narrow,
-            read,
-        ),
+    return Trace(
+        step=parse(step.text),
+        prelude=tape.finish([*fixed, *operands]),
+        sources=tape.sources,
+        batch=memory.batch,
+        inputs=with_axes(inputs),
+        states=with_axes(states),
+        outputs=with_axes([port for _, port in outputs]),
+        structure=structure,
+        noise=tuple(Noise(normal, *with_axes([port])) for normal, port in recorder.noise),
+        scratch=tuple(scratch),
+        failures=tuple(failures.values()),
+        narrow_products=narrow,
+        values_read=read,
     )
 
 
 def _in_order_of_inputs(
     memory: Memory, inputs: tuple[Port, ...], roots: tuple[Node, ...]
 ) -> tuple[tuple[Node, ...], tuple[Shape, ...], list[Tensor]]:
-    """Numbers the noise, then the fixed inputs that are used. Gives all inputs' shapes, and the fixed ones."""
+    """Numbers the noise, then the fixed inputs that are used. Gives all shapes, and the fixed inputs."""
     inputs = inputs or (Port((), None, torch.float32),)  # something must count the steps
     extra = dict(enumerate(memory.extra_inputs, len(inputs)))
     shapes = {

@@ -204,7 +204,7 @@ def _lookup(memory: Memory, call: Call, result: Tensor) -> Translated:
     if dim == 1 and (added or memory.axis_of([table])):
         raise mixes_rows()
     of_table, of_index = (None if dim == 1 else axis), (None if dim == 2 else axis)
-    groups, rows, width = memory.one_sequence(table.shape, of_table)
+    groups, rows, _ = memory.one_sequence(table.shape, of_table)
     if groups * rows > EXACT_INTEGERS:
         raise unsupported(f"a table of over {EXACT_INTEGERS:,} rows")
     numbers, shape = memory.read(index, of_index), memory.one_sequence(index.shape, of_index)
