@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from cellwright.scanning.programs import vector_jacobian
 from cellwright.scanning.reports import report_fall_back
 
 STEPS, ATTEMPTS = 2, 3
@@ -38,15 +39,14 @@ def moved(tensor: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def with_gradients(values: Sequence[Tensor], sources: Sequence[Tensor], seed: int) -> dict[str, list[Tensor]]:
-    roots, sources = [each for each in values if each.requires_grad], [s for s in sources if s.requires_grad]
-    gradients = [torch.zeros_like(source) for source in sources]
-    if roots and sources:
-        # Each result has a generator of its own, as the loop's may need no gradient where the kernel's do.
-        seeds = [pattern(each, seed + index) for index, each in enumerate(values) if each.requires_grad]
-        found = torch.autograd.grad(roots, sources, seeds, retain_graph=True, allow_unused=True)
-        gradients = [
-            zero if each is None else each.to_dense() for each, zero in zip(found, gradients, strict=True)
-        ]
+    sources = [source for source in sources if source.requires_grad]
+    # Each result has a generator of its own, as the loop's may need no gradient where the kernel's do.
+    seeds = [pattern(each, seed + index) if each.requires_grad else None for index, each in enumerate(values)]
+    found = vector_jacobian(values, seeds, sources, retain_graph=True)
+    gradients = [
+        torch.zeros_like(source) if each is None else each.to_dense()
+        for each, source in zip(found, sources, strict=True)
+    ]
     return {"result": [each.detach() for each in values], "gradient": gradients}
 
 

@@ -339,14 +339,22 @@ def gradients_by_running(
         # Aliases keep a tensor that is passed twice, or made from another of them, from being counted twice.
         aliases = [tensor.view_as(tensor) for tensor in tensors]
         results = compute(*aliases)
-        pairs = [
-            (r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad and seed is not None
-        ]
-        if not pairs:
-            return [None] * len(tensors)
-        (roots, given), sources = (
-            zip(*pairs, strict=True),
-            [alias for alias in aliases if alias.requires_grad],
-        )
-        found = iter(torch.autograd.grad(roots, sources, given, create_graph=create_graph, allow_unused=True))
-        return [next(found) if alias.requires_grad else None for alias in aliases]
+        return vector_jacobian(results, seeds, aliases, create_graph=create_graph)
+
+
+def vector_jacobian(
+    results: Sequence[Tensor], seeds: Sequence[Tensor | None], sources: Sequence[Tensor], **options: bool
+) -> list[Any]:
+    """`torch.autograd.grad`, with None for each source that needs no gradient or gets none."""
+    pairs = [
+        (r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad and seed is not None
+    ]
+    wanted = [source for source in sources if source.requires_grad]
+    if not (pairs and wanted):
+        return [None] * len(sources)
+    if any(internals.is_wrapped(seed) for _, seed in pairs):  # a batch of seeds has no one weighted sum
+        roots, given = zip(*pairs, strict=True)
+    else:  # given seeds, PyTorch would take most of a second to import SymPy
+        roots, given = (sum((result * seed).sum() for result, seed in pairs),), None
+    found = iter(torch.autograd.grad(roots, wanted, given, allow_unused=True, **options))
+    return [next(found) if source.requires_grad else None for source in sources]
