@@ -9,6 +9,7 @@ import torch
 
 from cellwright.cli import main
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to Microsoft
 if torch.cuda.is_available():
     torch.backends.cudnn.allow_tf32 = False  # results are held to a float64 loop
 else:

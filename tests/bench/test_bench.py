@@ -1,8 +1,10 @@
 """What the benchmark computes and reports. Nothing here depends on how fast anything runs."""
 
+import importlib.util
 import json
 import math
 import os
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -33,6 +35,8 @@ def restored_environment(monkeypatch):
         *(Case(cell, SHAPE, "inference") for cell in STOCK_CELLS),
         Case("lstm", SHAPE, "inference", "int8"),
         Case("lstm", SHAPE._replace(batch=1), "streaming"),
+        Case("gru", SHAPE._replace(batch=1), "streaming"),
+        Case("lstm", SHAPE._replace(batch=1), "step", sizes=(("num_layers", 2),)),
     ],
     ids=lambda case: f"{case.cell}-{case.work}-{case.precision}-{case.boundaries}",
 )
@@ -67,7 +71,7 @@ def test_nan_and_wrong_shapes_never_agree():
 
 
 def test_missing_peers_are_named(monkeypatch):
-    for package in "jax", "onnxruntime":
+    for package in "jax", "onnxruntime", "openvino":
         monkeypatch.setitem(sys.modules, package, None)
         monkeypatch.delitem(sys.modules, f"cellwright.bench.on_{package}", raising=False)
     text = table.render(
@@ -75,6 +79,22 @@ def test_missing_peers_are_named(monkeypatch):
     )
     assert "Left out: jax (missing" in text
     assert "Left out: onnxruntime (missing" in text
+    assert "Left out: openvino (missing" in text
+
+
+@pytest.mark.subprocess
+def test_openvino_runs_without_its_telemetry(tmp_path):
+    pytest.importorskip("onnx")
+    if not importlib.util.find_spec("openvino"):  # importing it here would report the import
+        pytest.skip("needs openvino")
+    program = """
+import sys
+from cellwright.bench import on_openvino, problem, suites
+on_openvino.in_float32(problem.Problem(suites.Case("gru", suites.Shape(2, 1, 3, 4), "inference"))).call()
+assert not [name for name in sys.modules if name.startswith("openvino") and "telemetry" in name]
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"HOME": str(tmp_path)}, check=True)
+    assert not list(tmp_path.iterdir())
 
 
 def test_flops_count_products_on_real_steps():

@@ -16,7 +16,7 @@ from cellwright.bench.suites import (
     Case,
 )
 
-_OPTIONAL = "jax", "jaxlib", "onnx", "onnxruntime"
+_OPTIONAL = "jax", "jaxlib", "onnx", "onnxruntime", "openvino"
 # JAX may be quicker if it recomputes large intermediate values, or unrolls tiny steps.
 _LARGE_STEPS = (
     "selective-scan",
@@ -38,6 +38,8 @@ def entrants(case: Case) -> dict[str, str]:
     """Each contender's builder as "module.function": the modules of optional peers load only if used."""
     if case.work == "language model":
         return {OURS: "language_model.ours", TORCH_NN: "language_model.plain"}
+    if case.work == "step":
+        return {OURS: "on_torch.converted_steps", TORCH_NN: "on_torch.stock_steps"}
     if case.work == "loop":
         return {
             OURS: "loop_problem.ours",
@@ -65,6 +67,8 @@ def entrants(case: Case) -> dict[str, str]:
         ),
         ("onnxruntime", "on_onnxruntime.in_float32", served),
         ("onnxruntime 1 thread", "on_onnxruntime.on_one_thread", served and case.shape.batch == 1),
+        ("openvino", "on_openvino.in_float32", served),
+        ("openvino 1 thread", "on_openvino.on_one_thread", served and case.shape.batch == 1),
         (ONNX_INT8, "on_onnxruntime.in_int8", served and case.precision == "int8"),
         (OURS_FLOAT32, "on_torch.ours_in_float32", autocast),
         (CUDNN_LSTM, "on_torch.plain_lstm", case.device == "cuda" and (not stock or bool(case.boundaries))),

@@ -272,10 +272,11 @@ class Kalman(nn.Module):
 class RungeKutta(nn.Module):
     def __init__(self, width: int = 12) -> None:
         super().__init__()
+        self.width = width
         self.field = nn.Sequential(nn.Linear(width, 2 * width), nn.Tanh(), nn.Linear(2 * width, width))
 
     def inputs(self, steps: int, batch: int) -> list[Any]:
-        return [torch.rand(steps, batch, 1) / 4, torch.randn(batch, self.field[0].in_features)]
+        return [torch.rand(steps, batch, 1) / 4, torch.randn(batch, self.width)]
 
     def forward(self, scan: Scan, gaps: Tensor, start: Tensor) -> Any:
         def step(dt: Tensor, y: Tensor) -> Any:

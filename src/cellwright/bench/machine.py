@@ -18,11 +18,12 @@ _AVX2 = {
 }
 # XLA compiles a small loop as one function. Its own limit is far below where that stops paying.
 _XLA_FLAGS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
-_PACKAGES = "cellwright", "torch", "llvmlite", "triton", "jax", "onnxruntime"
+_PACKAGES = "cellwright", "torch", "llvmlite", "triton", "jax", "onnxruntime", "openvino"
 
 
 def configure(device: str, threads: int | None, avx2: bool) -> None:
     """Libraries read these switches once, so this comes before their import. Child processes inherit them."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to Microsoft
     if avx2:
         os.environ.update(_AVX2)
     if device == "cpu":

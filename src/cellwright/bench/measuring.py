@@ -10,7 +10,7 @@ import torch
 from cellwright.bench import contenders, first_call
 from cellwright.bench.loop_problem import LoopProblem
 from cellwright.bench.problem import Contender, Problem, Unavailable
-from cellwright.bench.suites import FASTEST_PEER, OURS, Case
+from cellwright.bench.suites import FASTEST_PEER, OURS, STEPWISE, Case
 from cellwright.bench.timing import Timing, interleave
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2, "int8": 1e-1}
@@ -42,7 +42,7 @@ def measure(case: Case, seconds: float) -> Result:
         return result
     peers = [name for name, contender in agreeing.items() if contender.is_peer and name != OURS]
     times = interleave({name: contender.call for name, contender in agreeing.items()}, peers, seconds)
-    steps_per_call = case.shape.steps if case.work == "streaming" else 1
+    steps_per_call = case.shape.steps if case.work in STEPWISE else 1
     result.seconds = {name: timing.per(steps_per_call) for name, timing in times.items()}
     ours = result.seconds[OURS].median
     result.speedups = {name: result.seconds[name].median / ours for name in times if name != OURS}

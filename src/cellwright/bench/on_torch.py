@@ -71,6 +71,14 @@ def packed(problem: Problem) -> Contender:
     return _whole(problem, forward, layer.parameters())
 
 
+def converted_steps(problem: Problem) -> Contender:
+    return _stream(problem, layers.convert(_stock_layer(problem)))
+
+
+def stock_steps(problem: Problem) -> Contender:
+    return _stream(problem, _stock_layer(problem))
+
+
 def cast_to_bfloat16(problem: Problem) -> Contender:
     """The other way to train torch.nn's layers in bfloat16: weights and state are narrow too."""
     layer = _stock_layer(problem).bfloat16()
@@ -114,7 +122,7 @@ def loop(problem: Problem) -> Contender:
 
 def _stock_layer(problem: Problem) -> nn.Module:
     case = problem.case
-    layer = getattr(nn, case.cell.upper())(*case.shape[2:], device=case.device)
+    layer = getattr(nn, case.cell.upper())(*case.shape[2:], **dict(case.sizes), device=case.device)
     layer.load_state_dict(problem.layer.state_dict())
     return layer.train(problem.training)
 
@@ -140,7 +148,7 @@ def _whole(
     problem: Problem, forward: Callable[[Tensor], Tensor], parameters: Iterable[Tensor] = ()
 ) -> Contender:
     """A call on the whole sequence: inference, or forward and backward."""
-    case, x, wanted = problem.case, problem.x, [problem.x, *parameters]
+    case, x, sources = problem.case, problem.x, [problem.x, *parameters]
     if not problem.training:
         return Contender(torch.inference_mode()(lambda: [forward(x)]))
     if case.precision == "bfloat16":
@@ -148,7 +156,7 @@ def _whole(
 
     def call() -> list[Tensor]:
         y = forward(x)
-        results = [y, *torch.autograd.grad(y, wanted, problem.output_gradient)]
+        results = [y, *torch.autograd.grad(y, sources, problem.output_gradient)]
         if x.is_cuda:
             torch.cuda.synchronize()
         return results

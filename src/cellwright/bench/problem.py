@@ -41,7 +41,7 @@ class MinimalGatedUnit(nn.Module):
         return (1 - f) * h + f * torch.tanh(self.candidate(torch.cat([x, f * h], -1)))
 
 
-_LAYERS: dict[str, Callable[[int, int], Stack]] = {
+_LAYERS: dict[str, Callable[..., Stack]] = {
     "rnn": layers.RNN,
     "gru": layers.GRU,
     "lstm": layers.LSTM,
@@ -59,7 +59,7 @@ class Problem:
         steps, batch, input_size, hidden_size = case.shape
         torch.manual_seed(0)
         self.case, self.training = case, case.work == "training"
-        self.layer = _LAYERS[case.cell](input_size, hidden_size).to(case.device)
+        self.layer = _LAYERS[case.cell](input_size, hidden_size, **dict(case.sizes)).to(case.device)
         self.weights = {
             name.removesuffix("_l0").removeprefix("cells.0."): parameter
             for name, parameter in self.layer.named_parameters()

@@ -74,7 +74,7 @@ def run(
 
 
 def label(case: Case) -> str:
-    return f"{case.cell} {case.shape}"
+    return f"{case.name} {case.shape}"
 
 
 def summarise(results: Sequence[Result], targets: dict[str, float]) -> list[Summary]:
@@ -99,12 +99,12 @@ def _compare_with_peaks(report: Report) -> None:
 
 
 def _add_memory(results: Sequence[Result]) -> None:
-    wanted = [
+    entries = [
         (result, name)
         for result in results
         for name in memory.measured(result.case)
         if name in result.seconds
     ]
-    peaks = memory.peak_bytes([(result.case, name) for result, name in wanted])
-    for (result, name), peak in zip(wanted, peaks, strict=True):
+    peaks = memory.peak_bytes([(result.case, name) for result, name in entries])
+    for (result, name), peak in zip(entries, peaks, strict=True):
         result.peak_bytes[name] = peak

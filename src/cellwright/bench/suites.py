@@ -14,7 +14,8 @@ ONNX_INT8, CUDNN_LSTM = "onnxruntime int8", "cuDNN LSTM"
 STOCK_CELLS = "rnn", "gru", "lstm"
 OTHER_CELLS = "peephole", "cifg", "layer-norm", "indrnn", "sru", "user"
 
-Work = Literal["training", "inference", "streaming", "language model", "first call", "loop"]
+Work = Literal["training", "inference", "streaming", "step", "language model", "first call", "loop"]
+STEPWISE = "streaming", "step"  # one call of the layer for each step, and times are for one step
 
 
 class Shape(NamedTuple):
@@ -35,6 +36,7 @@ CPU_SHAPES = (
     Shape(128, 64, 256, 256),
     Shape(35, 20, 650, 650),
 )
+STEP_SHAPES = Shape(100, 1, 24, 24), CPU_SHAPES[0], Shape(50, 1, 256, 256), Shape(20, 1, 640, 640)
 CUDA_SHAPES = tuple(
     Shape(steps, batch, width, width)
     for steps, batch, width in itertools.product((256, 1024), (16, 64), (64, 256, 1024))
@@ -51,6 +53,11 @@ class Case:
     device: str = "cpu"
     sizes: tuple[tuple[str, int], ...] = ()  # any others, by name
 
+    @property
+    def name(self) -> str:
+        layers = dict(self.sizes).get("num_layers", 1)
+        return f"{self.cell} x{layers}" if layers > 1 else self.cell
+
 
 @dataclass(frozen=True)
 class Suite:
@@ -62,15 +69,17 @@ class Suite:
     precision: str = "float32"
     boundaries: Literal["lengths", "resets"] | None = None
     fixed: tuple[Case, ...] = ()  # in place of every cell at every shape
+    sizes: tuple[tuple[tuple[str, int], ...], ...] = ((),)  # each gives a case of every cell and shape
 
     def cases(self, cells: Sequence[str], shapes: Sequence[Shape], device: str) -> list[Case]:
         """Chosen cells and shapes replace the suite's own, or else pick among its fixed cases."""
         if self.fixed:
             return [case for case in self.fixed if not cells or case.cell in cells]
         return [
-            Case(cell, shape, self.work, self.precision, self.boundaries, device)
+            Case(cell, shape, self.work, self.precision, self.boundaries, device, sizes)
             for cell in cells or self.cells
             if cell not in LOOP_NAMES
+            for sizes in self.sizes
             for shape in shapes or self.shapes
         ]
 
@@ -108,11 +117,11 @@ _FIRST_CALL = Suite(
 SUITES = {
     "cpu": {
         "loops": Suite("Training step, each kind of loop", {FASTEST_PEER: 3, LOOP: 15}, fixed=_LOOPS),
-        "train": Suite("Training step", {FASTEST_PEER: 2}),
+        "train": Suite("Training step", {FASTEST_PEER: 2.4}),
         "lengths": Suite("Training step, lengths from T/4 to T", {FASTEST_PEER: 3}, boundaries="lengths"),
         "resets": Suite("Training step with resets", {FASTEST_PEER: 3}, boundaries="resets"),
         "cells": Suite("Training step, other cells", {FASTEST_PEER: 3, LOOP: 4}, OTHER_CELLS),
-        "inference": Suite("Inference, frozen", {FASTEST_PEER: 1.5}, work="inference"),
+        "inference": Suite("Inference, frozen", {FASTEST_PEER: 1.9}, work="inference"),
         "bfloat16": Suite(
             "Inference, frozen to bfloat16, beside float32 peers",
             {FASTEST_PEER: 2.5},
@@ -138,10 +147,16 @@ SUITES = {
         ),
         "streaming": Suite(
             "One step a call, frozen, state passed on",
-            {FASTEST_PEER: 1},
-            ("lstm",),
-            CPU_SHAPES[:1],
-            "streaming",
+            {FASTEST_PEER: 1.5},
+            shapes=STEP_SHAPES,
+            work="streaming",
+        ),
+        "step": Suite(
+            "One step a call of a converted torch.nn layer, state passed on",
+            {TORCH_NN: 2},
+            shapes=STEP_SHAPES,
+            work="step",
+            sizes=tuple((("num_layers", layers),) for layers in (1, 2, 3)),
         ),
         "compile": _FIRST_CALL,
     },

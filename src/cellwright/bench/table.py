@@ -10,9 +10,10 @@ from rich.table import Table
 from cellwright.bench.measuring import Result
 from cellwright.bench.memory import measured
 from cellwright.bench.running import Report, SuiteReport, label
-from cellwright.bench.suites import FASTEST_PEER, OURS
+from cellwright.bench.suites import FASTEST_PEER, OURS, STEPWISE
 
-WIDTH = 110
+WIDTH = 130
+_UNITS = {"first call": ("seconds", 1.0)} | dict.fromkeys(STEPWISE, ("microseconds", 1e6))
 
 
 def render(report: Report) -> str:
@@ -33,7 +34,7 @@ def hardware(report: Report) -> str:
 
 def _print_suite(console: Console, suite: SuiteReport) -> None:
     work = suite.results[0].case.work
-    unit, scale = {"streaming": ("microseconds", 1e6), "first call": ("seconds", 1)}.get(work, ("ms", 1e3))
+    unit, scale = _UNITS.get(work, ("ms", 1e3))
     names = sorted(
         dict.fromkeys(name for result in suite.results for name in result.seconds), key=OURS.__ne__
     )
@@ -58,7 +59,7 @@ def _print_suite(console: Console, suite: SuiteReport) -> None:
 
 def _row(result: Result, names: list[str], scale: float) -> dict[str, str]:
     row = {
-        "cell": result.case.cell,
+        "cell": result.case.name,
         "T,B,in,hidden" if result.case.shape.hidden_size else "T,B": str(result.case.shape),
     }
     for name in names:

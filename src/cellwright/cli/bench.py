@@ -46,7 +46,7 @@ def bench(
         Path | None, Option(metavar="FILE", help="Draw the speed-ups: .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Time our layers beside torch.nn, a PyTorch loop, JAX and onnxruntime, and check that all agree."""
+    """Time our kernels beside PyTorch, JAX, onnxruntime and OpenVINO, and check that all agree."""
     _require_among("suite", suites or [], SUITES[device])
     _require_among("--cell", cell or [], _CELLS)
     shapes = [*map(_parse_shape, shape or []), *random_shapes(random, seed)]
