@@ -95,7 +95,7 @@ WITH_AXES = """
     F.pad(x[:, None], (2, 1), "reflect");
     F.pad(x[:, None], (2, 1), "circular"); F.pad(x[:, None], (2, 1), "replicate");
     F.interpolate(x.view(-1, 1, 3, 4), scale_factor=2); F.instance_norm(x.view(-1, 2, 6));
-    F.scaled_dot_product_attention(x.view(-1, 2, 2, 3), y.view(-1, 2, 2, 3), y.view(-1, 2, 2, 3), is_causal=True);
+    F.scaled_dot_product_attention(x.view(-1, 2, 2, 3), *[y.view(-1, 2, 2, 3)] * 2, is_causal=True);
     F.mse_loss(x, y, reduction="none"); F.cross_entropy(x, i[:, 0], reduction="none");
     F.bilinear(x, y, w[None]);
     torch.xlogy(x, y.abs()); x.hypot(y); x.view(-1, 4, 3).cross(y.view(-1, 4, 3), dim=2); x.diff();

@@ -51,7 +51,7 @@ def test_every_kind_of_loop_matches_a_float64_loop(name):
         ("rwkv", (8, 64)),
         ("additive-attention", (256, 50, 5000)),
         ("dot-attention", (256, 50)),
-        ("conv-lstm-2d", (32, (32, 32))),
+        ("conv-lstm-2d", (32, 32, 32)),
         ("spiking", (512,)),
         ("greedy-decoder", (256, 5000)),
         ("forward-algorithm", (100,)),
