@@ -132,9 +132,10 @@ def test_fewer_threads_than_were_asked_for(monkeypatch, unprepared):
 
 def test_set_num_threads_is_obeyed_even_between_forward_and_backward(monkeypatch):
     launch, counts = threads.launch, []
-    monkeypatch.setattr(threads, "launch", lambda *call: (counts.append(call[2]), launch(*call)))
     ours, theirs = twins("GRU", 32, 64)
     x = sequence(50, 24, 32)
+    ours(x)  # the check of a first run launches kernels too
+    monkeypatch.setattr(threads, "launch", lambda *call: (counts.append(call[2]), launch(*call)))
     with thread_count(3):
         results = ours(x)
     with thread_count(1):
