@@ -32,10 +32,10 @@ if __name__ == "__main__":
     optimizer = torch.optim.Adam([*layer.parameters(), *head.parameters()], 0.01)
     for update in range(1, 301):
         x = torch.randn(40, 64, 1)
-        wanted = x[:10].sum((0, 2)) > 0  # the sign of the first ten's sum
+        target = x[:10].sum((0, 2)) > 0  # the sign of the first ten's sum
         answer = head(layer(x)[0][-1])[:, 0]
         optimizer.zero_grad()
-        nn.functional.binary_cross_entropy_with_logits(answer, wanted.float()).backward()
+        nn.functional.binary_cross_entropy_with_logits(answer, target.float()).backward()
         optimizer.step()
         if update % 100 == 0:
-            print(f"update {update}: accuracy {((answer > 0) == wanted).float().mean():.2f}")
+            print(f"update {update}: accuracy {((answer > 0) == target).float().mean():.2f}")

@@ -23,9 +23,9 @@ def figure(width: float, height: float) -> "Figure":
 
 def label(text: object) -> str:
     """A user's text, shortened, and safe from being read as mathematics or as a hidden legend entry."""
-    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-    shown = shown if len(shown) <= _LONGEST_LABEL else shown[: _LONGEST_LABEL - 1] + "…"
-    return " " * shown.startswith("_") + shown.replace("$", r"\$")
+    printable = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    printable = printable if len(printable) <= _LONGEST_LABEL else printable[: _LONGEST_LABEL - 1] + "…"
+    return " " * printable.startswith("_") + printable.replace("$", r"\$")
 
 
 def check_path(file: str | os.PathLike[str]) -> None:

@@ -85,11 +85,11 @@ def with_settings(settings: type, without: Iterable[str] = ()) -> Callable[[Call
         for name in dict.fromkeys(name for name in names if name in fields and name not in without):
             kind, _, default, about = fields[name]
             spelling = flag(name) + (f"/--no-{flag(name)[2:]}" if kind is bool else "")
-            shown = (
+            default_note = (
                 "" if default is None else f"  [default: {str(default).lower() if kind is bool else default}]"
             )
             option = Option(
-                spelling, *_SHORT_FORMS.get(name, ()), help=about.help + shown, metavar=about.metavar
+                spelling, *_SHORT_FORMS.get(name, ()), help=about.help + default_note, metavar=about.metavar
             )
             annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
             own.append(

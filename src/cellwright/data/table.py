@@ -72,10 +72,10 @@ class Table:
         if not sample:
             raise InputError(f"{path}: is empty; give a file with rows")
 
-        wanted = {_folded(name) for name in expect}
-        place = _header_place(sample, wanted)
+        expected_names = {_folded(name) for name in expect}
+        place = _header_place(sample, expected_names)
         if header is None:
-            header = _names_any(sample[place], wanted) or not _looks_like_data(sample[place:])
+            header = _names_any(sample[place], expected_names) or not _looks_like_data(sample[place:])
         self.has_header = header
         self.titles = sample[:place] if header else []
         first = sample[place].cells
@@ -250,7 +250,7 @@ def _is_one_column_of_numbers(lines: list[str]) -> bool:
     )
 
 
-def _header_place(sample: list[Row], wanted: set[str]) -> int:
+def _header_place(sample: list[Row], expected_names: set[str]) -> int:
     widths, half = list(map(_filled, sample)), len(sample) // 2
     filled = Counter(widths[half:]).most_common(1)[0][0]
     width = Counter(len(row.cells) for row in sample[half:]).most_common(1)[0][0]
@@ -260,7 +260,7 @@ def _header_place(sample: list[Row], wanted: set[str]) -> int:
     named = [
         place
         for place, row in enumerate(sample[: fitting[0] + _NOTES])
-        if _names_any(row, wanted)
+        if _names_any(row, expected_names)
         and widths[place] >= min(2, filled)
         and (place <= fitting[0] or not _looks_like_data(sample[place:]))
     ]
@@ -275,8 +275,8 @@ def _looks_like_data(rows: list[Row]) -> bool:
     return recurs or any(map(is_number, first.cells))
 
 
-def _names_any(row: Row, wanted: set[str]) -> bool:
-    return not wanted.isdisjoint(map(_folded, row.cells))
+def _names_any(row: Row, expected_names: set[str]) -> bool:
+    return not expected_names.isdisjoint(map(_folded, row.cells))
 
 
 def _filled(row: Row) -> int:

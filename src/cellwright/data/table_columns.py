@@ -84,8 +84,8 @@ class Columns(NamedTuple):
         A column such as 1,234 reads two ways. It takes `decimal`, else the others' mark, else `usual`.
         """
         readings = [self._readings(place, decimal) for place in places]
-        shown = {mark for reading in readings if len(reading) == 1 for mark in reading if mark}
-        mark = shown.pop() if len(shown) == 1 else None
+        unambiguous = {mark for reading in readings if len(reading) == 1 for mark in reading if mark}
+        mark = unambiguous.pop() if len(unambiguous) == 1 else None
         values: list[np.ndarray] = []
         for place, reading in zip(places, readings, strict=True):
             if len(reading) == 1:

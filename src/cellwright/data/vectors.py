@@ -47,17 +47,17 @@ def read_vectors(
     equal words the first counts. `size` chooses among the files of a zip archive.
     """
     asked = set(words)
-    wanted = asked | {word.lower() for word in words}
+    spellings = asked | {word.lower() for word in words}
     found: dict[str, np.ndarray] = {}
     others: list[str] = []
     for number, spelled, numbers in _zipped(path, size) if path.suffix.lower() == ".zip" else _entries(path):
         if (word := as_token(spelled)) is None or word in found:
             continue
         is_other = word not in asked and len(others) < most_others
-        if is_other or word in wanted:
+        if is_other or word in spellings:
             found[word] = _numbers(numbers, f"{path}, line {number}")
             others += [word] * is_other
-    if not wanted & found.keys():
+    if not spellings & found.keys():
         raise InputError(f"{path}: has a vector for none of the training words; {_FORMAT}")
     missing = np.full_like(next(iter(found.values())), np.nan)
     known = np.array([found.get(word, found.get(word.lower(), missing)) for word in words])
