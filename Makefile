@@ -3,22 +3,26 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 # On every core, where pip would use one. Some packages ship files that do not compile, and are never imported.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv src || true
+WORKERS := -n 2 --dist worksteal
+# Keeps the workers' threads from spinning on each other's cores.
+PASSIVE := OMP_WAIT_POLICY=passive
 
-.PHONY: demo test test-newest test-arm lint gpu
+.PHONY: demo test test-slow test-newest test-arm lint gpu
 
 demo: .venv/.installed
 	$(BIN)/cellwright demo
 
-# Passive threads keep the two workers from spinning on each other's cores.
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+	$(PASSIVE) $(BIN)/pytest $(WORKERS) -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(PASSIVE) $(BIN)/pytest $(WORKERS) -m slow
 
 # In an environment of its own, made anew and without constraints.txt, so that pip takes the newest releases.
 test-newest:
 	$(PYTHON) -m venv --clear build/newest
 	build/newest/bin/python -m pip install --quiet --no-compile --editable . pytest pytest-xdist
-	OMP_WAIT_POLICY=passive build/newest/bin/pytest -n 2 --dist worksteal -m newest \
-		$$(grep -rl --include='test_*.py' mark.newest tests)
+	$(PASSIVE) build/newest/bin/pytest $(WORKERS) -m newest $$(grep -rl --include='test_*.py' mark.newest tests)
 
 test-arm: .venv/.installed
 	$(BIN)/python .ci/arm.py
