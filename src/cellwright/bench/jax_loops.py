@@ -3,8 +3,10 @@
 A function takes `lax.scan`, the module's weights by name, and the module's arguments.
 """
 
+import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -130,15 +132,39 @@ def _dot_attention(scan: Scan, w: Weights, x: Array, memory: Array, mask: Array)
     return outputs, (fed, [jnp.stack(each) for each in zip(*layers, strict=True)], coverage[:, None])
 
 
-def _conv_lstm(scan: Scan, w: Weights, x: Array) -> Any:
+def _convolution(x: Array, kernel: Array, padding: Any = "SAME") -> Array:
     """With channels last, which is XLA's own layout."""
-    axes = "HW"[: x.ndim - 3]
-    x, kernel = jnp.moveaxis(x, 2, -1), jnp.moveaxis(w["gates.weight"], (0, 1), (-1, -2))
+    axes = "HW"[: x.ndim - 2]
     layout = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+    return lax.conv_general_dilated(x, kernel, (1,) * len(axes), padding, dimension_numbers=layout)
+
+
+def _convolution_gradients(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    """Also with channels last. JAX's own have other layouts, which inside a loop run many times slower."""
+    x, kernel = saved
+    space = range(x.ndim - 2)
+    of_kernel = _convolution(x.swapaxes(0, -1), jnp.moveaxis(gradient, 0, -2), [(1, 1) for _ in space])
+    return _convolution(gradient, jnp.flip(kernel, space).swapaxes(-1, -2)), jnp.moveaxis(of_kernel, 0, -2)
+
+
+_direct_convolution = jax.custom_vjp(lambda x, kernel: _convolution(x, kernel))
+_direct_convolution.defvjp(lambda x, kernel: (_convolution(x, kernel), (x, kernel)), _convolution_gradients)
+
+
+def _im2col_convolution(x: Array, kernel: Array) -> Array:
+    space = x.shape[1:-1]
+    padded = jnp.pad(x, [(0, 0), *[(1, 1)] * len(space), (0, 0)])
+    shifts = itertools.product(*([slice(start, start + size) for start in range(3)] for size in space))
+    windows = jnp.concatenate([padded[:, *shift] for shift in shifts], -1)
+    gates = windows.reshape(-1, windows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return gates.reshape(*x.shape[:-1], -1)
+
+
+def _conv_lstm(convolve: Callable[[Array, Array], Array], scan: Scan, w: Weights, x: Array) -> Any:
+    x, kernel = jnp.moveaxis(x, 2, -1), jnp.moveaxis(w["gates.weight"], (0, 1), (-1, -2))
 
     def step(state: Any, x: Array) -> Any:
-        joined = jnp.concatenate([x, state[0]], -1)
-        gates = lax.conv_general_dilated(joined, kernel, (1,) * len(axes), "SAME", dimension_numbers=layout)
+        gates = convolve(jnp.concatenate([x, state[0]], -1), kernel)
         i, f, o, g = jnp.split(gates + w["gates.bias"], 4, -1)
         c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
         h = sigmoid(o) * jnp.tanh(c)
@@ -287,8 +313,8 @@ LOOPS: dict[str, Callable[..., Any]] = {
     "rwkv": _rwkv,
     "additive-attention": _additive_attention,
     "dot-attention": _dot_attention,
-    "conv-lstm-2d": _conv_lstm,
-    "conv-lstm-1d": _conv_lstm,
+    "conv-lstm-2d": partial(_conv_lstm, _direct_convolution),
+    "conv-lstm-1d": partial(_conv_lstm, _im2col_convolution),
     "spiking": _spiking,
     "greedy-decoder": _greedy_decoder,
     "forward-algorithm": _forward_algorithm,
