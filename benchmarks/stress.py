@@ -1,16 +1,18 @@
 """An LSTM's training step under hard conditions, beside torch.nn's.
 
-python benchmarks/stress.py
+python benchmarks/stress.py [RESULTS_FILE]
 """
 
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 
 import cellwright as cw
+from cellwright.bench import machine, results_file
 
 LIBRARIES = {"cellwright": cw, "torch.nn": torch.nn}
 
@@ -48,21 +50,38 @@ def saved_megabytes(layer, x):
     return sum(sizes.values()) / 1e6
 
 
-def main():
-    print("ms alone; slowdown beside a busy process; slowdown with denormal gradients")
+def disturbances():
     for shape in (100, 1, 64, 128), (100, 32, 128, 128), (35, 20, 650, 650):
+        row = {"T, batch, input, hidden": ", ".join(map(str, shape))}
         for name, library in LIBRARIES.items():
             layer = library.LSTM(*shape[2:])
             step_seconds(layer, shape, seconds=0)
             alone, vanishing = step_seconds(layer, shape), step_seconds(layer, shape, gradient=1e-38)
-            busy = beside_a_busy_process(layer, shape)
-            print(f"{shape!s:22}{name:12}{alone * 1e3:8.2f}{busy / alone:8.2f}x{vanishing / alone:8.2f}x")
-    print("steps; microseconds a step; MB saved; MB saved with recompute=100 (batch 4, input 16, hidden 64)")
+            row[f"{name} beside a busy process"] = f"{beside_a_busy_process(layer, shape) / alone:.1f}"
+            row[f"{name} with denormal gradients"] = f"{vanishing / alone:.1f}"
+        yield row
+
+
+def long_sequences():
     for steps in 1_000, 10_000, 100_000:
         shape, x = (steps, 4, 16, 64), torch.randn(steps, 4, 16)
         seconds = step_seconds(cw.LSTM(16, 64), shape)
         saved = [saved_megabytes(cw.LSTM(16, 64, recompute=segment), x) for segment in (None, 100)]
-        print(f"{steps:8}{seconds / steps * 1e6:8.2f}{saved[0]:8.1f}{saved[1]:8.1f}")
+        yield {
+            "Steps": f"{steps:,}",
+            "Microseconds a step": f"{seconds / steps * 1e6:.1f}",
+            "MB saved for the backward pass": f"{saved[0]:.1f}",
+            "With `recompute=100`": f"{saved[1]:.1f}",
+        }
+
+
+def main():
+    for name, rows in ("disturbances", disturbances), ("long sequences", long_sequences):
+        results = list(rows())
+        print(name, *results, sep="\n")
+        if sys.argv[1:]:
+            entry = {"machine": machine.describe("cpu"), "results": results}
+            results_file.update(Path(sys.argv[1]), {name: entry})
 
 
 if __name__ == "__main__":

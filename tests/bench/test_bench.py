@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cellwright.bench import contenders, measuring, memory, on_torch, running, table, timing
+from cellwright.bench import contenders, measuring, memory, on_torch, results_file, running, table, timing
 from cellwright.bench.problem import Problem
 from cellwright.bench.suites import FASTEST_PEER, OTHER_CELLS, OURS, STOCK_CELLS, Case, Shape, random_shapes
 from cellwright.cli import main
@@ -105,7 +105,7 @@ def test_flops_count_products_on_real_steps():
     assert Problem(Case("indrnn", SHAPE)).flops() == 3 * 2 * 5 * 3 * 9 * 4
 
 
-def test_a_yardstick_is_never_the_fastest_peer(monkeypatch):
+def test_a_baseline_is_never_the_fastest_peer(monkeypatch):
     times = {OURS: [1, 2, 9], "torch.nn": [6], "onnxruntime int8": [1]}
     monkeypatch.setattr(
         measuring,
@@ -155,8 +155,32 @@ def test_command_gives_json_a_table_and_a_plot(tmp_path, capsys):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_saving_replaces_the_suites_that_ran_and_keeps_the_rest(tmp_path, capsys):
+    file, name = tmp_path / "results.json", f"step --cell rnn --shape {SHAPE}"
+    old = {"machine": {"processor": "another"}, "results": [{"seconds": 0.25}]}
+    results_file.update(file, {"train": old, name: old})
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", *name.split(), "--seconds=0", "--no-memory", "--json", f"--save={file}"])
+    report, entries = json.loads(capsys.readouterr().out), json.loads(file.read_text())
+    assert list(entries) == ["train", name]
+    assert entries["train"] == old
+    assert entries[name]["machine"] == report["machine"]
+    for saved, printed in zip(entries[name]["results"], report["suites"][0]["results"], strict=True):
+        assert saved["speedups"] == pytest.approx(printed["speedups"], rel=1e-4)
+
+
+@pytest.mark.parametrize("content", ["notes", "[]", '{"learning_rate": 1}'])
+def test_saving_never_overwrites_another_kind_of_file(content, tmp_path, capsys):
+    (file := tmp_path / "other.json").write_text(content)
+    with pytest.raises(SystemExit, match="1"):
+        main(["bench", f"--save={file}"])
+    assert "no file of benchmark results" in capsys.readouterr().err
+    assert file.read_text() == content
+
+
 @pytest.mark.parametrize(
-    "argument", ["fast", "--cell=lstn", "--shape=1,2,3", "--shape=0,1,1,1", "--plot=a.txt"]
+    "argument",
+    ["fast", "--cell=lstn", "--shape=1,2,3", "--shape=0,1,1,1", "--plot=a.txt", "--save=nowhere/a"],
 )
 def test_bad_arguments_get_one_line(argument, capsys):
     with pytest.raises(SystemExit, match="1"):

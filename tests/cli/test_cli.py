@@ -113,6 +113,7 @@ def test_demo_prints_a_sample_and_both_speeds(cellwright, tmp_path):
     assert status == 0
     assert "The function " in out
     assert re.search(r"cellwright +[\d.]+ ms.*\n +torch.nn +[\d.]+ ms", out)
+    assert re.search(r"cellwright +[\d.]+ ms.*\n +PyTorch loop +[\d.]+ ms", out)
     assert not list(tmp_path.iterdir())
 
 

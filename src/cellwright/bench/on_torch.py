@@ -98,7 +98,7 @@ def stock_cell(problem: Problem) -> Contender:
 
 
 def plain_lstm(problem: Problem) -> Contender:
-    """A yardstick for cells that cuDNN lacks."""
+    """A baseline for cells that cuDNN lacks."""
     lstm = Problem(replace(problem.case, cell="lstm", boundaries=None))
     return replace(padded(lstm), is_peer=False, same_work=False)
 

@@ -24,7 +24,7 @@ class Contender:
     call: Callable[[], Any]  # all that is timed
     read: Callable[[Any], Sequence[Any]] = list  # a call's result as arrays: the output, then any gradients
     precision: str = "float32"
-    is_peer: bool = True  # otherwise a yardstick: shown, but never the fastest peer
+    is_peer: bool = True  # otherwise a baseline: reported, but never the fastest peer
     same_work: bool = True
 
 

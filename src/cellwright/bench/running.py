@@ -8,6 +8,7 @@ from typing import Any
 from cellwright.backends.cpu.peak import peak_gflops
 from cellwright.bench import machine, memory
 from cellwright.bench.measuring import Result, measure
+from cellwright.bench.results_file import Entries
 from cellwright.bench.suites import SUITES, Case, Shape
 
 
@@ -43,6 +44,11 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def as_entries(self, options: Sequence[str]) -> Entries:
+        """For a results file. Each suite is named with the options that changed its cases."""
+        common = {"machine": self.machine, "peak_gflops": self.peak_gflops}
+        return {" ".join([suite.name, *options]): common | asdict(suite) for suite in self.suites}
 
 
 def run(

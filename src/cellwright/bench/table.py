@@ -65,10 +65,10 @@ def _row(result: Result, names: list[str], scale: float) -> dict[str, str]:
     for name in names:
         timing = result.seconds.get(name)
         heading = "ours" if name == OURS else name.replace("onnxruntime", "onnxrt").replace(" ", "\n", 1)
-        row[heading] = _figure(timing.median * scale) + "*" * timing.crowded if timing else ""
+        row[heading] = figure(timing.median * scale) + "*" * timing.crowded if timing else ""
     speedup = result.speedups.get(FASTEST_PEER)
     row["over\nfastest"] = f"{speedup:.2f}x" if speedup else ""
-    row["GFLOP\n/s"] = _figure(result.gflops) if result.gflops else ""
+    row["GFLOP\n/s"] = figure(result.gflops) if result.gflops else ""
     row["of\npeak"] = f"{result.share_of_peak:.0%}" if result.share_of_peak else ""
     for name in measured(result.case):
         heading = "MB\n" + ("ours" if name == OURS else name.removeprefix("torch."))
@@ -76,7 +76,7 @@ def _row(result: Result, names: list[str], scale: float) -> dict[str, str]:
     return row
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     """Three significant digits, and never an exponent."""
     return f"{value:.{min(max(2 - math.floor(math.log10(value)), 0), 3)}f}"
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 from cellwright import plots
-from cellwright.bench import machine
+from cellwright.bench import machine, results_file
 from cellwright.bench.suites import LOOP_NAMES, OTHER_CELLS, STOCK_CELLS, SUITES, Shape, random_shapes
 from cellwright.cli.terminal import show, warn
 from cellwright.errors import InputError
@@ -45,6 +45,9 @@ def bench(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the speed-ups: .png, .svg or .pdf.")
     ] = None,
+    save: Annotated[
+        Path | None, Option(metavar="FILE", help="Keep the results in this JSON file, beside other suites'.")
+    ] = None,
 ) -> None:
     """Time our kernels beside PyTorch, JAX, onnxruntime and OpenVINO, and check that all agree."""
     _require_among("suite", suites or [], SUITES[device])
@@ -58,6 +61,8 @@ def bench(
         )
     if plot:
         plots.check_path(plot)
+    if save:
+        results_file.read(save)  # a wrong name should fail before the slow work
     machine.configure(device, threads, isa == "avx2")
 
     from cellwright.bench import running, table
@@ -75,10 +80,20 @@ def bench(
         (warn if as_json else show)(line)
     if as_json:
         show(json.dumps(report.as_json(), indent=2))
+    if save:
+        options = [
+            *(f"--cell {name}" for name in cell or []),
+            *(f"--shape {text}" for text in shape or []),
+            *([f"--random {random} --seed {seed}"] if random else []),
+            *([f"--threads {threads}"] if threads else []),
+            *([f"--device {device}"] if device != "cpu" else []),
+            *([f"--isa {isa}"] if isa != "native" else []),
+        ]
+        results_file.update(save, report.as_entries(options))
     if plot:
-        from cellwright.bench.plot import save
+        from cellwright.bench.plot import save as save_plot
 
-        save(report, plot)
+        save_plot(report, plot)
     if any(result.failures for result in report.results):
         raise Exit(1)
 
