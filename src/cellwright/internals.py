@@ -79,8 +79,14 @@ assert_operator = find("torch:ops.aten._assert_async.msg")
 
 _transforms_are_active = find("torch._C:_are_functorch_transforms_active", _yes)
 _is_wrapped = find("torch._C:_functorch.is_functorch_wrapped_tensor", _no)
-_is_batched = find("torch._C:_functorch.is_legacy_batchedtensor", _yes)
+is_batched_gradient = find("torch._C:_functorch.is_legacy_batchedtensor", _yes)
 _unwrap = find("torch._C:_functorch.get_unwrapped")
+_mapped_dim = find("torch._C:_functorch.maybe_get_bdim")
+_transform_stack = find("torch._C:_functorch.get_interpreter_stack")
+_clear_transforms = find("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+_why_hooks_are_off = find("torch._C:_autograd._saved_tensors_hooks_get_disabled_error_message")
+_hooks_on = find("torch._C:_autograd._saved_tensors_hooks_enable")
+_hooks_off = find("torch._C:_autograd._saved_tensors_hooks_disable")
 _include_key = find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_forward_levels = find("torch.autograd.forward_ad:_current_level") is not None
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -102,13 +108,45 @@ def is_transformed() -> bool:
 
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether a torch.func transform, or a batched backward pass, has wrapped the tensor."""
-    return _is_wrapped(tensor) or _is_batched(tensor)
+    return _is_wrapped(tensor) or is_batched_gradient(tensor)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     while _is_wrapped(tensor):
         tensor = _unwrap(tensor)
     return tensor
+
+
+def transforms() -> set[str]:
+    """The kinds of those that are active: Vmap, Grad, Jvp or Functionalize."""
+    kinds = {level.key().name for level in _transform_stack() or ()}
+    return kinds | {"Jvp"} if torch.autograd.forward_ad._current_level >= 0 else kinds
+
+
+@contextlib.contextmanager
+def without_transforms() -> Iterator[None]:
+    """Also allows hooks on saved tensors, which `grad` forbids."""
+    message = _why_hooks_are_off()
+    _hooks_on()
+    try:
+        with _clear_transforms():
+            yield
+    finally:
+        if message is not None:
+            _hooks_off(message)
+
+
+def gradient_levels(tensor: Tensor) -> int:
+    """How many levels of autograd track the tensor: one for each `grad` around it, and PyTorch's own."""
+    return tensor.requires_grad + (gradient_levels(_unwrap(tensor)) if _is_wrapped(tensor) else 0)
+
+
+def first_member(tensor: Tensor) -> Tensor:
+    """The plain tensor that a wrapped one is at index 0 of every vmap. It needs `without_transforms`."""
+    if not _is_wrapped(tensor):
+        return tensor
+    inner, dim = first_member(_unwrap(tensor)), _mapped_dim(tensor)
+    return inner if dim < 0 else inner.select(dim, 0)
 
 
 def is_stand_in(tensor: Tensor) -> bool:

@@ -77,19 +77,35 @@ def _operation(node: Node, args: list[Tensor], leaves: Any) -> Tensor:
 
 def _surrogate(node: Node, leaves: Any, values: dict[Node, Tensor]) -> Tensor:
     value, *arguments = _evaluate([node.args[0], *node.args[1::2]], leaves, values)
+    # Under torch.func, a backward pass may read only the tensors that its function was given.
+    read = [each for each in graph.ordered(node.args[2::2], values.__contains__) if each in values]
+    sizes = {kind: len(tensors) for kind, tensors in leaves.items()}
 
-    def gradients(gradient: Tensor) -> list[Tensor]:
-        return _evaluate(node.args[2::2], leaves, values | {graph.cotangent(node): gradient})
+    def gradients(gradient: Tensor, *saved: Tensor) -> list[Tensor]:
+        rest = iter(saved[len(read) :])
+        own_leaves = {kind: [next(rest) for _ in range(size)] for kind, size in sizes.items()}
+        own_values = dict(zip(read, saved, strict=False)) | {graph.cotangent(node): gradient}
+        return _evaluate(node.args[2::2], own_leaves, own_values)
 
-    return _Surrogate.apply(gradients, value.detach(), *arguments)
+    saved = [*map(values.__getitem__, read), *(tensor for tensors in leaves.values() for tensor in tensors)]
+    return _Surrogate.apply(gradients, len(arguments), value.detach(), *arguments, *saved)
 
 
 class _Surrogate(torch.autograd.Function):
+    """Its first `count` tensors get the `gradients`, which are computed from the others."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, gradients: Any, value: Tensor, *arguments: Tensor) -> Tensor:
-        ctx.gradients = gradients
+    def forward(gradients: Any, count: int, value: Tensor, *tensors: Tensor) -> Tensor:
         return value.clone()
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.gradients, count, _, *tensors = inputs
+        ctx.save_for_backward(*tensors[count:])
+
+    @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.gradients(gradient)
+        saved = ctx.saved_tensors
+        return None, None, None, *ctx.gradients(gradient, *saved), *[None] * len(saved)

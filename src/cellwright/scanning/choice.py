@@ -16,7 +16,7 @@ from cellwright.backends.failures import BuildError
 from cellwright.compiler.tracing import Blocker
 from cellwright.compiler.tracing.fingerprint import layouts
 from cellwright.compiler.tracing.trace import is_within_a_step
-from cellwright.scanning import reports, symbolic, traces
+from cellwright.scanning import reports, symbolic, traces, transforms
 from cellwright.scanning.job import Job
 from cellwright.scanning.programs import Bound, Memo, load_backend
 from cellwright.scanning.traces import Found, Reach, autocast_dtype
@@ -82,6 +82,8 @@ def _choose(job: Job, reach: Reach | None) -> tuple[Choice, Reach]:
     request = traces.request_of(job)
     if in_dynamo:
         found, reach = dynamo_support().find(job, request)
+    elif internals.is_transformed():
+        found, reach = transforms.find(job, request)
     else:
         found, reach = symbolic.find(job, reach or traces.reach_of(job), request)
     if not isinstance(found, Found):
@@ -137,8 +139,8 @@ def _refusal(job: Job, backend: str) -> Choice | None:
         return blocked(f"this release of PyTorch lacks {', '.join(internals.MISSING)}", "Upgrade cellwright.")
     if refusal := _unavailable(backend, device):
         return refusal
-    if internals.is_transformed():
-        reason = "torch.func and forward-mode derivatives need PyTorch's own operations"
+    if internals.is_transformed() and not transforms.are_supported():
+        reason = "forward-mode derivatives, and torch.func in a traced program, need PyTorch's own operations"
         return blocked(reason, 'Where that is meant, use `cw.backend("reference")`.')
     for tensor in tensors:
         if (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype not in COMPILED_DTYPES:

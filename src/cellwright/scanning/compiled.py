@@ -14,6 +14,7 @@ from cellwright.backends import is_capturing
 from cellwright.compiler.step import Step, with_resets
 from cellwright.compiler.tracing import Blocker, Trace
 from cellwright.compiler.tracing.side_effects import variables_of
+from cellwright.scanning import transforms
 from cellwright.scanning.checks import is_symbolic
 from cellwright.scanning.choice import COMPILED_DTYPES, Choice, dynamo_support
 from cellwright.scanning.job import Job, Results, first_dim
@@ -119,7 +120,7 @@ def from_kernels(job: Job, found: Found, reach: Reach, results: Sequence[Tensor]
         if torch.compiler.is_compiling() or is_symbolic(failed) or is_capturing(failed.device):
             reasons = "; or ".join(dict.fromkeys([failure.reason for failure in trace.failures]))
             internals.assert_async(failed == 0, f"in a compiled scan, {reasons}")
-        elif failed:
+        elif failed := internals.unwrapped(failed).max():  # over all members of a vmap
             return trace.failures[int(failed) - 1]
     outputs = [port.from_rows(rows) for port, rows in zip(trace.outputs, results, strict=False)]
     states = [port.from_rows(rows) for port, rows in zip(trace.states, results[count:], strict=False)]
@@ -159,6 +160,8 @@ def run_compiled(
         )
         if is_traced:
             return torch.ops.cellwright.scan(tensors, lengths, *settings)[:-1]
+        if internals.is_transformed():
+            return transforms.run_kernels(settings, tensors, lengths)
         last_bound[:] = [bind(settings, tensors, packed_steps)]
         return run_bound(last_bound[0], tensors, lengths)
 

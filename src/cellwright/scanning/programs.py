@@ -23,6 +23,7 @@ from cellwright.compiler.interpret import interpret
 from cellwright.compiler.locks import cached_property, once
 from cellwright.compiler.step import Step, parse
 from cellwright.compiler.tracing.fingerprint import layouts
+from cellwright.scanning.checks import has_values
 from cellwright.scanning.job import Job
 from cellwright.scanning.reports import report_build_failure, report_fall_back
 
@@ -304,11 +305,10 @@ def interpreted(
         x.expand(steps, -1, -1) if index in step.fixed_inputs else job.pad(x) if packed_steps else x
         for index, x in enumerate(inputs)
     ]
+    rows = reference.Rows(lengths, whole_batch=lengths is not None and not has_values(lengths))
     with torch.autocast(tensors[0].device.type, enabled=False):
         one_step = functools.partial(interpret, step, operands=operands)
-        outputs, finals = reference.loop(
-            one_step, inputs, states, steps, settings.reverse, reference.Rows(lengths)
-        )
+        outputs, finals = reference.loop(one_step, inputs, states, steps, settings.reverse, rows)
     return [*(map(job.unpad, outputs) if packed_steps else outputs), *finals]
 
 

@@ -20,7 +20,7 @@ from cellwright.compiler.tracing.calls import Call
 from cellwright.compiler.tracing.decompositions import decomposition_of, draw
 from cellwright.compiler.tracing.functions import Substitution
 from cellwright.compiler.tracing.trace import within_a_step
-from cellwright.scanning import comparison
+from cellwright.scanning import comparison, transforms
 from cellwright.scanning.choice import Choice
 from cellwright.scanning.compiled import draw_noise, precision_of, run_compiled, step_of
 from cellwright.scanning.job import Job
@@ -32,6 +32,9 @@ from cellwright.scanning.traces import Reach
 def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
     """Why the job must not run on its kernels, if it must not. Each kernel is checked once."""
     assert choice.found is not None
+    if internals.is_transformed():
+        with transforms.first_member(job, reach) as (job, reach):
+            return mismatch(job, choice, reach)
     trace = choice.found.trace
     sources = [reach.tensors[choice.found.sources[index]] for index in trace.prelude.sources]
     flags = torch.is_grad_enabled() and tuple([t.requires_grad for t in (*job.inputs, *job.states, *sources)])
