@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellwright as cw
 from cellwright.layers import cudnn
+from cellwright.layers.stock import STOCK_CLASSES
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -76,17 +77,68 @@ def test_new_weights_are_used():
     assert_matches(ours(x), theirs(x))
 
 
-def test_a_converted_layer_moves_its_weights_only_once(monkeypatch):
-    made, new_twin = [], cudnn._new_twin
-    monkeypatch.setattr(cudnn, "_new_twin", lambda *args: made.append(args) or new_twin(*args))
+@pytest.fixture
+def flattening(monkeypatch):
+    """On the CPU, stands in for cuDNN's move of the weights into one block."""
+
+    def flatten(layer):
+        weights = layer._flat_weights
+        if type(layer) in STOCK_CLASSES and not weights[0].is_meta:
+            parts = torch.cat([w.detach().flatten() for w in weights]).split([w.numel() for w in weights])
+            for weight, part in zip(weights, parts, strict=True):
+                weight.data = part.view_as(weight)
+
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch.nn.RNNBase, "flatten_parameters", flatten)
+
+
+def blocks(layer):
+    return {weight.untyped_storage().data_ptr() for weight in layer.parameters()}
+
+
+def test_weights_move_with_the_layer_and_never_in_a_call(flattening):
+    layer, x = cw.GRU(4, 6, 2).to(DEVICE), sequence(5, 3, 4)
+    made = [layer, cw.LSTM(4, 6, device=DEVICE), copy.deepcopy(layer), copy.deepcopy(layer).double()]
+    assert [len(blocks(each)) for each in made] == [1] * 4
+
+    expected = gradients(layer, layer(x), x)
+    layer.bias_ih_l0.data = layer.bias_ih_l0.data.clone()
+    before = blocks(layer)
+    assert_matches(gradients(layer, layer(x), x), expected)
+    assert blocks(layer) == before and len(before) == 2
+    layer.flatten_parameters()
+    assert len(blocks(layer)) == 1
+
+
+def test_a_converted_layer_keeps_its_weights_in_place(flattening):
     _, theirs = (layer.to(DEVICE) for layer in twins("GRU", 4, 6, 2))
-    converted, x = cw.convert(copy.deepcopy(theirs)), sequence(5, 3, 4)
-    packed = pack_padded_sequence(x, [5, 2, 1])
+    converted, x = cw.convert(copy.deepcopy(theirs).to(DEVICE)), sequence(5, 3, 4)
+    packed, before = pack_padded_sequence(x, [5, 2, 1]), blocks(converted)
     results = converted(packed)
     assert_matches(converted.eval()(packed), theirs(packed))
     found = gradients(converted, results, x, retain_graph=True)
     assert_matches(found, gradients(theirs, theirs(packed), x))
-    assert len(made) == 1
+    assert blocks(converted) == before
+
+
+@pytest.mark.parametrize("lengths", [[2, 4, 1, 4], [0, 5, 1, 0], [0, 0, 0, 0], 3, 0])
+@pytest.mark.parametrize(("name", "with_state"), [("LSTM", True), ("GRU", False)])
+def test_lengths_match_the_reference(name, with_state, lengths):
+    layer = next(twins(name, 4, 6, 2, batch_first=True, bidirectional=True)).to(DEVICE)
+    batch, found = torch.tensor(lengths).shape, []
+    padding = torch.arange(5) >= torch.tensor(lengths)[..., None]
+    x = sequence(*batch, 5, 4).masked_fill(padding[..., None].to(DEVICE), torch.nan).detach().requires_grad_()
+    start = sequence(4, *batch, 6)
+    hx = (start, start.cos()) if with_state else None
+    assert cw.explain(layer, x, hx, lengths=lengths).backend == "cudnn"
+    for backend in "cudnn", "reference":
+        with cw.backend(backend):
+            results = leaves(layer(x, hx, lengths=lengths))
+        sources, loss = [x, start, *layer.parameters()], sum(each.sin().sum() for each in results)
+        found.append(
+            [*results, *torch.autograd.grad(loss, sources, retain_graph=True, materialize_grads=True)]
+        )
+    assert_matches(*found)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +146,7 @@ def test_a_converted_layer_moves_its_weights_only_once(monkeypatch):
     [
         ({"variant": "cifg"}, {}, 2, "equations"),
         ({"zoneout": 0.1}, {}, 2, "options"),
-        ({}, {"lengths": [1]}, 2, "lengths"),
+        ({}, {"resets": [[False], [True]]}, 2, "resets"),
         ({}, {}, cudnn.MAX_STEPS + 1, "65,535"),
     ],
 )

@@ -11,6 +11,7 @@ A *packed* batch has its sequences sorted longest first, and only their real row
 and outputs are shaped (rows, 1, width); inputs that are fixed in time are (rows, batch, width).
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -27,6 +28,19 @@ Runner = Callable[[Sequence[Tensor], Tensor | None, Any], tuple[list[Tensor], An
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def upload(lengths: Tensor, device: torch.device) -> Tensor:
+    """Copies lengths from the CPU without waiting for the device."""
+    if device.type != "cuda" or not lengths.is_cpu or torch.compiler.is_compiling():
+        return lengths.to(device)
+    if not is_capturing(device):
+        return lengths.pin_memory().to(device, non_blocking=True)
+    # A graph would read the host's memory again at each replay, so the values go in as kernel arguments.
+    uploaded, start = torch.empty_like(lengths, device=device), 0
+    for length, run in itertools.groupby(lengths.tolist()):
+        start += len(uploaded[start : start + len(list(run))].fill_(length))
+    return uploaded
 
 
 class Inference(Protocol):

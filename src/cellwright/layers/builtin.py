@@ -14,7 +14,7 @@ from torch.nn import functional
 from cellwright.cells import Cell
 from cellwright.layers import cudnn
 from cellwright.layers.arguments import check_weight, checked_flag
-from cellwright.layers.forms import outline
+from cellwright.layers.forms import outline, time_major
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import are_products_wrapped, is_exporting_to_onnx
 from cellwright.scanning.choice import forced
@@ -62,6 +62,7 @@ class BuiltIn(Stack):
         if not cell.recurrent_weights and (self.recurrent_dropout or self.weight_dropout):
             problem = f"{type(self).__name__} has no recurrent weights"
             warnings.warn(f"{problem}: recurrent_dropout and weight_dropout do nothing", stacklevel=3)
+        self.flatten_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_options", ()) and value != getattr(self, name):
@@ -72,6 +73,7 @@ class BuiltIn(Stack):
         super().__setstate__(state)
         for cell in self._equations:
             seal(cell)
+        self.flatten_parameters()
 
     def stock_class(self) -> type[nn.RNNBase] | None:
         """The torch.nn layer with the same equations, if there is one."""
@@ -89,10 +91,11 @@ class BuiltIn(Stack):
             return stock.forward(self, input, hx)
         if not cudnn.takes(self, input, lengths, resets):
             return None
-        batch = outline(input, self.input_size, self.batch_first)
+        form = self.input_size, self.batch_first
+        batch = outline(input, *form) if lengths is None else time_major(input, lengths, None, *form)
         check_weight(self.weights(0)["weight_ih"], batch.x)
         self._given_states(hx, batch)
-        return cudnn.run(self, input, hx)
+        return cudnn.run(self, input, hx) if lengths is None else cudnn.run_padded(self, batch, hx)
 
     def _options_of(self, layer: int) -> dict[str, Any]:
         return {}
@@ -122,7 +125,13 @@ class BuiltIn(Stack):
             self.cell(index).reset_parameters()
 
     def flatten_parameters(self) -> None:
-        """Does nothing: code written for torch.nn's layers calls it."""
+        """Puts the weights where cuDNN wants them, as moving or copying the layer also does."""
+        cudnn.flatten(self)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.flatten_parameters()
+        return self
 
     @property
     def all_weights(self) -> list[list[Any]]:

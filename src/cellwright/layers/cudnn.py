@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,18 +12,18 @@ from torch.nn.utils.rnn import PackedSequence
 
 from cellwright.internals import is_transformed
 from cellwright.layers.arguments import stock_arguments
+from cellwright.layers.forms import Batch
 from cellwright.layers.stack import Stack
 from cellwright.scanning.choice import forced
 from cellwright.scanning.compiled import widened
 from cellwright.scanning.job import pack, shallow_copy, unpack
 from cellwright.scanning.programs import gradients_by_running
 from cellwright.scanning.reports import backend
+from cellwright.scanning.running import upload
 from cellwright.scanning.traces import autocast_dtype
 
 PRESENT = torch.backends.cudnn.is_available()
 MAX_STEPS = 65_535
-
-_twins: weakref.WeakKeyDictionary[nn.Module, tuple[nn.RNNBase, list[int]]] = weakref.WeakKeyDictionary()
 
 
 def takes(layer: Any, input: Any, lengths: Any, resets: Any) -> bool:
@@ -43,8 +43,10 @@ def _refusal(layer: Any, input: Any, lengths: Any, resets: Any) -> str | None:
         return "it needs an eager call on a CUDA tensor of a dtype that it supports"
     if not layer.has_stock_equations() or layer.recompute:
         return "it has only torch.nn's equations and options"
-    if lengths is not None or resets is not None or is_transformed():
-        return "it has no lengths, resets or torch.func transforms"
+    if resets is not None or is_transformed():
+        return "it has no resets or torch.func transforms"
+    if lengths is not None and x is not input:
+        return "a PackedSequence has its own lengths"
     if autocast_dtype(x.device) == torch.bfloat16:
         return "it would compute in float16 under bfloat16 autocast"
     if x.numel() == 0 or x.dim() < 2 or _steps(input, layer.batch_first) > MAX_STEPS:
@@ -88,39 +90,70 @@ def run(layer: Any, input: Any, hx: Any) -> tuple[Any, Any]:
         with backend("reference"):
             return compute(lambda *call: Stack.forward(plain, *call), *tensors[: 1 + len(states)])
 
-    twin = _twin(layer, weights)
+    if _is_one_block(weights):
+        twin = _twin(layer, weights)
+    else:  # a call must not move the layer's own, as that would leave their aliases behind
+        twin = _twin(layer, [weight.clone() for weight in weights])
+        twin.flatten_parameters()
     # cuDNN keeps nothing for a backward pass in eval mode, so eval is training without dropout.
     twin.training, twin.dropout = differentiable or dropout > 0, dropout
-    twin.batch_first = layer.batch_first
-    results = compute(twin, *sources[: 1 + len(states)])
+    results = compute(twin.forward, *sources[: 1 + len(states)])
     if differentiable:
         results = _TwiceDifferentiable.apply(compute_as_a_loop, len(results), *results, *sources)
     y, *finals = map(widened, results) if autocast_dtype(sources[0].device) else results
     return PackedSequence(y, *input[1:]) if packed else y, finals[0] if len(finals) == 1 else tuple(finals)
 
 
+def run_padded(layer: Any, batch: Batch, hx: Any) -> tuple[Any, Any]:
+    """Packs a batch with lengths. `pack_padded_sequence` would wait for the device."""
+    x, lengths = batch.x, batch.lengths
+    assert lengths is not None
+    (steps, size, _), has_empty = x.shape, not lengths.all()
+    counts = (lengths.clamp(min=1) > torch.arange(max(1, int(lengths.max())), device="cpu")[:, None]).sum(1)
+    lengths = upload(lengths, x.device)
+    # cuDNN takes no empty sequence, so such a one gets a step of zeros, whose results are dropped.
+    descending, order = lengths.clamp(min=1).sort(descending=True, stable=True)
+    is_padding = torch.arange(steps, device=x.device)[:, None] >= descending
+    rows = is_padding.flatten().byte().argsort(stable=True)[: int(counts.sum())]
+    places, is_empty = rows - rows % size + order[rows % size], lengths[:, None] == 0
+    data = (x.masked_fill(is_empty, 0) if has_empty else x).flatten(0, 1).index_select(0, places)
+
+    container, starts = (None, []) if hx is None else unpack(hx, "hx")
+    starts = [start if batch.batched else start.unsqueeze(1) for start in starts]
+    packed = PackedSequence(data, counts, order, order.argsort())
+    result, final = run(layer, packed, pack(container, starts) if starts else None)
+    y = result.data.new_zeros(steps * size, result.data.shape[1]).index_copy(0, places, result.data)
+    y, (container, finals) = y.unflatten(0, (steps, size)), unpack(final, "the final state")
+    if has_empty:
+        y = y.masked_fill(is_empty, 0)
+        finals = [torch.where(is_empty, starts[i] if starts else 0, each) for i, each in enumerate(finals)]
+    return batch.restore(y), pack(container, [each if batch.batched else each.squeeze(1) for each in finals])
+
+
+def flatten(layer: Any) -> None:
+    """Moves a stock layer's weights into one block, in which cuDNN can read them without a copy."""
+    weights = [layer._parameters.get(name) for names in layer._names for name in names.values()]
+    is_taken = PRESENT and all(type(weight) is nn.Parameter and accepts(weight) for weight in weights)
+    if is_taken and layer.has_stock_equations() and not _is_one_block(weights):
+        _twin(layer, weights).flatten_parameters()
+
+
+def _is_one_block(weights: Sequence[Tensor]) -> bool:
+    return all(weight.untyped_storage() is weights[0].untyped_storage() for weight in weights)
+
+
 def _twin(layer: Any, weights: Sequence[Tensor]) -> nn.RNNBase:
-    """torch.nn's layer on the same weights. Making one moves them into one block, as cuDNN wants."""
-    twin, addresses = _twins.get(layer, (None, []))
-    same = twin is not None and all(a is b for a, b in zip(twin._flat_weights, weights, strict=True))
-    if twin is None or not same or addresses != [weight.data_ptr() for weight in weights]:
-        twin = _new_twin(layer, weights)
-        _twins[layer] = twin, [weight.data_ptr() for weight in weights]
-    return twin
-
-
-def share_twin(old: nn.Module, new: nn.Module) -> None:
-    """A new twin would move the weights again, which spoils a backward pass that is still to come."""
-    if old in _twins:
-        _twins[new] = _twins[old]
-
-
-def _new_twin(layer: Any, weights: Sequence[Tensor]) -> nn.RNNBase:
+    """torch.nn's layer on these weights."""
     kind = layer.stock_class()
-    twin = kind(**stock_arguments(layer, kind), device="meta")
-    twin._parameters.update(zip(twin._flat_weights_names, weights, strict=True))
-    twin._init_flat_weights()
-    return twin
+    blank = _blank(kind, **stock_arguments(layer, kind))
+    named = dict(zip(blank._flat_weights_names, weights, strict=True))
+    unwatched = [None] * len(weights)  # or it would take them for new weights, and move them
+    return shallow_copy(blank, _parameters=named, _flat_weights=list(weights), _flat_weight_refs=unwatched)
+
+
+@functools.lru_cache(256)
+def _blank(kind: type[nn.RNNBase], **arguments: Any) -> nn.RNNBase:
+    return kind(**arguments, device="meta")
 
 
 class _TwiceDifferentiable(torch.autograd.Function):

@@ -15,7 +15,6 @@ from torch.nn.utils.rnn import PackedSequence
 
 from cellwright import internals
 from cellwright.internals import is_transformed
-from cellwright.layers import cudnn
 from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.forms import time_major
 from cellwright.layers.named import GRU, LSTM, RNN
@@ -152,10 +151,8 @@ class FastPath:
             layer._update_flat_weights()
             weights = layer._flat_weights
         if settings != old_settings or not all(map(operator.is_, weights, old_weights)):
-            previous, structure = engine, _structure_of(layer)
+            structure = _structure_of(layer)
             engine = _configured(_blank_engine(*structure), layer, weights)
-            if previous is not None and structure == self.structure:
-                cudnn.share_twin(previous, engine)
             self._built_from = settings, tuple(weights), engine
             self.structure, self.engine = structure, _blank_engine(*structure)
         return engine

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from cellwright import internals
-from cellwright.backends import is_capturing
+from cellwright.backends import is_capturing, upload
 from cellwright.scanning.choice import Choice, choose, dynamo_support, is_plain_call, report
 from cellwright.scanning.compiled import run_compiled, widened
 from cellwright.scanning.job import Job, Results
@@ -65,7 +65,7 @@ def prepared(job: Job) -> Job:
         resets = (job.pad(job.resets) if job.is_packed else job.resets).roll(-1, 0)
         following = torch.arange(1, resets.shape[0] + 1, device=resets.device)[:, None]
         resets = resets & (
-            following < (resets.shape[0] if job.lengths is None else job.lengths.to(resets.device))
+            following < (resets.shape[0] if job.lengths is None else upload(job.lengths, resets.device))
         )
         job = job._replace(resets=job.unpad(resets) if job.is_packed else resets)
     if internals.is_any_autocast_enabled() and autocast_dtype(job.states[0].device) is not None:
