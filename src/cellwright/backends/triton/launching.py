@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import itertools
-import linecache
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,25 +11,20 @@ import torch
 from torch import Tensor
 from triton.compiler.errors import CompilationError
 
-from cellwright.backends import is_capturing
 from cellwright.backends.failures import BuildError, building
-from cellwright.backends.triton import functions
+from cellwright.backends.triton import compiling, functions
 from cellwright.backends.triton.products import multiply
 from cellwright.backends.triton.source import Source, matrix_name
 from cellwright.backends.triton.stepwise import Steps
 from cellwright.backends.triton.target import Target
 from cellwright.compiler.plan import Product
 
-_STEPS_PER_GRAPH = 16
+_MAX_STEPS_PER_GRAPH = 16
 
 
 @functools.cache  # without a bound: a dropped kernel is unloaded, though a CUDA graph may still launch it
 def kernel_of(text: str) -> Any:
-    name = f"<cellwright kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name  # Triton reads the source
-    scope = dict(vars(functions))
-    exec(compile(text, name, "exec"), scope)
-    return scope["kernel"]
+    return compiling.define(text, functions)
 
 
 def launch(source: Source, rows: int, arguments: Mapping[str, Any]) -> None:
@@ -45,36 +37,46 @@ def launch(source: Source, rows: int, arguments: Mapping[str, Any]) -> None:
             raise BuildError(f"Triton's compiler failed: {error.error_message or error.__cause__}") from error
 
 
-def upload(lengths: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the device."""
-    if lengths.device == device:
-        return lengths
-    if not is_capturing(device):
-        return lengths.pin_memory().to(device, non_blocking=True)
-    # A graph would read the host's memory again at each replay, so the values go in as kernel arguments.
-    uploaded, start = torch.empty_like(lengths, device=device), 0
-    for length, run in itertools.groupby(lengths.tolist()):
-        start += len(uploaded[start : start + len(list(run))].fill_(length))
-    return uploaded
+class Recorder:
+    """Records the CUDA graphs that one stream replays.
 
+    They share a side stream and a memory pool, as cuBLAS keeps one workspace for each stream, and allocates
+    it in the pool of the first graph that needs it.
+    """
 
-def capture(work: Callable[[], None]) -> Callable[[], None]:
-    """Records a CUDA graph, and returns its replay. Not `torch.cuda.graph`, which waits for the device."""
-    graph = torch.cuda.CUDAGraph()
-    with building(torch.OutOfMemoryError), torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            graph.capture_end()
-    return graph.replay
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self.first: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
+        self.lock = threading.Lock()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns the replay. Not `torch.cuda.graph`, which waits for the device."""
+        graph = torch.cuda.CUDAGraph()
+        # A capture makes tensors for the random generator, which later captures write outside inference mode.
+        with self.lock, building(torch.OutOfMemoryError), torch.inference_mode(False):
+            with torch.cuda.stream(self.stream):
+                graph.capture_begin(
+                    self.first.pool() if self.first else None, capture_error_mode="thread_local"
+                )
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+            self.first = self.first or graph
+        return graph.replay
 
 
 class Stepper:
-    """Runs a loop's steps for one batch size on one stream, by replaying a CUDA graph of several."""
+    """Runs a loop's steps for one batch size on one stream.
 
-    def __init__(self, steps: Steps, target: Target, batch: int, device: torch.device) -> None:
-        self.steps, self.target, self.batch = steps, target, batch
+    With a `recorder`, it replays CUDA graphs of 16, 8, 4, 2 and 1 steps. Even the shortest call does, so the
+    check of a first run covers the graphs too.
+    """
+
+    def __init__(
+        self, steps: Steps, target: Target, batch: int, device: torch.device, recorder: Recorder | None
+    ) -> None:
+        self.steps, self.target, self.batch, self.recorder = steps, target, batch, recorder
         self.products = [each for each in steps.launches if isinstance(each, Product)]
         self.own: dict[str, Tensor] = {}  # what the graph knows by its address
         with torch.inference_mode(False):
@@ -87,35 +89,38 @@ class Stepper:
                     )
                 shape = source.width // product.height, result.width // product.height
                 self.own[matrix_name(product)] = torch.empty(shape, dtype=target.dtype, device=device)
-        self.replay: Callable[[], None] | None = None
+        self.replays: dict[int, Callable[[], None]] = {}
         self.lock = threading.Lock()
 
-    def run(self, arguments: Mapping[str, Any], replays: bool) -> None:
+    def run(self, arguments: Mapping[str, Any]) -> None:
         with self.lock:
             for name in set(map(matrix_name, self.products)):
                 self.own[name].copy_(arguments[name])
-            names = self.steps.fill.parameters
-            launch(
-                self.steps.fill,
-                1,
-                {name: (self.own if name in self.own else arguments)[name] for name in names},
-            )
-            for done in range(0, arguments["steps"], _STEPS_PER_GRAPH):
-                left = min(arguments["steps"] - done, _STEPS_PER_GRAPH)
-                # A kernel does nothing past the last step, but PyTorch's products would still run.
-                if self.replay and (left == _STEPS_PER_GRAPH or not self.products):
-                    self.replay()
-                    continue
-                self._launch(left)  # this also compiles, which a capture must not do
-                if replays and left == _STEPS_PER_GRAPH:
-                    self.replay = capture(functools.partial(self._launch, left))
+            launch(self.steps.fill, 1, {**arguments, **self.own})
+            left = arguments["steps"]
+            while left:
+                count = min(1 << left.bit_length() - 1, _MAX_STEPS_PER_GRAPH)
+                if self.recorder and count not in self.replays:
+                    # Kernels and cuBLAS must load before a capture. A step past the last changes nothing.
+                    self._launch_step(arguments["steps"])
+                    self._advance(0)
+                    self.replays[count] = self.recorder.record(functools.partial(self._launch, count))
+                self.replays.get(count, functools.partial(self._launch, count))()
+                left -= count
 
     def _launch(self, count: int) -> None:
-        for offset, each in itertools.product(range(count), self.steps.launches):
+        for offset in range(count):
+            self._launch_step(offset)
+        self._advance(count)
+
+    def _launch_step(self, offset: int) -> None:
+        for each in self.steps.launches:
             if isinstance(each, Source):
                 launch(each, self.batch, {"table": self.own["table"], "offset": offset})
             else:
                 rows = self.batch * each.height
                 source, result = (self.own[str(p.buffer)].view(rows, -1) for p in (each.source, each.target))
                 multiply(source, self.own[matrix_name(each)], self.target, result)
+
+    def _advance(self, count: int) -> None:
         launch(self.steps.advance, 1, {"table": self.own["table"], "offset": count})

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cellwright.backends import Runner, is_capturing
+from cellwright.backends import Runner, is_capturing, upload
 from cellwright.backends.failures import building
 from cellwright.backends.triton import launching, persistent, stepwise
-from cellwright.backends.triton.launching import Stepper
+from cellwright.backends.triton.launching import Recorder, Stepper
 from cellwright.backends.triton.products import multiply, packed
 from cellwright.backends.triton.source import Source, matrix_name
 from cellwright.backends.triton.stepwise import Steps
@@ -40,6 +40,8 @@ SKELETONS: dict[str, Callable[[Plan, Target], Source | Steps | None]] = {
     "stepwise": stepwise.stepwise,
     "unfused": stepwise.unfused,
 }
+
+_recorders: dict[tuple[torch.device, int], Recorder] = {}
 
 
 def listing(recurrence: Recurrence, target: Target) -> str:
@@ -90,9 +92,7 @@ class Kernels:
             steps, batch = named["steps"], named["batch"]
             named["reverse"] = int(reverse)
             named["lengths"] = (
-                torch.full([batch], steps, device=device)
-                if lengths is None
-                else launching.upload(lengths, device)
+                torch.full([batch], steps, device=device) if lengths is None else upload(lengths, device)
             )
             self._run_at_once(self.before, named, operands)
             self._run_loop(named, device)
@@ -136,10 +136,9 @@ class Kernels:
         if isinstance(self.loop, Source):
             launching.launch(self.loop, named["batch"], named)
         elif is_capturing(device):  # the user's own graph records every launch
-            Stepper(self.loop, self.target, named["batch"], device).run(named, replays=False)
+            Stepper(self.loop, self.target, named["batch"], device, None).run(named)
         else:
-            stream = _stream(device, self.target)
-            _stepper(self, named["batch"], device, stream).run(named, replays=stream is not None)
+            _stepper(self, named["batch"], device, _recorder(device, self.target)).run(named)
 
     def _run_at_once(
         self, launches: list[Source | Product], named: dict[str, Any], operands: Tensors
@@ -161,17 +160,18 @@ class Kernels:
         return [gradients[operand] for operand in sorted(gradients)]
 
 
-def _stream(device: torch.device, target: Target) -> int | None:
-    """None where there are no CUDA graphs."""
-    return (
-        torch.cuda.current_stream().cuda_stream if device.type == "cuda" and not target.interpreted else None
-    )
+def _recorder(device: torch.device, target: Target) -> Recorder | None:
+    """Of the current stream. None where there are no CUDA graphs."""
+    if device.type != "cuda" or target.interpreted:
+        return None
+    key = device, torch.cuda.current_stream().cuda_stream
+    return _recorders.get(key) or _recorders.setdefault(key, Recorder(device))
 
 
 @functools.lru_cache(maxsize=64)  # each holds some device memory
-def _stepper(kernels: Kernels, batch: int, device: torch.device, stream: int | None) -> Stepper:
+def _stepper(kernels: Kernels, batch: int, device: torch.device, recorder: Recorder | None) -> Stepper:
     assert isinstance(kernels.loop, Steps)
-    return Stepper(kernels.loop, kernels.target, batch, device)
+    return Stepper(kernels.loop, kernels.target, batch, device, recorder)
 
 
 def _matrix(product: Product, operands: Tensors) -> Tensor:
