@@ -16,6 +16,8 @@ else:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported
     if importlib.util.find_spec("triton"):
         importlib.import_module("triton_interpreter").speed_up()
+        importlib.import_module("triton_interpreter").truncate_as_tensor_cores_do()
+        importlib.import_module("triton_hazards").watch()
 
 
 def pytest_collection_modifyitems(items):

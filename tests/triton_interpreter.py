@@ -1,12 +1,29 @@
-"""Spares Triton's interpreter some bookkeeping that takes most of its time, and changes no result."""
+"""Makes Triton's interpreter quicker, and its products like a GPU's."""
 
 import dataclasses
 import functools
 
+import numpy as np
 from triton.runtime import interpreter
 
 
+def truncate_as_tensor_cores_do():
+    """The interpreter ignores TF32. A tensor core ignores the last 13 bits of each float32 factor."""
+    builder, multiply = interpreter.interpreter_builder, interpreter.interpreter_builder.create_dot
+
+    def truncated(factor):
+        return interpreter.TensorHandle((factor.data.view(np.int32) & -0x2000).view(np.float32), factor.dtype)
+
+    def create_dot(a, b, total, precision, *rest):
+        if precision.name == "TF32" and a.data.dtype == np.float32:
+            a, b = truncated(a), truncated(b)
+        return multiply(a, b, total, precision, *rest)
+
+    builder.create_dot = create_dot
+
+
 def speed_up():
+    """Spares some bookkeeping that takes most of the time, and changes no result."""
     # The outcome of the check for integer overflow is ignored outside debug mode.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
