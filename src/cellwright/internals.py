@@ -89,6 +89,7 @@ _hooks_on = find("torch._C:_autograd._saved_tensors_hooks_enable")
 _hooks_off = find("torch._C:_autograd._saved_tensors_hooks_disable")
 _include_key = find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_forward_levels = find("torch.autograd.forward_ad:_current_level") is not None
+_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards")
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", {0: None}) for name in _HOOKS]
 GLOBAL_FORWARD_HOOKS = _GLOBAL_HOOKS[:2]
@@ -157,6 +158,13 @@ def is_stand_in(tensor: Tensor) -> bool:
 def storage_of(tensor: Tensor) -> int:
     """Equal for tensors that share memory, even if they are empty."""
     return tensor.untyped_storage()._cdata
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's native test of its arguments' types, shapes, strides, `requires_grad` and dispatch keys."""
+    if _TensorGuards is None:
+        return _no
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def example_of(size: torch.SymInt) -> int | None:

@@ -6,24 +6,32 @@ import functools
 import importlib.util
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cellwright import internals
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.tracing import Blocker
-from cellwright.compiler.tracing.fingerprint import layouts
 from cellwright.compiler.tracing.trace import is_within_a_step
 from cellwright.scanning import reports, symbolic, traces, transforms
 from cellwright.scanning.job import Job
-from cellwright.scanning.programs import Bound, Memo, load_backend
+from cellwright.scanning.memos import Guard, LayoutMemo
+from cellwright.scanning.programs import Bound, load_backend
 from cellwright.scanning.traces import Found, Reach, autocast_dtype
 
 COMPILED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _NOTHING = Reach(None, ())
+
+
+class Binding(NamedTuple):
+    """Kernels, and the calls that they are for."""
+
+    bound: Bound
+    guard: Guard
+    grad_mode: bool
 
 
 class Choice:
@@ -34,16 +42,15 @@ class Choice:
     ) -> None:
         self.backend, self.blockers, self.found = backend, blockers, found
         self.reason = reason or reports.describe(blockers)
-        # Once the kernels are known to take the call's own tensors: those kernels, and which of the reach's.
-        self.direct: tuple[Bound, list[int]] | None = None
-        self.last_bound: list[Bound] = []  # the kernels of the latest eager call, if any
+        self.operands: list[int] | None = None  # their places in the reach, if no tensor needs preparing
+        self.latest: Binding | None = None  # of an eager call
 
 
 def blocked(reason: str, remedy: str) -> Choice:
     return Choice("reference", "", (Blocker(reason, remedy),))
 
 
-_choices = Memo()
+_choices = LayoutMemo()
 
 
 def choose(job: Job) -> tuple[Choice, Reach]:
@@ -54,19 +61,15 @@ def choose(job: Job) -> tuple[Choice, Reach]:
     tensors = [*job.inputs, *job.states, *job.weights.values(), *(job.restarts or ())]
     if job.resets is not None:
         tensors.append(job.resets)
-    for tensor in tensors:
-        kind = type(tensor)
-        if (kind is not Tensor and kind is not nn.Parameter) or tensor.layout is not torch.strided:
-            return _choose(job, reach)
-    gradients = torch.is_grad_enabled() and tuple([tensor.requires_grad for tensor in tensors])
     narrowed = internals.is_any_autocast_enabled() and autocast_dtype(job.states[0].device)
-    ragged = job.lengths is not None and job.lengths.shape
-    form = job.call, job.options, job.reverse, job.steps, ragged, gradients, narrowed, layouts(tensors)
-    choice = _choices.get((reach.key, form))
+    rows = job.steps, job.lengths is not None and job.lengths.shape, job.resets is None
+    form = job.call, job.options, job.reverse, rows, torch.is_grad_enabled(), narrowed
+    choice = None if reach.key is None else _choices.get((reach.key, form), tensors)
     if choice is None or (choice.found.trace.values_read[1] and not traces.still_holds(choice.found, reach)):
         choice, reach = _choose(job, reach)
-        if reach.key is not None and choice.backend == "cpu":
-            _choices.keep((reach.key, form), choice)
+        if reach.key is not None and choice.backend == "cpu" and choice.found:
+            choice.operands = None if job.restarts else choice.found.plain_operands(reach)
+            _choices.keep((reach.key, form), tensors, choice)
     return choice, reach
 
 
@@ -79,7 +82,8 @@ def _choose(job: Job, reach: Reach | None) -> tuple[Choice, Reach]:
     backend = wanted or ("cpu" if device.type == "cpu" else "triton")
     if refusal := _refusal(job, backend):
         return refusal, _NOTHING
-    request = traces.request_of(job)
+    # To torch.jit.trace, sizes are tensors.
+    request = traces.apart(traces.request_of, job) if torch.jit.is_tracing() else traces.request_of(job)
     if in_dynamo:
         found, reach = dynamo_support().find(job, request)
     elif internals.is_transformed():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,9 @@ from cellwright.compiler.tracing import Blocker, Trace
 from cellwright.compiler.tracing.side_effects import variables_of
 from cellwright.scanning import transforms
 from cellwright.scanning.checks import is_symbolic
-from cellwright.scanning.choice import COMPILED_DTYPES, Choice, dynamo_support
+from cellwright.scanning.choice import COMPILED_DTYPES, Binding, Choice, dynamo_support
 from cellwright.scanning.job import Job, Results, first_dim
+from cellwright.scanning.memos import guard_of
 from cellwright.scanning.operation import backward_by_operator, filled
 from cellwright.scanning.programs import Bound, Settings, backward_with_graph, bind, derive, needs_a_graph
 from cellwright.scanning.segments import run_in_segments
@@ -138,56 +140,57 @@ def run_compiled(
 ) -> Results | Blocker:
     found = choice.found
     assert found is not None
-    trace, own = found.trace, [*job.inputs, *job.states]
-    if choice.direct and not segment and choice.direct[0].variant_now() == choice.direct[0].variant:
-        bound, positions = choice.direct
-        if job.resets is not None:
-            own.insert(len(job.inputs), _as_flags(job.resets))
-        rows = run_bound(bound, own + [reach.tensors[position] for position in positions], job.lengths)
-        return Results(rows[: len(trace.outputs)], rows[len(trace.outputs) :], trace.structure)
-
-    tensors = kernel_arguments(job, found, reach, noise)
-    step, packed_steps = step_of(job, trace), job.steps if job.is_packed else None
-    is_traced = torch.compiler.is_compiling() or is_symbolic(tensors[0])
-    last_bound: list[Bound] = []
-
-    def runner(tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
-        # torch.jit.trace insists on the same graph with and without gradients.
-        training = torch.is_grad_enabled() and not torch.jit.is_tracing()
-        flags = [tensor.requires_grad for tensor in tensors] if training else []
-        settings = Settings(
-            step.text, job.reverse, choice.backend, precision_of(trace), flags if any(flags) else []
-        )
-        if is_traced:
-            return torch.ops.cellwright.scan(tensors, lengths, *settings)[:-1]
-        if internals.is_transformed():
-            return transforms.run_kernels(settings, tensors, lengths)
-        last_bound[:] = [bind(settings, tensors, packed_steps)]
-        return run_bound(last_bound[0], tensors, lengths)
-
-    if not (segment or is_traced or packed_steps):
+    if choice.operands is None:
+        tensors = kernel_arguments(job, found, reach, noise)
+    else:
+        flags = () if job.resets is None else [_as_flags(job.resets)]
+        tensors = [*job.inputs, *flags, *job.states, *map(reach.tensors.__getitem__, choice.operands)]
+    step = step_of(job, found.trace)
+    is_traced = choice.operands is None and (torch.compiler.is_compiling() or is_symbolic(tensors[0]))
+    if not (segment or is_traced or job.is_packed):
         segment = _segment_for_large_states(step, tensors)
-    stacked = [index for index in range(len(step.input_widths)) if index not in step.fixed_inputs]
-    states = range(len(step.input_widths), len(step.input_widths) + len(step.updates))
-    rows = run_in_segments(runner, tensors, stacked, states, job.lengths, job.reverse, segment, not is_traced)
-    results = from_kernels(job, found, reach, rows)
-    if last_bound:
-        choice.last_bound = last_bound
-    if last_bound and not segment and isinstance(results, Results) and reach.key is not None:
-        if job.resets is not None and not job.restarts:
-            del tensors[len(step.input_widths) - 1]
-        places = {id(tensor): position for position, tensor in enumerate(reach.tensors)}
-        positions = [places.get(id(tensor), -1) for tensor in tensors[len(own) :]]
-        is_own = _identical(own, tensors[: len(own)]) and _identical(
-            rows, [*results.outputs, *results.states]
-        )
-        if is_own and -1 not in positions and len(places) == len(reach.tensors) and not trace.scratch:
-            choice.direct = last_bound[0], positions
-    return results
+    run = _run_operator if is_traced else _run_transformed if internals.is_transformed() else _run_eagerly
+    if segment:
+        stacked = [index for index in range(len(step.input_widths)) if index not in step.fixed_inputs]
+        states = range(len(step.input_widths), len(step.input_widths) + len(step.updates))
+        runner, order = functools.partial(run, job, choice), (job.lengths, job.reverse)
+        rows = run_in_segments(runner, tensors, stacked, states, *order, segment, not is_traced)
+    else:
+        rows = run(job, choice, tensors, job.lengths)
+    if choice.operands is None:
+        return from_kernels(job, found, reach, rows)
+    return Results(rows[: len(step.outputs)], rows[len(step.outputs) :], found.trace.structure)
 
 
-def _identical(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    return list(map(id, first)) == list(map(id, second))
+def _settings(job: Job, choice: Choice, tensors: Sequence[Tensor]) -> Settings:
+    assert choice.found is not None
+    trace = choice.found.trace
+    # torch.jit.trace insists on the same graph with and without gradients.
+    training = torch.is_grad_enabled() and not torch.jit.is_tracing()
+    flags = [tensor.requires_grad for tensor in tensors] if training else []
+    text = step_of(job, trace).text
+    return Settings(text, job.reverse, choice.backend, precision_of(trace), flags if any(flags) else [])
+
+
+def _run_operator(
+    job: Job, choice: Choice, tensors: Sequence[Tensor], lengths: Tensor | None
+) -> list[Tensor]:
+    return torch.ops.cellwright.scan(tensors, lengths, *_settings(job, choice, tensors))[:-1]
+
+
+def _run_transformed(
+    job: Job, choice: Choice, tensors: Sequence[Tensor], lengths: Tensor | None
+) -> list[Tensor]:
+    return transforms.run_kernels(_settings(job, choice, tensors), tensors, lengths)
+
+
+def _run_eagerly(job: Job, choice: Choice, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
+    """Bypasses the operator, and its tens of microseconds."""
+    latest, grad_mode = choice.latest, torch.is_grad_enabled()
+    if not (latest and latest.grad_mode == grad_mode and latest.guard(tensors) and latest.bound.is_current()):
+        bound = bind(_settings(job, choice, tensors), tensors, job.steps if job.is_packed else None)
+        choice.latest = latest = Binding(bound, guard_of(tensors), grad_mode)
+    return run_bound(latest.bound, tensors, lengths)
 
 
 def _segment_for_large_states(step: Step, tensors: Sequence[Tensor]) -> int | None:
@@ -205,7 +208,6 @@ def _segment_for_large_states(step: Step, tensors: Sequence[Tensor]) -> int | No
 
 
 def run_bound(bound: Bound, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
-    """Eager calls bypass the operator, and its tens of microseconds."""
     if bound.settings.requires_grad:
         return list(_EagerScan.apply(bound, lengths, *tensors))
     return bound.forward(tensors, lengths, None)[0]

@@ -13,7 +13,8 @@ from cellwright.compiler.tracing.fingerprint import layouts
 from cellwright.scanning.choice import choose, is_plain_call
 from cellwright.scanning.compiled import draw_noise, from_kernels, kernel_tensors, prelude_results, step_of
 from cellwright.scanning.job import Job, Results
-from cellwright.scanning.programs import Memo, checked_runner, load_backend, program, tensor_shapes
+from cellwright.scanning.memos import Memo
+from cellwright.scanning.programs import checked_runner, load_backend, program, tensor_shapes
 from cellwright.scanning.running import prepared, run
 from cellwright.scanning.traces import Found, Reach
 from cellwright.scanning.verification import mismatch

@@ -25,23 +25,13 @@ from cellwright.compiler.step import Step, parse
 from cellwright.compiler.tracing.fingerprint import layouts
 from cellwright.scanning.checks import has_values
 from cellwright.scanning.job import Job
+from cellwright.scanning.memos import MAX_REMEMBERED, LayoutMemo, Memo
 from cellwright.scanning.reports import report_build_failure, report_fall_back
 
-_MAX_REMEMBERED = 1024
 # Why a step's kernels failed. Kept for good: a backward kernel cannot follow the loop's forward pass.
 _failures: dict[Hashable, str] = {}
 
-derive = functools.lru_cache(maxsize=_MAX_REMEMBERED)(differentiate.training)
-
-
-class Memo(dict):
-    """A dictionary that starts afresh when it is full."""
-
-    def keep(self, key: Hashable, value: Any) -> Any:
-        if len(self) >= _MAX_REMEMBERED:
-            self.clear()
-        self[key] = value
-        return value
+derive = functools.lru_cache(maxsize=MAX_REMEMBERED)(differentiate.training)
 
 
 verdicts = Memo()  # of the checks of first runs
@@ -59,7 +49,7 @@ def load_backend(name: str) -> Backend:
         return importlib.import_module("cellwright.backends.triton")
 
 
-@functools.lru_cache(maxsize=_MAX_REMEMBERED)
+@functools.lru_cache(maxsize=MAX_REMEMBERED)
 def program(step: Step, backend: str, variant: Hashable, requires_grad: tuple[bool, ...] | None) -> Any:
     """The back end's `Training` for these gradients, or its `Inference` when there are none."""
     with building(key=(step, backend, variant, requires_grad)):
@@ -188,7 +178,11 @@ class Bound:
             *(*range(first_state, first_operand), *loop.summed_inputs, *[len(shapes)] * len(self.recalled)),
             *sorted({first_operand + outer.operand for outer in loop.outers}),
         ]
-        self._backwards = Memo()
+        self._backwards = LayoutMemo()
+
+    def is_current(self) -> bool:
+        """Whether settings such as the precision of products still ask for these kernels."""
+        return self.variant_now() == self.variant
 
     def forward(self, tensors: Sequence[Tensor], lengths: Tensor | None, saved: Any) -> tuple[list, Any]:
         if not (_failures and self._key in _failures):
@@ -260,13 +254,13 @@ class Bound:
             count = len(self.result_shapes)
             gradients = [*gradients[:count], *self._zeros(self._summed_shapes), *gradients[count:]]
         given = [*tensors[self._inputs], *gradients, *tensors[self._operands]]
-        if (runner := self._backwards.get(key := layouts(given))) is None:
+        if (runner := self._backwards.get(None, given)) is None:
             reverse = self.settings.reverse
             prepare = functools.partial(
                 self.kernels.backward, reverse=reverse, packed_steps=self.packed_steps
             )
             runner = checked_runner(prepare, given, self._backward_shapes, self.step.fixed_inputs)
-            self._backwards.keep(key, runner)
+            self._backwards.keep(None, given, runner)
         if saved.dtype is not torch.float32 or saved.device != self.device or not saved.is_contiguous():
             saved = saved.to(self.device, torch.float32).contiguous()  # a hook on saved tensors has moved it
         results = runner(given, lengths, saved)[0]
@@ -289,7 +283,7 @@ _bound = Memo()
 def bind(settings: Settings, tensors: Sequence[Tensor], packed_steps: int | None = None) -> Bound:
     key = *settings[:-1], tuple(settings.requires_grad), packed_steps, layouts(tensors)
     bound = _bound.get(key)
-    if bound is None or bound.variant_now() != bound.variant:
+    if bound is None or not bound.is_current():
         bound = _bound.keep(key, Bound(settings, tensors, packed_steps))
     return bound
 

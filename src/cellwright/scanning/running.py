@@ -29,7 +29,7 @@ def run_chosen(job: Job, choice: Choice, reach: Reach, segment: int | None = Non
         results = run_chosen(padded, *choose(padded), segment)
         return results._replace(outputs=list(map(job.unpad, results.outputs)))
     if found is not None:
-        blocker = mismatch(job, choice, reach) if choice.direct is None and _can_verify(job) else None
+        blocker = mismatch(job, choice, reach) if choice.latest is None and _can_verify(job) else None
         outcome = blocker or run_compiled(job, choice, reach, segment)
         if isinstance(outcome, Results):
             return outcome

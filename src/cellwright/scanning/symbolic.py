@@ -18,10 +18,10 @@ from torch import Tensor
 
 from cellwright import internals
 from cellwright.compiler.generalisation import Family
-from cellwright.compiler.tracing import Blocker, Form, Request, Trace
+from cellwright.compiler.tracing import Blocker, Form, Request
 from cellwright.compiler.tracing.functions import BatchSize
-from cellwright.compiler.tracing.prelude import BatchMultiple
 from cellwright.scanning import traces
+from cellwright.scanning.batches import for_both_batches
 from cellwright.scanning.job import Job
 from cellwright.scanning.traces import Found, Outcome, Reach
 
@@ -51,7 +51,7 @@ def _at_any_batch(job: Job, request: Request) -> tuple[Outcome, Reach, Family] |
     if (
         isinstance(first, Found)
         and isinstance(second, Found)
-        and (both := _merged(first.trace, second.trace))
+        and (both := for_both_batches(first.trace, second.trace))
     ):
         return first._replace(trace=both, any_batch=True), reach, family
     return None
@@ -165,34 +165,3 @@ class _Trial:
             if (new := self.closure(cell.cell_contents, within)) is not cell.cell_contents:
                 return types.CellType(new)
         return cell
-
-
-def _merged(first: Trace, second: Trace) -> Trace | None:
-    """One trace for both, if they differ only in sizes of the prelude that are multiples of the batch's."""
-    ports = [(each.inputs, each.states, each.outputs, each.noise) for each in (first, second)]
-    if first.step is not second.step or ports[0] != ports[1] or first.reads_batch or second.reads_batch:
-        return None
-
-    ours, theirs = first.prelude, second.prelude
-
-    def merged(one: Any, other: Any) -> Any:
-        if isinstance(one, (tuple, list)) and type(one) is type(other):
-            return [merged(*pair) for pair in zip(one, other, strict=True)]
-        if repr(one) == repr(other):
-            return one
-        if isinstance(one, int) and not one % first.batch and one // first.batch * second.batch == other:
-            return BatchMultiple(int(one) // first.batch)
-        raise ValueError
-
-    if ours.instructions.keys() != theirs.instructions.keys() or ours.results != theirs.results:
-        return None
-    try:
-        instructions = {}
-        for index, one in ours.instructions.items():
-            other = theirs.instructions[index]
-            if repr(one._replace(args=())) != repr(other._replace(args=())):
-                return None
-            instructions[index] = one._replace(args=tuple(merged(one.args, other.args)))
-    except ValueError:
-        return None
-    return dataclasses.replace(first, prelude=dataclasses.replace(ours, instructions=instructions))

@@ -18,8 +18,10 @@ from cellwright import internals
 from cellwright.compiler.generalisation import Family
 from cellwright.compiler.locks import COMPILING
 from cellwright.compiler.tracing import Blocker, Fingerprint, Form, Request, Scope, Trace, trace
+from cellwright.compiler.tracing.prelude import Slot
+from cellwright.scanning.batches import extended
 from cellwright.scanning.job import Job, with_weights
-from cellwright.scanning.programs import Memo
+from cellwright.scanning.memos import Memo
 
 TRIAL_BATCHES = 11, 13  # for a trace that must hold at any batch size
 
@@ -40,10 +42,28 @@ class Found(NamedTuple):
     scratch_owners: tuple[int, ...] = ()
     any_batch: bool = False
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the kernels take just the step's inputs and states and give its results, as they are."""
+        trace = self.trace
+        ports = *trace.inputs, *trace.states, *trace.outputs
+        rows = all(p.axis == (0, 1) and p.shape[:-1] == (1,) and p.dtype is torch.float32 for p in ports)
+        extras = trace.scratch or trace.failures or trace.mixing
+        return rows and len(trace.inputs) == len(trace.step.input_widths) and not extras
+
+    def plain_operands(self, reach: Reach) -> list[int] | None:
+        """Their places in the reach, if the kernels of a flat step take its tensors as they are too."""
+        prelude = self.trace.prelude
+        slots = [result for result in prelude.results if isinstance(result, Slot)]
+        if prelude.instructions or len(slots) < len(prelude.results) or not self.is_flat:
+            return None
+        places = [self.sources[slot.index] for slot in slots]
+        return places if all(reach.tensors[place].dtype is torch.float32 for place in places) else None
+
 
 Outcome = Found | tuple[Blocker, ...]
 
-_scopes, _outcomes, _families = Memo(), Memo(), Memo()
+_scopes, _outcomes, _spans, _families = Memo(), Memo(), Memo(), Memo()
 _seals: dict[int, object] = {}  # by the cell's id, a key that unlike the id is never another's
 _EMPTY = Scope()
 
@@ -106,11 +126,18 @@ def find(job: Job, reach: Reach, request: Request) -> tuple[Outcome, Reach]:
     outcome = _outcomes.get((reach.key, job.call, job.options, request)) if reach.key is not None else None
     if outcome and (not isinstance(outcome, Found) or still_holds(outcome, reach)):
         return outcome, reach
+    context = job.call, job.options, request.device, request.autocast
+    span, sample = _spans.get((reach.key, context), (None, None))
+    if span and span.smallest is not span.largest and span.covers(request):
+        return sample._replace(trace=span.between), reach
     outcome, reach, family = apart(trace_open, job, request)
     if isinstance(outcome, Found):
         outcome = outcome._replace(trace=family.generalised(outcome.trace))
     if reach.key is not None:
         _outcomes.keep((reach.key, job.call, job.options, request), outcome)
+        if isinstance(outcome, Found) and outcome.trace.batch > 1:
+            is_alike = sample and sample[1:] == outcome[1:]
+            _spans.keep((reach.key, context), (extended(span if is_alike else None, outcome.trace), outcome))
     return outcome, reach
 
 

@@ -90,7 +90,7 @@ def _compare(job: Job, choice: Choice, reach: Reach, used: list[Bound], attempt:
         ours = run_compiled(short, own_choice, own_reach, None, noise)
         if isinstance(ours, Blocker):
             raise _Undecided
-        used += own_choice.last_bound
+        used += [own_choice.latest.bound] if own_choice.latest else []
         replay = _Replay(trace, noise, short.reverse) if noise else contextlib.nullcontext()
         try:
             with (

@@ -25,6 +25,8 @@ _READ_MEMORY = frozenset({"data_ptr", "untyped_storage", "storage", "__dlpack__"
 _USE_AUTOGRAD = frozenset({"backward", "detach_", "register_hook", "requires_grad_", "retain_grad"})
 _ASK_AUTOGRAD = frozenset({"requires_grad", "grad", "grad_fn", "is_leaf"})
 _SIZES = frozenset({"shape", "size", "numel", "__len__"})
+_MEASURES = _SIZES | {"nelement", "nbytes", "stride", "storage_offset", "is_same_size"}
+_ANY_BATCH = "torch.", "cellwright."  # their code treats all batches of two or more alike
 # These read the values of tensors in a list with the dispatcher switched off.
 _BUILD_FROM_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__"})
 
@@ -52,6 +54,7 @@ class FunctionGuard(Substitution):
     ) -> None:
         super().__init__(substitute)
         self.recorder, self.marks_batch, self.reads_batch = recorder, marks_batch, False
+        self.sizes_read: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -72,6 +75,8 @@ class FunctionGuard(Substitution):
             with self.recorder.suspended():
                 return func(*args, **kwargs)
         result = _REPLACEMENTS.get(func, func)(*args, **kwargs)
+        if name in _MEASURES and not _caller().f_globals.get("__name__", "").startswith(_ANY_BATCH):
+            self.sizes_read.append(result)
         return self._marked(name, result, _caller()) if self.marks_batch and name in _SIZES else result
 
     def _check(self, name: str, args: tuple, kwargs: dict[str, Any], caller: Any) -> None:

@@ -84,6 +84,7 @@ class Trace:
     has_custom_function: bool = False
     asks_settings: bool = False  # of PyTorch, which no fingerprint covers
     reads_batch: bool = False
+    sizes_read: tuple = ()  # every shape, stride and count of elements that PyTorch told the step
     # Where the step mixes the batch's rows, if it does. The whole batch is then the kernel's one sequence.
     mixing: tuple[Blocker, ...] = ()
 
@@ -240,6 +241,7 @@ class _Tracer:
             has_custom_function=profiler.has_custom_function,
             asks_settings=profiler.asks_settings or profiler.asks_grad_mode,
             reads_batch=guard.reads_batch,
+            sizes_read=tuple(guard.sizes_read),
         )
         return traced, changes, memory
 
