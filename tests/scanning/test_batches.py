@@ -51,7 +51,7 @@ def test_a_loop_without_input_finds_its_batch_in_the_state(traced):
 
 STEPS = {
     "equality": lambda x, h: (x + h).tanh() * (2 if x.shape[0] == 5 else 1),
-    "parity": lambda x, h: (x + h).tanh() * (2 if int(len(x)) & 1 else 1),
+    "parity": lambda x, h: (x + h).tanh() * (2 if len(x) & 1 else 1),
     "table": lambda x, h: (x + h).tanh() * {5: 3}.get(h.size(0), 1),
     "elements": lambda x, h: (x + h).tanh() * {30: 3}.get(h.nelement(), 1),
     "slice": lambda x, h: torch.cat([x[:8] + h[:8], x[8:] - h[8:]]),

@@ -245,7 +245,7 @@ def test_a_wrong_kernel_behind_the_operator_gives_way_to_the_loop(direction, mon
 
     monkeypatch.setattr(programs, "checked_runner", faulty)
     monkeypatch.setattr(programs, "report_build_failure", warned.append)
-    for module, name in (programs, "_bound"), (programs, "_failures"), (operation, "_checked"):
+    for module, name in (programs, "_bound"), (programs, "_failures"), (operation, "verdicts"):
         monkeypatch.setattr(module, name, programs.Memo())
     assert_matches(with_gradients(program(x), x), expected)
     assert {"forward": "result differs", "backward": "gradient differs"}[direction] in warned[0]
