@@ -98,6 +98,7 @@ RNN_CACHES = "_flat_weights", "_flat_weight_refs"  # which torch.nn's recurrent 
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 find("torch:ops.aten.add.Tensor._schema")
 find("torch:UntypedStorage._cdata")
+find("torch.autograd:Function._backward_cls._forward_cls")
 
 
 def is_transformed() -> bool:
@@ -178,6 +179,11 @@ def version_of(tensor: Tensor) -> Hashable:
         return tensor._version
     except AttributeError:
         return object()
+
+
+def function_of(context: Any) -> Any:
+    """The custom autograd function whose call has this context."""
+    return context._forward_cls
 
 
 def accumulation_hooks(tensor: Tensor) -> Collection[Any]:

@@ -17,10 +17,11 @@ from cellwright.compiler import graph
 from cellwright.compiler.tracing.blockers import Untraceable, is_library, is_users, refusal
 from cellwright.compiler.tracing.calls import tensors_in
 from cellwright.compiler.tracing.fingerprint import Fingerprint, Scope
+from cellwright.compiler.tracing.native_apply import NativeApply
 from cellwright.compiler.tracing.recorder import Abandoned, Recorder
 from cellwright.compiler.tracing.side_effects import Watch
 
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)  # None where it is native code
 # Their functions may give another result at each step, or act on the world.
 _IMPURE = frozenset(
     {"time", "datetime", "posix", "nt", "io", "pathlib", "socket", "subprocess", "secrets", "uuid", "mmap"}
@@ -42,6 +43,7 @@ class Profiler:
         self.asks_grad_mode = self.asks_settings = self.has_custom_function = False
         self._seen: set[Any] = set()
         self._importing: FrameType | None = None
+        self._native_apply = None if _APPLY else NativeApply(substituted)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -59,6 +61,10 @@ class Profiler:
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         code = frame.f_code
+        if self._native_apply and (ended := self._native_apply.ended_by(frame, event, arg)):
+            with self.recorder.suspended():
+                result = ended.result()
+            self._applied(ended.function, ended.args, result)
         try:
             if self._importing:
                 self._importing = None if event == "return" and frame is self._importing else self._importing
@@ -74,14 +80,20 @@ class Profiler:
             elif event == "c_call" and is_users(frame):
                 self._check_native(arg)
             elif event == "return" and code is _APPLY and arg is not None:
-                self.has_custom_function = True
-                sys.call_tracing(self._custom_function, (frame.f_locals["cls"], frame.f_locals["args"], arg))
+                self._applied(frame.f_locals["cls"], frame.f_locals["args"], arg)
         except Exception as error:
             with self.recorder.suspended():
                 self.recorder.block(error)
-            if event != "return":  # what was about to run must not
-                raise Abandoned from None
-            self.recorder.unknown.update(map(internals.storage_of, tensors_in(arg)))
+            raise Abandoned from None  # what was about to run must not
+
+    def _applied(self, function: Any, args: tuple, result: Any) -> None:
+        self.has_custom_function = True
+        try:
+            sys.call_tracing(self._custom_function, (function, args, result))
+        except Exception as error:
+            with self.recorder.suspended():
+                self.recorder.block(error)
+            self.recorder.unknown.update(map(internals.storage_of, tensors_in(result)))
 
     def _check_hooks(self, module: torch.nn.Module) -> None:
         if internals.has_hooks(module):
@@ -110,7 +122,7 @@ class Profiler:
 
     def _check_native(self, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
-        if isinstance(owner, Tensor):
+        if isinstance(owner, (Tensor, torch.autograd.function.FunctionMeta)):
             return
         module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
         self._check_purity(module, name)

@@ -224,6 +224,8 @@ class Recorder(internals.TorchDispatchMode):
         self.values_read.append((tensor, tensor.detach().clone()))
 
     def _without_result(self, call: Call, varying: list[Tensor]) -> Any:
+        if call.func.namespace == "prim":  # asks a fake tensor for its device or layout
+            return call.run()
         if call.name == "_assert_async" and len(call.args) > 1:
             axis = self.memory.axis_of(varying)
             self.memory.require(rules.truth(self.memory.read(call.args[0], axis)), Blocker(call.args[-1]))
