@@ -11,7 +11,7 @@ from cellwright.bench.suites import LOOP, LOOP_NAMES, OURS, SUITES, Case, Shape
 
 
 def small(name):
-    return Case(name, Shape(5, 3), "loop")
+    return Case(name, Shape(6, 3), "loop")
 
 
 def test_the_suite_has_every_loop():

@@ -17,16 +17,8 @@ from cellwright.bench.suites import (
 )
 
 _OPTIONAL = "jax", "jaxlib", "onnx", "onnxruntime", "openvino"
-# JAX may be quicker if it recomputes large intermediate values, or unrolls tiny steps.
-_LARGE_STEPS = (
-    "selective-scan",
-    "delta-net",
-    "matrix-lstm",
-    "rwkv",
-    "additive-attention",
-    "forward-algorithm",
-    "liquid",
-)
+# JAX may be quicker if it saves a large state only now and then, or unrolls tiny steps.
+_MATRIX_STATES = "selective-scan", "delta-net", "matrix-lstm", "rwkv"
 _TINY_STEPS = "filter", "bucket"
 
 
@@ -45,7 +37,8 @@ def entrants(case: Case) -> dict[str, str]:
             OURS: "loop_problem.ours",
             LOOP: "loop_problem.loop",
             "jax": "on_jax.loop",
-            **({"jax checkpoint": "on_jax.checkpointed_loop"} if case.cell in _LARGE_STEPS else {}),
+            "jax checkpoint": "on_jax.checkpointed_loop",
+            **({"jax chunked": "on_jax.chunked_loop"} if case.cell in _MATRIX_STATES else {}),
             **({"jax unrolled": "on_jax.unrolled_loop"} if case.cell in _TINY_STEPS else {}),
         }
     stock, streaming = case.cell in STOCK_CELLS, case.work == "streaming"
@@ -78,8 +71,8 @@ def entrants(case: Case) -> dict[str, str]:
 
 def build(name: str, problem: Problem | LoopProblem) -> Contender:
     module, function = entrants(problem.case)[name].split(".")
-    if module == "on_onnxruntime" and avx2_is_forced():
-        raise Unavailable("it has no switch to force AVX2")
+    if module in ("on_onnxruntime", "on_openvino") and avx2_is_forced():
+        raise Unavailable("it cannot be held to AVX2 throughout")
     try:
         return getattr(importlib.import_module(f"cellwright.bench.{module}"), function)(problem)
     except ModuleNotFoundError as error:

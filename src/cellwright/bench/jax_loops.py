@@ -3,10 +3,8 @@
 A function takes `lax.scan`, the module's weights by name, and the module's arguments.
 """
 
-import itertools
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -147,24 +145,15 @@ def _convolution_gradients(saved: tuple[Array, Array], gradient: Array) -> tuple
     return _convolution(gradient, jnp.flip(kernel, space).swapaxes(-1, -2)), jnp.moveaxis(of_kernel, 0, -2)
 
 
-_direct_convolution = jax.custom_vjp(lambda x, kernel: _convolution(x, kernel))
-_direct_convolution.defvjp(lambda x, kernel: (_convolution(x, kernel), (x, kernel)), _convolution_gradients)
+_convolve = jax.custom_vjp(lambda x, kernel: _convolution(x, kernel))
+_convolve.defvjp(lambda x, kernel: (_convolution(x, kernel), (x, kernel)), _convolution_gradients)
 
 
-def _im2col_convolution(x: Array, kernel: Array) -> Array:
-    space = x.shape[1:-1]
-    padded = jnp.pad(x, [(0, 0), *[(1, 1)] * len(space), (0, 0)])
-    shifts = itertools.product(*([slice(start, start + size) for start in range(3)] for size in space))
-    windows = jnp.concatenate([padded[:, *shift] for shift in shifts], -1)
-    gates = windows.reshape(-1, windows.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-    return gates.reshape(*x.shape[:-1], -1)
-
-
-def _conv_lstm(convolve: Callable[[Array, Array], Array], scan: Scan, w: Weights, x: Array) -> Any:
+def _conv_lstm(scan: Scan, w: Weights, x: Array) -> Any:
     x, kernel = jnp.moveaxis(x, 2, -1), jnp.moveaxis(w["gates.weight"], (0, 1), (-1, -2))
 
     def step(state: Any, x: Array) -> Any:
-        gates = convolve(jnp.concatenate([x, state[0]], -1), kernel)
+        gates = _convolve(jnp.concatenate([x, state[0]], -1), kernel)
         i, f, o, g = jnp.split(gates + w["gates.bias"], 4, -1)
         c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
         h = sigmoid(o) * jnp.tanh(c)
@@ -215,10 +204,13 @@ def _forward_algorithm(scan: Scan, w: Weights, scores: Array) -> Any:
 
 
 def _viterbi(scan: Scan, w: Weights, scores: Array) -> Any:
+    transitions, tags = w["transitions"], jnp.arange(scores.shape[-1])
+
     def ahead(best: Array, x: Array) -> Any:
-        paths = best[:, :, None] + w["transitions"]
-        previous = paths.argmax(1)
-        return jnp.take_along_axis(paths, previous[:, None], 1)[:, 0] + x, previous
+        paths = best[:, :, None] + transitions
+        # XLA's argmax is several times slower than these two plain reductions.
+        previous = jnp.where(paths == paths.max(1, keepdims=True), tags[:, None], len(tags)).min(1)
+        return jnp.take_along_axis(best, previous, 1) + transitions[previous, tags] + x, previous
 
     def back(tag: Array, previous: Array) -> Any:
         tag = previous[jnp.arange(len(tag)), tag]
@@ -313,8 +305,8 @@ LOOPS: dict[str, Callable[..., Any]] = {
     "rwkv": _rwkv,
     "additive-attention": _additive_attention,
     "dot-attention": _dot_attention,
-    "conv-lstm-2d": partial(_conv_lstm, _direct_convolution),
-    "conv-lstm-1d": partial(_conv_lstm, _im2col_convolution),
+    "conv-lstm-2d": _conv_lstm,
+    "conv-lstm-1d": _conv_lstm,
     "spiking": _spiking,
     "greedy-decoder": _greedy_decoder,
     "forward-algorithm": _forward_algorithm,

@@ -1,5 +1,6 @@
 """The peer in JAX: a jitted lax.scan."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -73,7 +74,23 @@ def unrolled_loop(problem: LoopProblem) -> Contender:
 
 
 def checkpointed_loop(problem: LoopProblem) -> Contender:
-    return loop(problem, lambda step, *rest: jax.lax.scan(jax.checkpoint(step, prevent_cse=False), *rest))
+    return loop(problem, _checkpointed_scan)
+
+
+def chunked_loop(problem: LoopProblem) -> Contender:
+    """Saves the state once in a chunk of steps, and replays the chunk in the backward pass."""
+    steps = math.gcd(problem.case.shape.steps, 8)
+
+    def chunked_scan(step: Callable[..., Any], state: Any, inputs: Any) -> tuple[Any, Any]:
+        chunks = jax.tree.map(lambda x: x.reshape(-1, steps, *x.shape[1:]), inputs)
+        state, outputs = _checkpointed_scan(partial(jax.lax.scan, step), state, chunks)
+        return state, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), outputs)
+
+    return loop(problem, chunked_scan)
+
+
+def _checkpointed_scan(step: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, Any]:
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), *arguments, **options)
 
 
 def loop(problem: LoopProblem, scan: Scan = jax.lax.scan) -> Contender:
