@@ -7,11 +7,13 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import layer_tools
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from cellwright.data.corpus import detokenize
 from cellwright.data.spelling import Alphabet
 from cellwright.data.streams import Streams
 from cellwright.data.vocabulary import Vocabulary
@@ -22,7 +24,8 @@ from cellwright.tasks.lm.lexicon import Lexicon, Reader, Text
 from cellwright.tasks.lm.network import Network
 from cellwright.tasks.lm.softmax import TwoLevelSoftmax
 from cellwright.tasks.lm.task import LanguageTask
-from cellwright.tasks.settings.cells import BUILT_IN
+from cellwright.tasks.settings.cells import BUILT_IN, resolve
+from cellwright.tasks.settings.lm import Settings
 from cellwright.training.learner import Learner
 
 STORED = Path(__file__).parents[1] / "stored_run"
@@ -135,10 +138,45 @@ def test_generation_is_repeatable_and_follows_the_grammar(trained):
     assert text != trained.generate(length=60, temperature=0.3, seed=2)
 
 
-def test_samples_follow_the_tempered_distribution_over_the_top_k():
-    logits, generator = torch.tensor([1.0, 0.1, 4.0, 9.0]).log(), torch.Generator().manual_seed(0)
-    counts = Counter(model._sample(logits, 2.0, 3, generator) for _ in range(3000))
-    assert [counts[i] / 3000 for i in range(4)] == pytest.approx([1 / 6, 0, 2 / 6, 3 / 6], abs=0.025)
+def test_samples_follow_the_tempered_distribution_over_the_top_k(trained):
+    best, numbers = plain_log_probabilities(trained, ["owl"])[-1].topk(3)
+    expected = {
+        trained.vocabulary.tokens[n]: p for n, p in zip(numbers, (best / 6).softmax(0).tolist(), strict=True)
+    }
+    texts = (trained.generate("owl", length=1, temperature=6.0, top_k=3, seed=seed) for seed in range(500))
+    shares = {token: count / 500 for token, count in Counter(t[3:].strip(" ") for t in texts).items()}
+    assert shares == pytest.approx(expected, abs=0.07)
+
+
+@pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layers": 2, "input_noise": 0.1, "recurrent_dropout": 0.2, "tied": False},
+        {"spelling": True, "filters": 2, "widest_filter": 2, "softmax": "two-level"},
+        {"cell": f"{Path(layer_tools.__file__)}:Minimal"},
+        *(pytest.param({"cell": cell, "layers": 2}, marks=pytest.mark.slow) for cell in BUILT_IN),
+    ],
+    ids=lambda options: "-".join(map(str, options.values()))[-30:],
+)
+def test_the_kernel_generates_what_the_layers_predict_and_is_traced_once(options, monkeypatch):
+    torch.manual_seed(0)
+    settings = Settings(hidden_size=8, **options | {"cell": resolve(options.get("cell", "lstm"))})
+    untrained = model.LanguageModel(
+        settings, lexicon_of(30, Alphabet("012") if settings.spelling else None).as_json()
+    )
+    network = untrained.network.eval()
+    for _ in range(2):  # the second time with other weights
+        for parameter in network.parameters():
+            nn.init.uniform_(parameter, -1, 1)
+        for prompt in ["\n"], ["\n", "7", "new"]:
+            tokens = list(prompt)
+            for _ in range(8):
+                hidden = network.recurrent(untrained.embed(tokens))[0]
+                tokens.append(untrained.vocabulary.tokens[1 + network.logits(hidden[-1])[1:].argmax()])
+            text = untrained.generate(" ".join(prompt[1:]), length=8, temperature=0)
+            assert text == detokenize(tokens[1:], "word")
+        monkeypatch.setattr("cellwright.scanning.traces.trace_open", None)
 
 
 def test_the_unknown_token_is_never_generated(trained):

@@ -9,6 +9,7 @@ from cellwright.layers.frozen import freeze
 from cellwright.layers.loss import linear_cross_entropy
 from cellwright.layers.named import *  # noqa: F403
 from cellwright.layers.recurrent import Recurrent
+from cellwright.layers.sampling import sample_tokens
 from cellwright.layers.stack import Stack
 from cellwright.layers.words import Highway, WordEncoder
 from cellwright.registry import LAYER_NAMES
@@ -29,4 +30,5 @@ __all__ = [
     "explain",
     "freeze",
     "linear_cross_entropy",
+    "sample_tokens",
 ]

@@ -80,9 +80,11 @@ class WordEncoder(nn.Module):
         embedded = self.embedding(padded) * (padded != 0).unsqueeze(-1)
         windows = embedded.unfold(0, self._widest, 1)
         zeros = embedded.new_zeros(words.shape[1], self.output_size)  # what a window of padding scores
+        # Lengths only save work. Without them, one word can be read within another scan's step.
+        lengths = None if words.shape[1] == 1 else (words != 0).sum(0)
         # One segment: recomputing so wide a state would save little memory on words, and cost 40% in time.
         _, strongest = scan(
-            self.filters, windows, zeros, has_output=True, lengths=(words != 0).sum(0), recompute=sys.maxsize
+            self.filters, windows, zeros, has_output=True, lengths=lengths, recompute=sys.maxsize
         )
         bias = torch.cat([convolution.bias for convolution in self.filters.convolutions])
         return torch.tanh(strongest + bias).reshape(*characters.shape[:-1], self.output_size)

@@ -1,7 +1,7 @@
 """A trained language model."""
 
+import functools
 import itertools
-import math
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -107,17 +107,10 @@ class LanguageModel(Model):
         check("seed", seed, SEED)
         generator.manual_seed(seed)
 
-        network, vocabulary = self.network, self.vocabulary
-        recurrent = layers.freeze(network.recurrent)
         tokens = self._tokens(prompt)
-        unread = [LINE_END, *tokens]
-        state: State = ()
-        for _ in range(length):
-            hidden, state = advance(recurrent, self.embed(unread).unsqueeze(1), state)
-            logits = network.logits(hidden[-1, 0]).cpu()
-            logits[vocabulary.unknown] = -math.inf
-            unread = [vocabulary.tokens[_sample(logits, temperature, top_k, generator)]]
-            tokens += unread
+        if length:
+            drawn = self._sampled([LINE_END, *tokens], length, temperature, top_k, generator)
+            tokens += map(self.vocabulary.tokens.__getitem__, drawn)
         return detokenize(tokens, self.settings.unit)
 
     @torch.no_grad()
@@ -132,6 +125,28 @@ class LanguageModel(Model):
 
     def _tokens(self, text: str) -> list[str]:
         return tokenize(unicodedata.normalize("NFC", text), self.settings.unit)
+
+    def _sampled(
+        self,
+        prompt: list[str],
+        length: int,
+        temperature: float,
+        top_k: int | None,
+        generator: torch.Generator,
+    ) -> list[int]:
+        network, x = self.network, self.embed(prompt).unsqueeze(1)
+        unknown = torch.arange(len(self.vocabulary), device=x.device) == self.vocabulary.unknown
+        embed = functools.partial(network.embed_token, self._spellings)
+        state = advance(network.recurrent, x[:-1], ())[1]
+        options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "generator": generator}
+        return layers.sample_tokens(
+            network.step, embed, x[-1], state, length=length, banned=unknown, **options
+        )
+
+    @functools.cached_property
+    def _spellings(self) -> torch.Tensor | None:
+        alphabet = self.lexicon.alphabet
+        return torch.from_numpy(alphabet.spell(self.vocabulary.tokens)).long() if alphabet else None
 
     def _scored(self, sentences: Iterable[str]) -> Iterator[Score]:
         for block in in_blocks(sentences, _LINES_AT_ONCE):
@@ -158,13 +173,3 @@ class LanguageModel(Model):
                 each, state = self.network(inputs, targets, state)
                 losses[chosen] += each.where(real, 0.0).sum(0).cpu().numpy()
         return list(map(Score, (-losses).tolist(), lengths.tolist(), unknown.tolist()))
-
-
-def _sample(logits: torch.Tensor, temperature: float, top_k: int | None, generator: torch.Generator) -> int:
-    if temperature == 0:
-        return int(logits.argmax())
-    if top_k is not None and top_k < len(logits):
-        best, tokens = logits.topk(top_k)
-        return int(tokens[_sample(best, temperature, None, generator)])
-    weights = ((logits - logits.max()).double() / temperature).exp()
-    return int(torch.multinomial(weights, 1, generator=generator))

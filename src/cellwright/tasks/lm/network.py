@@ -1,7 +1,8 @@
 """Embedding or word encoder, recurrent layers and softmax."""
 
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +89,18 @@ class Network(nn.Module):
             return self.two_level.log_probabilities(hidden)
         return functional.linear(hidden, self.output_weight, self.output_bias)
 
+    def embed_token(self, spellings: Tensor | None, token: Tensor) -> Tensor:
+        """`embed` for a kernel's step. A character-aware model needs the `spellings` of its vocabulary."""
+        if spellings is None:
+            return functional.embedding(token, self.embedding.weight)
+        return self.encoder(functional.embedding(token, spellings.to(token.device)))
+
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        """The logits of the token that follows the embedded one, and the new state."""
+        # Hooks cannot run within a kernel; that of --input-noise acts only in training.
+        hidden, state = advance(self.recurrent.forward, x.unsqueeze(0), state)
+        return self.logits(hidden[0]), state
+
     @torch.no_grad()
     def score(self, text: Text, unit: str) -> dict[str, float]:
         """The mean loss over every token of a text, and the usual ways to quote it."""
@@ -114,7 +127,7 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # beyond that, exp overflows
 
 
-def advance(layer: nn.Module, x: Tensor, state: State) -> tuple[Tensor, State]:
+def advance(layer: Callable[..., Any], x: Tensor, state: State) -> tuple[Tensor, State]:
     """Call a recurrent layer with its state as a tuple, whatever the cell. An empty tuple means zeros."""
     outputs, final = layer(x, state[0] if len(state) == 1 else state or None)
     return outputs, (final,) if isinstance(final, Tensor) else tuple(final)
