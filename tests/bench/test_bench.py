@@ -36,6 +36,7 @@ def restored_environment(monkeypatch):
         Case("lstm", SHAPE, "inference", "int8"),
         Case("lstm", SHAPE._replace(batch=1), "streaming"),
         Case("gru", SHAPE._replace(batch=1), "streaming"),
+        *(Case("lstm", SHAPE, work) for work in ("ensemble training", "per-sample", "characters")),
         Case("lstm", SHAPE._replace(batch=1), "step", sizes=(("num_layers", 2),)),
     ],
     ids=lambda case: f"{case.cell}-{case.work}-{case.precision}-{case.boundaries}",

@@ -7,7 +7,9 @@ from cellwright.bench.machine import avx2_is_forced
 from cellwright.bench.problem import Contender, Problem, Unavailable
 from cellwright.bench.suites import (
     CUDNN_LSTM,
+    GENERATED,
     LOOP,
+    MAPPED,
     ONNX_INT8,
     OURS,
     OURS_FLOAT32,
@@ -30,6 +32,11 @@ def entrants(case: Case) -> dict[str, str]:
     """Each contender's builder as "module.function": the modules of optional peers load only if used."""
     if case.work == "language model":
         return {OURS: "language_model.ours", TORCH_NN: "language_model.plain"}
+    if case.work in MAPPED:
+        return {OURS: "transforms.ours", LOOP: "transforms.loop"}
+    if case.work in GENERATED:
+        without_onednn = {"torch.nn no oneDNN": "generation.stock_without_onednn"}
+        return {OURS: "generation.ours", TORCH_NN: "generation.stock", **without_onednn}
     if case.work == "step":
         return {OURS: "on_torch.converted_steps", TORCH_NN: "on_torch.stock_steps"}
     if case.work == "loop":

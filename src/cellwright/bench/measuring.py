@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from cellwright.bench import contenders, first_call
+from cellwright.bench import contenders, first_call, transforms
 from cellwright.bench.loop_problem import LoopProblem
 from cellwright.bench.problem import Contender, Problem, Unavailable
-from cellwright.bench.suites import FASTEST_PEER, OURS, STEPWISE, Case
+from cellwright.bench.suites import FASTEST_PEER, GENERATED, MAPPED, OURS, STEPWISE, Case
 from cellwright.bench.timing import Timing, interleave
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2, "int8": 1e-1}
@@ -92,8 +92,10 @@ def _agreeing_contenders(problem: Problem | LoopProblem, result: Result) -> dict
 
 
 def _flops(problem: Problem) -> int:
-    if problem.case.work != "language model":
+    if problem.case.work in MAPPED:
+        return transforms.flops(problem)
+    if problem.case.work not in ("language model", *GENERATED):
         return problem.flops()
-    from cellwright.bench import language_model
+    from cellwright.bench import generation, language_model
 
-    return language_model.flops()
+    return generation.flops(problem) if problem.case.work in GENERATED else language_model.flops()

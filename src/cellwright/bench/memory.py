@@ -15,14 +15,14 @@ import torch
 from cellwright.backends.cpu import memory as kernel_memory
 from cellwright.bench import contenders
 from cellwright.bench.processes import in_fresh_process
-from cellwright.bench.suites import LOOP, OURS, TORCH_NN, Case, Shape
+from cellwright.bench.suites import LOOP, MAPPED, OURS, TORCH_NN, Case, Shape
 
 Entry = tuple[Case, str]
 
 
 def measured(case: Case) -> tuple[str, ...]:
     """The contenders whose memory is measured."""
-    return OURS, LOOP if case.work == "loop" else TORCH_NN
+    return OURS, LOOP if case.work in ("loop", *MAPPED) else TORCH_NN
 
 
 def can_measure(device: str) -> bool:

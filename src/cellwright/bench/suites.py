@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 OURS, FASTEST_PEER = "cellwright", "fastest peer"
 TORCH_NN, LOOP, OURS_FLOAT32 = "torch.nn", "loop", "ours float32"
@@ -14,7 +14,13 @@ ONNX_INT8, CUDNN_LSTM = "onnxruntime int8", "cuDNN LSTM"
 STOCK_CELLS = "rnn", "gru", "lstm"
 OTHER_CELLS = "peephole", "cifg", "layer-norm", "indrnn", "sru", "user"
 
-Work = Literal["training", "inference", "streaming", "step", "language model", "first call", "loop"]
+Mapped = Literal["ensemble inference", "ensemble training", "per-sample"]
+Generated = Literal["characters", "words"]
+Work = Literal[
+    "training", "inference", "streaming", "step", "language model", "first call", "loop", Mapped, Generated
+]
+MAPPED, GENERATED = get_args(Mapped), get_args(Generated)
+MEMBERS = 16  # of an ensemble
 STEPWISE = "streaming", "step"  # one call of the layer for each step, and times are for one step
 
 
@@ -55,6 +61,8 @@ class Case:
 
     @property
     def name(self) -> str:
+        if self.work in MAPPED + GENERATED:
+            return f"{self.cell} {self.work}"
         layers = dict(self.sizes).get("num_layers", 1)
         return f"{self.cell} x{layers}" if layers > 1 else self.cell
 
@@ -157,6 +165,24 @@ SUITES = {
             shapes=STEP_SHAPES,
             work="step",
             sizes=tuple((("num_layers", layers),) for layers in (1, 2, 3)),
+        ),
+        "vmap": Suite(
+            f"Under torch.func: ensembles of {MEMBERS} on one batch, and per-sample gradients",
+            {LOOP: 5},
+            fixed=tuple(
+                Case(cell, shape, work)
+                for work in MAPPED
+                for cell in ("lstm", "user")
+                for shape in (Shape(100, 8, 32, 64), CPU_SHAPES[2])
+            ),
+        ),
+        "generate": Suite(
+            "Sampling 200 tokens from a language model, of 65 characters or 10,000 words",
+            {FASTEST_PEER: 3},
+            fixed=(
+                Case("lstm", Shape(200, 1, 64, 256), "characters", sizes=(("num_layers", 2),)),
+                Case("lstm", Shape(200, 1, 256, 256), "words"),
+            ),
         ),
         "compile": _FIRST_CALL,
     },
