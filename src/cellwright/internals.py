@@ -90,6 +90,10 @@ _hooks_off = find("torch._C:_autograd._saved_tensors_hooks_disable")
 _include_key = find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_forward_levels = find("torch.autograd.forward_ad:_current_level") is not None
 _TensorGuards = find("torch._C:_dynamo.guards.TensorGuards")
+empty_on_cpu = find(  # twice as quick, as it bypasses the dispatcher
+    "torch._C:_dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", {0: None}) for name in _HOOKS]
 GLOBAL_FORWARD_HOOKS = _GLOBAL_HOOKS[:2]

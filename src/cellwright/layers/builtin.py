@@ -11,15 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cellwright import internals
 from cellwright.cells import Cell
 from cellwright.layers import cudnn
 from cellwright.layers.arguments import check_weight, checked_flag
+from cellwright.layers.chains import chain_of_stack
 from cellwright.layers.forms import outline, time_major
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import are_products_wrapped, is_exporting_to_onnx
-from cellwright.scanning.choice import forced
-from cellwright.scanning.job import with_weights
-from cellwright.scanning.traces import seal
+from cellwright.scanning.chains import Chained, Chains, Part, live_part, stand_in
+from cellwright.scanning.choice import forced, is_plain_call
+from cellwright.scanning.job import Job, unpack, with_weights
+from cellwright.scanning.traces import seal, seal_of
 
 _FLAGS = ("bias", "layer_norm", "reset_after")
 
@@ -85,6 +88,8 @@ class BuiltIn(Stack):
         return self.stock_class() is not None and self.merge == "concat" and not changed
 
     def _run_whole(self, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any] | None:
+        if lengths is resets is None and (results := self.run_chained(input, hx)):
+            return results
         observed = is_exporting_to_onnx() or are_products_wrapped()  # by tools that know torch.nn's operator
         if observed and lengths is resets is forced() is None and self.has_stock_equations():
             stock: Any = self.stock_class()
@@ -96,6 +101,32 @@ class BuiltIn(Stack):
         check_weight(self.weights(0)["weight_ih"], batch.x)
         self._given_states(hx, batch)
         return cudnn.run(self, input, hx) if lengths is None else cudnn.run_padded(self, batch, hx)
+
+    def run_chained(self, x: Any, hx: Any) -> tuple[Any, Any] | None:
+        """The result of a call, if it can run in one launch."""
+        if not is_plain_call() or internals.is_any_autocast_enabled() or are_products_wrapped():
+            return None
+        own = self.__dict__  # a module's attributes are slow to read
+        drops = own["training"] and (own["dropout"] or own["recurrent_dropout"] or own["weight_dropout"])
+        if drops or own["zoneout"] or own.get("_run_packed"):
+            return None
+        weights, equations = own["_parameters"], seal_of(own["_equations"][0])
+        settings = equations, own["batch_first"], own["merge"], torch.is_grad_enabled(), *weights
+        return _chains.run(self, x, hx, weights.values(), settings)
+
+    def _chain(self, x: Tensor, hx: Any) -> Chained | None:
+        own: dict[str, Any] = self._parameters
+        given = [x, *unpack(hx, "hx", may_be_empty=True)[1], *own.values()]
+        computes_weights = any(full not in own for names in self._names for full in names.values())
+        needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+        if computes_weights or needs_gradients or type(self).job is not Stack.job:
+            return None
+        weights = {name: stand_in(weight) for name, weight in own.items()}
+
+        def part_of(index: int, job: Job) -> Part | None:
+            return live_part(job, [weights[name] for name in self._names[index].values()])
+
+        return chain_of_stack(self, x, hx, part_of, list(weights.values()))
 
     def _options_of(self, layer: int) -> dict[str, Any]:
         return {}
@@ -141,3 +172,7 @@ class BuiltIn(Stack):
         defaults = inspect.signature(type(self._equations[0])).parameters
         changed = [name for name in self._options if getattr(self, name) != defaults[name].default]
         return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])
+
+
+# They hold no weights, so layers with the same equations share them.
+_chains = Chains(BuiltIn._chain, waits=True)

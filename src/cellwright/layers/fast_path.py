@@ -123,6 +123,8 @@ class FastPath:
 
     def _run(self, engine: BuiltIn, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
         if type(input) is Tensor and input.is_cpu:  # spares a small call the hand-overs to other libraries
+            if lengths is resets is None and (result := engine.run_chained(input, hx)):
+                return result
             batch = time_major(input, lengths, resets, engine.input_size, engine.batch_first)
             result = engine.run_cells(batch, hx)
         else:

@@ -6,10 +6,11 @@ instance redirect its calls. They are partials of the module, and so follow it i
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,16 +20,18 @@ from cellwright import internals
 from cellwright.cells import Cell
 from cellwright.internals import has_hooks
 from cellwright.layers.arguments import ShapeError
+from cellwright.layers.chains import chain_of_stack
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.fast_path import engine_of
-from cellwright.layers.packed_weights import PackedWeights, forget, packed_weights
+from cellwright.layers.packed_weights import forget, packed_weights
 from cellwright.layers.snapshots import FROZEN, Module, snapshot_of, thaw
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import FAST_PATH, STOCK_CLASSES, is_converted
 from cellwright.scanning.api import make_job
+from cellwright.scanning.chains import Chained, Chains, Part, aside, chain_of_cell
 from cellwright.scanning.choice import is_plain_call
-from cellwright.scanning.job import Job, Results, pack, unpack
-from cellwright.scanning.programs import load_backend
+from cellwright.scanning.job import Job, Results, unpack
+from cellwright.scanning.memos import are_plain
 from cellwright.scanning.reports import backend
 from cellwright.scanning.running import run
 
@@ -85,7 +88,7 @@ def _freeze_layer(layer: Any, precision: str) -> None:
         convert(layer)
     _redirect(layer, precision, _call_layer, _run_layer)
     if isinstance(layer, Stack) or is_converted(layer):
-        _chain_of_layer(layer, packed_weights(layer, precision))  # now, so that no request has to wait
+        _pack_layer(layer, precision)  # now, so that no request has to wait
 
 
 def _redirect(module: nn.Module, precision: str, call: Callable, run_packed: Callable) -> None:
@@ -125,19 +128,28 @@ def _call_detached(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return internals.tree_map_only(Tensor, Tensor.detach, type(module)._call_impl(module, *args, **kwargs))
 
 
-def _pack(module: nn.Module, packed: PackedWeights, index: int, job: Job) -> Any:
-    """The job's trace and its packed form, or None. Tells the module which precision is really in use."""
-    found = packed.cell(index, job.weights).packed(job)
-    if found and "precision" in vars(module)[FROZEN]:
-        vars(module)["precision"] = found.kernel.precision
-    return found
+def _part(module: nn.Module, precision: str, index: int, job: Job) -> Part | None:
+    """Packs a cell, and tells the module which precision is really in use. None if it cannot be chained."""
+    if not (packed := packed_weights(module, precision).cell(index, job.weights).packed(job)):
+        return None
+    found, frozen = packed
+    if "precision" in vars(module)[FROZEN]:
+        vars(module)["precision"] = frozen.precision
+    is_simple = found.is_flat and len(found.trace.outputs) == 1
+    return Part(frozen.kernel, frozen.packed, frozen.stand_ins) if is_simple else None
 
 
-def _chain(found: Sequence[Any], dtype: torch.dtype, stacked: bool = True) -> Any:
-    if dtype == torch.float32 and all(each and each.is_flat for each in found):
-        cpu: Any = load_backend("cpu")
-        return cpu.Chain([each.kernel for each in found], stacked)
-    return None
+def _stack_of(layer: Any) -> Stack:
+    return engine_of(layer) if is_converted(layer) else layer
+
+
+def _pack_layer(layer: Any, precision: str) -> None:
+    stack = _stack_of(layer)
+    x = _first_weight(layer).new_zeros(1, 1, stack.input_size)
+    # An imported layer's stored state can fix the batch; its first call then packs.
+    with contextlib.suppress(ShapeError), aside(), torch.no_grad(), backend("cpu"):
+        for index, job in enumerate(stack.example_jobs(x, None, None, None)):
+            _part(layer, precision, index, job)
 
 
 def _run_layer(layer: nn.Module, precision: str, index: int, job: Job) -> Results:
@@ -148,26 +160,15 @@ def _run_layer(layer: nn.Module, precision: str, index: int, job: Job) -> Result
 
 
 def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any:
-    # A streaming step takes a few microseconds, so its plain form has a short way of its own.
     x, hx = args if len(args) == 2 and not kwargs else _input_and_state(args, kwargs)
     own = layer.__dict__  # a module's attributes are slow to read
     hooked = own["_forward_hooks"] or own["_forward_pre_hooks"]
     needs_stock_dtypes = FAST_PATH in own and internals.is_any_autocast_enabled()
     if is_plain_call() and not (hooked or needs_stock_dtypes or any(internals.GLOBAL_FORWARD_HOOKS)):
-        chains = (packed := packed_weights(layer, precision)).chains
-        if short := chains[None] if chains else _chain_of_layer(layer, packed):
-            chain, container, starts_at_zero = short
-            if (type(hx) is container and (container is Tensor or hx)) or (hx is None and starts_at_zero):
-                # One step of one sequence reads the same either way round.
-                swap = own["batch_first"] and type(x) is Tensor and x.dim() == 3
-                swap = swap and x.numel() != own["input_size"]
-                states = (hx,) if type(hx) is Tensor else hx or ()
-                if results := chain.run(x.transpose(0, 1) if swap else x, states):
-                    y, finals = results
-                    y = y.transpose(0, 1).detach() if swap else y  # no view, which `detach_` refuses
-                    if container is Tensor:
-                        return y, finals[0]
-                    return y, tuple(finals) if container is tuple else pack(container, finals)
+        packed = packed_weights(layer, precision)
+        packed.chains = chains = packed.chains or Chains(functools.partial(_chain_of_layer, precision))
+        if results := chains.run(layer, x, hx, (), own["batch_first"]):
+            return results
     with torch.no_grad():
         return type(layer)._call_impl(layer, *args, **kwargs)
 
@@ -182,39 +183,14 @@ def _input_and_state(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     return (given.get("input"), given.get("hx")) if plain else (None, None)
 
 
-def _chain_of_layer(layer: Any, packed: PackedWeights) -> tuple[Any, type, bool] | None:
-    """Packs each cell. Returns any short way, its states' container, and whether they start at zero."""
-    stack: Stack
+@torch.no_grad()
+def _chain_of_layer(precision: str, layer: Any, x: Tensor, hx: Any) -> Chained | None:
     if is_converted(layer):
-        stack, own_forward = engine_of(layer), not vars(layer)[FAST_PATH].replaces_forward
-    elif isinstance(layer, Stack):
-        stack, own_forward = layer, type(layer).forward is not Stack.forward or "forward" in vars(layer)
+        is_plain = vars(layer)[FAST_PATH].replaces_forward
     else:
-        return None
-    like = _first_weight(layer)
-    with (
-        torch.autocast("cpu", enabled=False),
-        torch.no_grad(),
-        torch.random.fork_rng(devices=[]),
-        backend("cpu"),
-    ):
-        try:
-            jobs = stack.example_jobs(like.new_zeros(1, 1, stack.input_size), None, None, None)
-        except ShapeError:  # an imported layer's stored state can fix the batch; its first call then packs
-            packed.chains[None] = None
-            return None
-        found = [_pack(layer, packed, index, job) for index, job in enumerate(jobs)]
-    # A hook may yet compute other weights.
-    simple = not (own_forward or layer._forward_pre_hooks or stack.bidirectional or stack._outputs_only)
-    short = None
-    if simple and (chain := _chain(found, like.dtype)):
-        short = (
-            chain,
-            stack._container or Tensor,
-            not any(state.any() for job in jobs for state in job.states),
-        )
-    packed.chains[None] = short
-    return short
+        is_plain = type(layer).forward is Stack.forward and "forward" not in vars(layer)
+    part_of = functools.partial(_part, layer, precision)
+    return chain_of_stack(_stack_of(layer), x, hx, part_of) if is_plain else None
 
 
 def _run_cell(cell: nn.Module, precision: str, job: Job) -> Results:
@@ -227,36 +203,25 @@ def _run_cell(cell: nn.Module, precision: str, job: Job) -> Results:
 
 def _call_cell(cell: nn.Module, precision: str, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 2 and not kwargs and is_plain_call() and not has_hooks(cell):
-        result = _step(cell, packed_weights(cell, precision), *args)
+        packed = packed_weights(cell, precision)
+        packed.chains = chains = packed.chains or Chains(functools.partial(_chain_of_cell, precision))
+        result = chains.run(cell, *args)
+        if result is None:
+            result = chains.run(cell, *internals.tree_map_only(Tensor, _contiguous, args))
         if result is not None:
             return result
     return _call_detached(cell, *args, **kwargs)
 
 
-def _step(cell: nn.Module, packed: PackedWeights, x: Any, state: Any) -> Any:
-    """The new state, or None unless this is a step of a batch that a packed kernel can take."""
-    states = state if isinstance(state, (tuple, list)) else (state,)
-    widths = []
-    for tensor in (x, *states):
-        if type(tensor) is not Tensor or tensor.dim() != 2:
-            return None
-        widths.append(tensor.shape[1])
-    if (key := (type(state), *widths)) not in packed.chains:
-        same_batch = all(each.shape[0] == x.shape[0] for each in states)
-        plain = all(t.dtype is torch.float32 and t.is_cpu and t.numel() for t in (x, *states))
-        if not (states and same_batch and plain):
-            return None
-        packed.chains[key] = _chain_of_cell(cell, packed, x, state)
-    if (short := packed.chains[key]) is None:
-        return None
-    chain, container = short
-    results = chain.run(x.contiguous(), [each.contiguous() for each in states])
-    return results and pack(container, results[1])
+def _contiguous(tensor: Tensor) -> Tensor:
+    return tensor.contiguous() if are_plain([tensor]) else tensor
 
 
-def _chain_of_cell(cell: nn.Module, packed: PackedWeights, x: Tensor, state: Any) -> tuple | None:
-    """The short way, and the container that the cell returns, which may not be the one that it is given."""
+@torch.no_grad()
+def _chain_of_cell(precision: str, cell: nn.Module, x: Tensor, state: Any) -> Chained | None:
     job = make_job(cell, x.unsqueeze(0), state)
-    if chain := _chain([_pack(cell, packed, 0, job)], x.dtype, stacked=False):
-        return chain, unpack(cell.forward(x, state), "the cell's result")[0]
-    return None
+    is_a_batch = all(tensor.dim() == 2 and len(tensor) == len(x) for tensor in (x, *job.states))
+    if not (is_a_batch and (part := _part(cell, precision, 0, job))):
+        return None
+    container = unpack(cell.forward(x, state), "the cell's result")[0]  # it may not be the one that is given
+    return chain_of_cell(part, x, job.states, container)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cellwright import internals
+from cellwright.scanning.chains import Chains
 from cellwright.scanning.frozen import FrozenCell
 
 _by_module: dict[int, PackedWeights | None] = {}
@@ -20,7 +21,7 @@ class PackedWeights:
 
     def __init__(self, module: nn.Module, precision: str) -> None:
         self.precision = precision
-        self.chains: dict[Any, Any] = {}  # the short ways for streaming, or None where there is none
+        self.chains: Chains | None = None
         self._cells: dict[int, tuple[FrozenCell, dict[str, Tensor]]] = {}
         self._watched: list[tuple[Any, str, int, Any]] = []
         self._kept: list[Tensor] = []  # so that no new tensor gets one of their addresses

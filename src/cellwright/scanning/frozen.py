@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from cellwright.backends.failures import BuildError, building
@@ -23,16 +22,6 @@ from cellwright.scanning.verification import mismatch
 class Packed(NamedTuple):
     found: Found
     kernel: Any  # the back end's `Frozen`
-
-    @property
-    def is_flat(self) -> bool:
-        """Whether the kernel takes one input and the states, and gives the first state, all as they are."""
-        trace, step = self.found.trace, self.found.trace.step
-        ports = *trace.inputs, *trace.states, *trace.outputs
-        flat = all(
-            len(port.shape) == 2 and port.axis == (0, 1) and port.dtype is torch.float32 for port in ports
-        )
-        return flat and len(step.input_widths) == len(step.outputs) == 1 and not trace.failures
 
 
 class FrozenCell:
@@ -53,7 +42,10 @@ class FrozenCell:
         if step not in self._kernels:
             backend: Any = load_backend("cpu")
             device = job.states[0].device
-            operands = [operand.resolve_neg() for operand in prelude_results(found, reach, device)]
+            operands = [
+                operand.resolve_neg()
+                for operand in prelude_results(found, reach, device, job.size()[1] or trace.batch)
+            ]
             if tuple(operand.shape for operand in operands) != step.operand_shapes:
                 raise ValueError(f"the cell needs weights of the shapes {step.operand_shapes}")
             try:

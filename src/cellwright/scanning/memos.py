@@ -70,9 +70,6 @@ class LayoutMemo:
         self._all.clear()
         self._latest.clear()
 
-    def __reduce__(self) -> tuple:
-        return LayoutMemo, ()  # copies and pickles start empty
-
 
 def are_plain(tensors: Sequence[Any]) -> bool:
     return all([is_plain(t) and t.layout is torch.strided and not t.is_nested for t in tensors])

@@ -77,6 +77,11 @@ def seal(cell: nn.Module) -> None:
         weakref.finalize(cell, _seals.pop, id(cell))
 
 
+def seal_of(cell: Any) -> Hashable:
+    """What stands for a sealed cell in a key, without keeping it alive."""
+    return _seals[id(cell)]
+
+
 def kind_of(cell: Any) -> Any:
     """What the steps have in common that are likely to run the same code."""
     if isinstance(cell, functools.partial):

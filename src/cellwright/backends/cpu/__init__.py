@@ -1,7 +1,8 @@
 """Whole-sequence kernels for the CPU, built with LLVM."""
 
+from cellwright.backends.cpu.chain import Chain, Link
 from cellwright.backends.cpu.cross_entropy import CrossEntropy
-from cellwright.backends.cpu.frozen import Chain, Frozen
+from cellwright.backends.cpu.frozen import Frozen
 from cellwright.backends.cpu.programs import (
     READS_PACKED,
     Inference,
@@ -18,6 +19,7 @@ __all__ = [
     "CrossEntropy",
     "Frozen",
     "Inference",
+    "Link",
     "Training",
     "listing",
     "obstacle",

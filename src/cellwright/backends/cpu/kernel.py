@@ -68,6 +68,7 @@ class PreparedCall:
 
     Those are float32, of the plan's widths, and dense along their last axis. `packed` holds the matrices
     if they are packed already, or with `packs`, receives them; without it they are packed into scratch.
+    Results are dense, unless examples of them follow the operands.
     """
 
     def __init__(
@@ -88,11 +89,14 @@ class PreparedCall:
         if packed is None and not kernel.gains_by_packing(self.rows):
             packs = False
         self.packed_floats = layout.packed_floats if packed is None and packs else 0
+        # The arguments that point into the scratch, with their offsets in floats.
+        self.in_scratch = [(_SCRATCH, self.packed_floats), *[(_PACKED, 0)] * bool(self.packed_floats)]
         packed_address = 0 if packed is None else packed.data_ptr()
         order, sizes = self.order.buffer_info()[0], kernel.sizes.buffer_info()[0]
         self.header = [kernel.address, 0, packed_address, 0, order, 0, 0, sizes, packs, reverse]
         strides = [tensor.stride() for tensor in given]
-        strides += [(s[1] * s[2], s[2], 1) if len(s) == 3 else s[-1:] for s in self.result_shapes]
+        dense = self.result_shapes[len(given) - layout.first_tensor["output"] :]
+        strides += [(s[1] * s[2], s[2], 1) if len(s) == 3 else s[-1:] for s in dense]
         if self.is_packed:  # a row's number is its step's start plus its sequence's
             stacks = [
                 len(s) == 3 and (i >= len(given) or given[i].shape[1] == 1) for i, s in enumerate(strides)
@@ -106,9 +110,9 @@ class PreparedCall:
     def divided(self, teams: int | None = None) -> Division:
         """For the present number of threads. A backward pass gives its forward pass's `teams`."""
         key = threads.available(), teams
-        return self.divisions.get(key) or self.divisions.setdefault(key, self._divide(*key))
+        return self.divisions.get(key) or self.divisions.setdefault(key, self.divide(*key))
 
-    def _divide(self, thread_count: int, teams: int | None) -> Division:
+    def divide(self, thread_count: int, teams: int | None = None) -> Division:
         kernel = self.kernel
         shares = divide(kernel.works, self.steps, self.batch, thread_count, kernel.target.lanes, teams)
         if shares.members == 1:
@@ -142,9 +146,8 @@ class PreparedCall:
         arguments, scratch = division.arguments[:], memory.scratch(division.scratch_floats)
         arguments[self.addresses] = array("q", addresses)
         arguments[_SAVED], start = saved, scratch.data_ptr()
-        arguments[_SCRATCH] = start + 4 * self.packed_floats
-        if self.packed_floats:
-            arguments[_PACKED] = start
+        for word, offset in self.in_scratch:
+            arguments[word] = start + 4 * offset
         if lengths is not None:
             length_of, teams = lengths.tolist().__getitem__, division.teams
             longest_first = sorted(self.order, key=length_of, reverse=True)

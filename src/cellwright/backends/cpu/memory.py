@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_MAX_EXAMPLE_FLOATS = 1 << 10
+from cellwright import internals
+from cellwright.compiler.views import View
+
 _MIN_POOLED_FLOATS = 1 << 17
 _MAX_IDLE_FLOATS = 1 << 27  # 512 MB
 _MAX_SCRATCH_FLOATS = 1 << 22  # kept by each thread, and resident only as far as it is used
@@ -63,11 +64,10 @@ class _Lease(np.ndarray):
         self.pool.give_back(self.block)
 
 
-def allocator(shape: tuple[int, ...]) -> Callable[[], Tensor]:
+def allocator(shape: Sequence[int], strides: Sequence[int] | None = None) -> Callable[[], Tensor]:
     """Makes uninitialised float32 results. They are PyTorch's own, so callers may resize them."""
-    if math.prod(shape) <= _MAX_EXAMPLE_FLOATS:  # quicker, as there are no sizes to parse
-        return functools.partial(torch.empty_like, _like.new_empty(*shape))
-    return functools.partial(_like.new_empty, *shape)
+    strides = View.dense(tuple(shape)).strides if strides is None else strides
+    return functools.partial(internals.empty_on_cpu, tuple(shape), tuple(strides), torch.float32)
 
 
 def allocate(*shape: int) -> Tensor:
