@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 import cellwright as cw
+from cellwright.layers.builtin import BuiltIn
 from cellwright.layers.convert import as_stack
 from cellwright.layers.stack import Stack
 
@@ -40,6 +41,7 @@ pytestmark = pytest.mark.filterwarnings(
 def scans(monkeypatch):
     """Grows by one each time that a cell runs on our side, and not on torch.nn's."""
     seen, run = [], Stack._run
+    monkeypatch.setattr(BuiltIn, "run_chained", lambda *_: None)  # chains have tests of their own
     monkeypatch.setattr(Stack, "_run", lambda *args: seen.append(args[1]) or run(*args))
     return seen
 

@@ -90,7 +90,7 @@ class PreparedCall:
             packs = False
         self.packed_floats = layout.packed_floats if packed is None and packs else 0
         # The arguments that point into the scratch, with their offsets in floats.
-        self.in_scratch = [(_SCRATCH, self.packed_floats), *[(_PACKED, 0)] * bool(self.packed_floats)]
+        self.in_scratch = [(_SCRATCH, self.packed_floats), *[(_PACKED, 0)] * (packed is None and packs)]
         packed_address = 0 if packed is None else packed.data_ptr()
         order, sizes = self.order.buffer_info()[0], kernel.sizes.buffer_info()[0]
         self.header = [kernel.address, 0, packed_address, 0, order, 0, 0, sizes, packs, reverse]
