@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
         if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
             item.add_marker("gpu")
             item.fixturenames.append("unchecked_first_run")
+            if not torch.cuda.is_available():
+                item.add_marker("slow")  # they then run in Triton's interpreter
 
 
 def pytest_collection_finish():

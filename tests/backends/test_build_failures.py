@@ -82,6 +82,7 @@ else:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.subprocess
 @pytest.mark.parametrize("name", BREAKAGES)
 def test_the_plain_loop_and_one_warning(name, tmp_path):

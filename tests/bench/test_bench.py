@@ -24,6 +24,7 @@ def restored_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -33,9 +33,17 @@ def test_random_cell_matches_a_float64_loop(seed, backend):
         pytest.skip("PyTorch's float32 loop cannot match float64 on this cell either")
 
 
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_random_step_with_axes_matches_a_float64_loop(seed):
+    if not random_cells.check(seed, axes=True):
+        pytest.skip("PyTorch's float32 loop cannot match float64 on this step either")
+
+
+@pytest.mark.slow
 @needs_mprotect
-def test_kernels_stay_inside_their_buffers():
-    finished = run_python("random_cells.py", "1000", "1008", "--guard-pages")
+@pytest.mark.parametrize("options", [[], ["--axes"]], ids=["flat", "axes"])
+def test_kernels_stay_inside_their_buffers(options):
+    finished = run_python("random_cells.py", "1000", "1008", "--guard-pages", *options)
     assert finished.returncode == 0, finished.stdout + finished.stderr
 
 

@@ -110,6 +110,7 @@ def test_a_cell_is_known_by_the_modules_beside_it_that_it_imports(tmp_path):
     assert known_as(1) == known_as(1) != known_as(2)
 
 
+@pytest.mark.slow
 @pytest.mark.subprocess
 def test_a_scripts_cell_is_known_by_what_it_uses(tmp_path):
     script = """

@@ -154,6 +154,7 @@ def test_what_makes_trials_diverge_is_important():
     assert space.importance(points, scores)["learning_rate"] > 0.5  # among the survivors, it explains nothing
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_study_and_find_what_one_would(cellwright, scales, undrawn):
     command = f"experiment variants jsb {scales} {SMALL} --json --trials 3"
     alone = json.loads(cellwright(f"{command} --out alone")[1])

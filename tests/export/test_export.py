@@ -106,6 +106,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_file_serves_other_shapes_ragged_batches_and_streams(name, tmp_path):
     torch.manual_seed(0)

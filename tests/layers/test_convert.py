@@ -403,6 +403,7 @@ def test_compiling_a_subclass():
     assert_same(torch.compile(converted, backend="aot_eager"), original, sequence(5, 3, 4))
 
 
+@pytest.mark.slow
 def test_dynamo_is_imported_late_and_still_refuses_layers_that_are_not_ours():
     program = """
 import sys, torch, cellwright as cw

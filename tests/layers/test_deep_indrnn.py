@@ -227,6 +227,7 @@ def test_narrow_precision(dtype):
     assert all(result.isfinite().all() for result in with_gradients(results, network))
 
 
+@pytest.mark.slow
 def test_a_21_layer_residual_stack_learns_the_adding_problem():
     def batch(size, steps=20):
         values, marks = torch.rand(steps, size), torch.rand(steps, size).argsort(0) < 2

@@ -76,6 +76,7 @@ def test_results_and_gradients_match_torch(layer, call_forms):
     compare_with_torch(layer, call_forms)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX2")
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(layers(), st.lists(calls(), min_size=4, max_size=4))

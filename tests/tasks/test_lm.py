@@ -104,6 +104,7 @@ def test_presets_draw_every_trained_parameter_uniformly():
         assert parameter.abs().max().item() == pytest.approx(0.1 * parameter.requires_grad, rel=0.02)
 
 
+@pytest.mark.slow
 def test_default_training_comes_close_to_the_entropy_of_the_source(trained, animals):
     # Without memory of the first word, the least possible is 2 ** (6 / 6).
     assert trained.perplexity(animals) == pytest.approx(2 ** (4 / 6), rel=0.05)

@@ -74,6 +74,7 @@ def assert_same_weights(run, other):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 def test_the_command_makes_the_updates_of_one_process_on_the_joined_batch(animals, tmp_path):
     options = OPTIONS | {"dropout": 0.0, "embedding_size": 8}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
@@ -91,6 +92,7 @@ def shared_runs(animals, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_processes_resume_exactly_share_errors_and_may_sit_idle(shared_runs, animals, tmp_path):
     assert sorted(path.name for path in shared_runs.glob("refused-*")) == ["refused-0", "refused-1"]
     train = model_class("lm").train

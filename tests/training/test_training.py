@@ -160,6 +160,7 @@ def test_a_signal_finishes_the_step_and_saves_it(animals, run, unbroken, monkeyp
     assert_same_checkpoint(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_to_the_same_weights(animals, tmp_path, run):
     options = TINY | {"epochs": 12, "patience": None}
     # Saving after every step makes it likely that the kill lands within a write.

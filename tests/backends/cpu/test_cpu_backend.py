@@ -193,6 +193,7 @@ def test_idle_memory_is_bounded(monkeypatch):
     assert 0 < sum(block.size for block in memory._Lease.pool.idle.values()) <= 1 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.subprocess
 def test_a_second_process_compiles_nothing(tmp_path):
     script = (
