@@ -11,6 +11,8 @@ from torch import func, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellwright as cw
+from cellwright.scanning import members
+from cellwright.scanning.memos import Memo
 from cellwright.scanning.programs import Bound
 
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
@@ -49,10 +51,10 @@ def loop(step, x, state):
     return torch.stack(outputs), state
 
 
-def arguments(members=(), dims=(0, 0, 0), batch=3):
+def arguments(leading=(), dims=(0, 0, 0), batch=3):
     shapes = (4, 4), (4,), (5, batch, 4)
     return [
-        torch.randn(shape) / 2 if dim is None else (torch.randn(*members, *shape) / 2).movedim(0, dim)
+        torch.randn(shape) / 2 if dim is None else (torch.randn(*leading, *shape) / 2).movedim(0, dim)
         for shape, dim in zip(shapes, dims, strict=True)
     ]
 
@@ -61,13 +63,13 @@ def one_by_one(function, dims, *given):
     """What `vmap` means, in float64."""
     size = next(each.shape[dim] for each, dim in zip(given, dims, strict=True) if dim is not None)
     given = [each.double() if each.is_floating_point() else each for each in given]
-    members = [
+    results = [
         leaves(
             function(*[t if dim is None else t.select(dim, i) for t, dim in zip(given, dims, strict=True)])
         )
         for i in range(size)
     ]
-    return [torch.stack(each) for each in zip(*members, strict=True)]
+    return [torch.stack(each) for each in zip(*results, strict=True)]
 
 
 def gradients(function, *given):
@@ -76,6 +78,7 @@ def gradients(function, *given):
 
 
 ours, theirs = functools.partial(elman, cw.scan), functools.partial(elman, loop)
+WITHOUT_WEIGHTS = "delta-net", "matrix-lstm", "bucket"
 DIMS = [(0, 0, 0), (0, 0, None), (None, None, 0), (None, 1, None), (2, None, 3), (None, None, 2)]
 
 
@@ -103,7 +106,8 @@ def test_members_that_share_weights_share_a_launch_and_nothing_is_computed_twice
     w, u, x = arguments([4], (None, None, 0))
     summed = func.grad(lambda w: loss_of(func.vmap(ours, (None, None, 0))(w, u, x)))
     of_inputs = func.vmap(func.grad(lambda x: loss_of(ours(w, u, x))))
-    for function, argument in (summed, w), (of_inputs, x):
+    per_sample = func.vmap(func.grad(lambda w, u, x: loss_of(ours(w, u, x)), (0, 1)), (None, None, 0))
+    for function, argument in (summed, w), (of_inputs, x), (functools.partial(per_sample, w, u), x):
         function(argument)  # the first run is checked
         launches.clear()
         function(argument)
@@ -249,12 +253,36 @@ def test_an_ensemble_of_layers(name):
     base = copy.deepcopy(models[0]).to("meta")
     results = func.vmap(lambda own: func.functional_call(base, own, x))(weights)
     with cw.backend("reference"):
-        members = [leaves(model.double()(x.double())) for model in models]
-    expected = [torch.stack(each) for each in zip(*members, strict=True)]
+        each_alone = [leaves(model.double()(x.double())) for model in models]
+    expected = [torch.stack(each) for each in zip(*each_alone, strict=True)]
     assert_matches(results, expected)
     (loss_of(results) + loss_of(expected)).backward()
     for key, weight in weights.items():
         assert_matches(weight.grad, torch.stack([model.get_parameter(key).grad for model in models]))
+
+
+@pytest.mark.parametrize("name", ALL_LAYERS)
+def test_per_sample_gradients_of_layers(name, launches):
+    layer, x = ALL_LAYERS[name](4, 6, bidirectional=True), torch.randn(3, 5, 4)
+    per_sample = func.vmap(func.grad(lambda own, x: loss_of(func.functional_call(layer, own, x))), (None, 0))
+    for _ in range(2):
+        launches.clear()
+        actual = per_sample(dict(layer.named_parameters()), x)
+    assert launches == [("forward", 3)] * 2 + [("backward", 3)] * 2
+    with cw.backend("reference"):
+        expected = one_by_one(
+            lambda x: torch.autograd.grad(loss_of(layer.double()(x)), layer.parameters()), [0], x
+        )
+    assert_matches(actual, expected)
+
+
+def test_wrong_gradients_from_a_shared_launch_are_not_used(monkeypatch):
+    def doubled(*given, right=members._operand_gradients):
+        return [2 * each for each in right(*given)]
+
+    monkeypatch.setattr(members, "_operand_gradients", doubled)
+    monkeypatch.setattr(members, "verdicts", Memo())
+    test_gradients_of_each_member((None, None, 0), (0, 1, 2))
 
 
 def test_a_packed_batch():
@@ -297,6 +325,32 @@ def test_an_ensemble_of_each_kind_of_loop(name):
             assert_matches(
                 [each[member] for each in found], [expected[f"gradient of {key}"] for key in weights]
             )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in LOOPS if name not in WITHOUT_WEIGHTS])
+def test_per_sample_gradients_of_each_kind_of_loop(name):
+    model = LOOPS[name]()
+    samples = [model.inputs(4, 2) for _ in range(2)]
+    given = [
+        torch.stack(each) if isinstance(each[0], torch.Tensor) else each[0]
+        for each in zip(*samples, strict=True)
+    ]
+    dims = [0 if isinstance(each, torch.Tensor) else None for each in given]
+
+    def loss(weights, scan, *given):
+        results = sorted_leaves(func.functional_call(model, weights, (scan, *given)))
+        return loss_of([each for each in results if each.is_floating_point()])
+
+    weights = dict(model.named_parameters())
+    actual = func.vmap(func.grad(loss), (None, None, *dims))(weights, cw.scan, *given)
+    weights = dict(model.double().named_parameters())
+    for index, sample in enumerate(samples):
+        sample = [t.double() if isinstance(t, torch.Tensor) and t.is_floating_point() else t for t in sample]
+        expected = torch.autograd.grad(
+            loss(weights, python_scan, *sample), weights.values(), materialize_grads=True
+        )
+        assert_matches([each[index] for each in actual.values()], expected)
 
 
 class Threshold(torch.autograd.Function):

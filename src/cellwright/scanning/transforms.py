@@ -1,8 +1,8 @@
 """Runs scans on kernels under torch.func's `vmap` and reverse-mode transforms (`grad`, `vjp`, `jacrev`).
 
 The step is traced and checked on plain examples of the tensors that the transforms have wrapped. The kernels
-then run inside two autograd functions, whose tensors have a leading axis of *members*, with one launch for
-each. A `vmap` joins the batch if its members can share a launch, and otherwise adds to that axis.
+then run inside two autograd functions, whose tensors have a leading axis of *members*. A `vmap` joins the
+batch if its members share their weights and those weights' gradients, and otherwise adds to that axis.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,14 +22,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from cellwright import internals
 from cellwright.compiler.tracing import Blocker, Request
 from cellwright.compiler.tracing.functions import Substitution
-from cellwright.scanning import traces
+from cellwright.scanning import members, traces
 from cellwright.scanning.checks import has_values
 from cellwright.scanning.job import Job, Results
-from cellwright.scanning.programs import Bound, Memo, Settings, bind, interpreted
+from cellwright.scanning.memos import Memo
+from cellwright.scanning.programs import Settings, interpreted
 from cellwright.scanning.traces import Found, Outcome, Reach
-
-# From this many sequences on, a launch uses its weights well enough that a larger batch would gain little.
-_FULL_BATCH = 8
 
 _outcomes = Memo()
 
@@ -120,42 +120,16 @@ def first_member(job: Job, reach: Reach) -> Iterator[tuple[Job, Reach]]:
 def run_kernels(settings: Settings, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:
     """The outputs and final states. The flags in `settings` are replaced by what the transforms need."""
     levels = [internals.gradient_levels(tensor) if torch.is_grad_enabled() else 0 for tensor in tensors]
-    call = _Call(settings._replace(requires_grad=tuple(map(bool, levels))), _Tape(), levels)
+    call = _Call(settings._replace(requires_grad=tuple(map(bool, levels))), {}, levels)
     results = _Scan.apply(call, None if lengths is None else lengths[None], *[t[None] for t in tensors])
     return [result.squeeze(0) for result in results]
-
-
-class _Saved(NamedTuple):
-    """What one member's forward pass leaves for its backward pass."""
-
-    bound: Bound
-    activations: Tensor
-    recalled: list[Tensor]
-
-
-class _Tape:
-    """Hands each member's `_Saved` to the first backward pass. Any other runs the forward pass again."""
-
-    def __init__(self) -> None:
-        self._saved: dict[tuple, list[_Saved]] = {}
-
-    def keep(self, call: _Call, saved: list[_Saved]) -> None:
-        self._saved[call.maps] = saved
-
-    def take(self, call: _Call) -> list[_Saved] | None:
-        saved = self._saved.pop(call.maps, None)
-        flags = (
-            zip(saved[0].bound.settings.requires_grad, call.settings.requires_grad, strict=True)
-            if saved
-            else ()
-        )
-        return saved if all(derived or not needed for derived, needed in flags) else None
 
 
 @dataclasses.dataclass(frozen=True)  # torch.func would look inside a tuple
 class _Call:
     settings: Settings
-    tape: _Tape
+    # By `maps`, a forward pass's flags and its backward pass. The first use frees that; others start anew.
+    passes: dict[tuple, tuple[Sequence[bool], members.Backward]]
     levels: Sequence[int]  # for each tensor, how many levels of autograd track it
     maps: tuple[tuple[int, bool], ...] = ()  # for each vmap so far, its size and whether it joined the batch
 
@@ -169,12 +143,11 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, lengths: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        members = _members(lengths, tensors)
-        bound = _bound(call, members[0][1])
-        results, saved = zip(*[_forward(bound, *member) for member in members], strict=True)
-        if bound.settings.requires_grad:
-            call.tape.keep(call, list(saved))
-        return _stacked(results)
+        results, backward = members.forward(call.settings, lengths, tensors)
+        call.passes[call.maps] = call.settings.requires_grad, backward
+        return tuple(
+            [result.detach() for result in results]
+        )  # autograd forbids writing to a function's views
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
@@ -196,7 +169,7 @@ class _Scan(torch.autograd.Function):
     def vmap(info: Any, dims: tuple, call: _Call, lengths: Tensor | None, *tensors: Tensor) -> tuple:
         levels, operands = list(map(internals.gradient_levels, tensors)), slice(call.first_operand, None)
         # A `grad` within this vmap has just been unwrapped, and will ask for each member's own gradients.
-        differentiated = any(map(int.__gt__, call.levels[operands], levels[operands]))
+        differentiated = any(map(operator.gt, call.levels[operands], levels[operands]))
         joins = not differentiated and all(dim is None for dim in dims[2:][operands])
         return _mapped(_Scan, info.batch_size, joins, dims, call, lengths, tensors, levels)
 
@@ -206,17 +179,11 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, lengths: Tensor | None, *given: Any) -> tuple[Tensor, ...]:
-        count, members = len(call.levels), _members(lengths, given)
-        saved = call.tape.take(call)
-        results = []
-        for index, (own_lengths, own) in enumerate(members):
-            tensors, seeds = own[:count], own[count:]
-            if saved:
-                member = saved[index]
-            elif not (index and _are_shared([lengths, *given[:count]])):
-                member = _forward(_bound(call, tensors), own_lengths, tensors)[1]
-            results.append(_backward(call, member, own_lengths, tensors, seeds))
-        return _stacked(results)
+        count, needed = len(call.levels), call.settings.requires_grad
+        derived, backward = call.passes.pop(call.maps, ((), None))
+        if backward is None or any(map(operator.gt, needed, derived)):
+            backward = functools.partial(members.backward_anew, call.settings)
+        return tuple(itertools.compress(backward(lengths, given[:count], given[count:]), needed))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
@@ -237,7 +204,7 @@ class _Gradients(torch.autograd.Function):
             call.settings.requires_grad[operands]
         )
         if all(dim is None for dim in dims[1 : 2 + count]):  # as in `jacrev`: one forward pass can serve all
-            joins = joins and given[0].shape[2] < _FULL_BATCH
+            joins = joins and given[0].shape[2] < members.FULL_BATCH
         return _mapped(_Gradients, info.batch_size, joins, dims, call, lengths, given, call.levels)
 
 
@@ -254,66 +221,22 @@ def _mapped(
     """The vmap rule of both functions. If the map `joins` the batch, its members share the operands."""
     operands = range(call.first_operand, len(levels))
 
-    def merged(tensor: Tensor | None, dim: int | None, axis: int) -> Tensor | None:
+    def merged(tensor: Tensor | None, dim: int | None) -> Tensor | None:
         if tensor is None:
             return None
         tensor = tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
         if not joins:
             return tensor.flatten(0, 1)
-        # Copying would write out what is merely repeated in time, such as the gradient of a sum.
-        if tensor.dim() == 5 and tensor.stride(2) == 0 and not internals.gradient_levels(tensor):
-            once = tensor[:, :, :1].movedim(0, -3).flatten(-3, -2)
-            return once.expand(-1, tensor.shape[2], -1, -1)
-        return tensor.movedim(0, axis - 1).flatten(axis - 1, axis)
+        return members.joined(tensor) if tensor.is_floating_point() else tensor.transpose(0, 1).flatten(1)
 
     tensors = [
-        tensor if joins and index in operands else merged(tensor, dim, -2)
+        tensor if joins and index in operands else merged(tensor, dim)
         for index, (tensor, dim) in enumerate(zip(given, dims[2:], strict=True))
     ]
     call = dataclasses.replace(call, levels=levels, maps=(*call.maps, (size, joins)))
-    results = function.apply(call, merged(lengths, dims[1], -1), *tensors)
+    results = function.apply(call, merged(lengths, dims[1]), *tensors)
     axes = tuple([result.dim() - 2 if joins else 0 for result in results])
     return tuple([r.unflatten(axis, (size, -1)) for r, axis in zip(results, axes, strict=True)]), axes
-
-
-def _members(lengths: Tensor | None, tensors: Sequence[Any]) -> list[tuple[Tensor | None, list[Any]]]:
-    count = len(tensors[0])
-    columns = [[None] * count if each is None else each.unbind() for each in (lengths, *tensors)]
-    return [(own_lengths, own) for own_lengths, *own in zip(*columns, strict=True)]
-
-
-def _are_shared(tensors: Sequence[Tensor | None]) -> bool:
-    return all(tensor is None or tensor.stride(0) == 0 for tensor in tensors)
-
-
-def _stacked(members: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
-    if len(members) == 1:  # autograd would forbid the caller to write to a view
-        return tuple([result[None].detach() for result in members[0]])
-    return tuple([torch.stack(results) for results in zip(*members, strict=True)])
-
-
-def _bound(call: _Call, tensors: Sequence[Tensor]) -> Bound:
-    settings = call.settings
-    return bind(settings if any(settings.requires_grad) else settings._replace(requires_grad=()), tensors)
-
-
-def _forward(bound: Bound, lengths: Tensor | None, tensors: Sequence[Tensor]) -> tuple[list[Tensor], _Saved]:
-    results, activations = bound.forward(tensors, lengths, None)
-    recalled = [results[i].clone() for i in bound.recalled] if bound.settings.requires_grad else []
-    return results, _Saved(bound, activations, recalled)
-
-
-def _backward(
-    call: _Call, saved: _Saved, lengths: Tensor | None, tensors: Sequence[Tensor], seeds: Sequence[Any]
-) -> list[Tensor]:
-    bound = saved.bound
-    seeds = [zero if seed is None else seed for seed, zero in zip(seeds, bound.zero_gradients, strict=True)]
-    found = bound.backward(tensors, seeds + saved.recalled, lengths, saved.activations)
-    return [
-        torch.zeros_like(tensor) if gradient is None else gradient
-        for tensor, gradient, flag in zip(tensors, found, call.settings.requires_grad, strict=True)
-        if flag
-    ]
 
 
 def _gradients_by_loop(call: _Call, lengths: Tensor | None, *given: Any) -> tuple[Tensor, ...]:
