@@ -92,17 +92,19 @@ def test_a_member_working_alone_gives_the_same_bits(monkeypatch, unprepared):
 
 
 def test_members_stand_down_only_while_sharing_is_slower():
-    def share_alone(shared_time, alone_time):
+    def share_alone(shared_time, alone_time, unit=1e-3):
         crowding, calls_alone = Crowding(members=2), 0
         for call in range(1000):
             shared = crowding.calls_alone <= 0
-            crowding.note(1e-3 * (1 if call < 5 else shared_time if shared else alone_time), shared)
+            crowding.note(unit * (1 if call < 5 else shared_time if shared else alone_time), shared)
             calls_alone += not shared
         return calls_alone / 1000
 
     assert share_alone(1.2, 1.5) == 0
     assert share_alone(3, 4.5) < 0.05  # the whole machine has slowed
     assert share_alone(12, 1.5) > 0.9
+    assert share_alone(1, 0.7, unit=1e-4) > 0.9  # only a trial can show this
+    assert share_alone(1, 1.5, unit=1e-4) < 0.02
 
 
 def test_avx2_uses_whole_registers(monkeypatch):

@@ -78,7 +78,7 @@ def emit_runtime() -> ir.Module:
         whole = count.equals(header.threads)  # OpenMP may give fewer threads; the first then does everything
         with code.loop(0, header.launches) as number:
             launch = _record(_Launch, plan, _LAUNCHES + number * len(_Launch._fields))
-            with code.when(whole & (launch.waits > 0)):
+            with code.when(whole & (launch.waits * number > 0)):
                 code.call("barrier", plan + 2 * _COUNTER, count)
             own, own_count = thread - whole.select(launch.first_thread, 0), whole.select(launch.threads, 1)
             with code.when((own >= 0) & (own < own_count)):

@@ -16,10 +16,10 @@ from cellwright.compiler.plan import Stage, Sweep
 
 _MAX_SLOTS = 96  # more sequences than this in a team push a step's rows out of the near caches
 _MAX_CHUNK_ROWS = 384
-_MIN_CHUNK_FLOATS = 50_000
+_MIN_CHUNK_FLOATS = 110_000
 # In cycles, or floats a cycle.
-_START, _BARRIER = 6000, 500
-_NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 12, 4, 4
+_START, _BARRIER = 10_000, 600
+_NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 12, 4, 1
 
 
 class Shares(NamedTuple):
@@ -36,6 +36,7 @@ class Work(NamedTuple):
     other_weights: int
     gradient_floats: int
     exchanged: int  # floats that pass between the loop's products and its sweeps
+    other_exchanged: int
     barriers: int
     loop_operations: int
     other_operations: int
@@ -62,6 +63,7 @@ class Work(NamedTuple):
             (weights - loop_weights) // narrowing,
             layout.partials.stride,
             sum(sum(plan.sizes(product)) * product.height for product in in_loop),
+            sum(sum(plan.sizes(p)) * p.height for p in plan.products() if p not in in_loop),
             2 * sum(bool(stage.products) for stage in plan.loop),
             operations(plan.loop),
             operations(plan.before + plan.after),
@@ -111,8 +113,8 @@ def _cycles(work: Work, shares: Shares, steps: int, batch: int, lanes: int) -> f
         + steps * slots * work.other_operations / rate / members
     )
     if members > 1:
-        rest += 4 * _BARRIER + steps * slots * work.exchanged / _EXCHANGE_RATE / members
-    partials = 2 * work.gradient_floats / _FAR_RATE / members if groups > 1 else 0
+        rest += 4 * _BARRIER + steps * slots * work.other_exchanged / _EXCHANGE_RATE / members
+    partials = 4 * work.gradient_floats / _FAR_RATE / members if groups > 1 else 0
     return -(-teams // groups) * (steps * step + rest) + partials + (_START if groups * members > 1 else 0)
 
 
