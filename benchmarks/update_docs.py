@@ -160,7 +160,7 @@ def step(entries):
     rows = {}
     for result in entries["step"]["results"]:
         case = case_of(result)
-        text = f"{figure(seconds(result, OURS) * 1e6)} ({ratio(result['speedups'][TORCH_NN])})"
+        text = f"{figure(seconds(result, OURS) * 1e6)} ({ratio(result['speedups'][FASTEST_PEER])})"
         rows.setdefault(case.name, {})[f"Width {case.shape.hidden_size}"] = text
     return table(
         ["Layers", *next(iter(rows.values()))], [[name, *row.values()] for name, row in rows.items()]

@@ -15,6 +15,7 @@ from cellwright.bench.suites import (
     OURS_FLOAT32,
     STOCK_CELLS,
     TORCH_NN,
+    WITHOUT_ONEDNN,
     Case,
 )
 
@@ -35,10 +36,13 @@ def entrants(case: Case) -> dict[str, str]:
     if case.work in MAPPED:
         return {OURS: "transforms.ours", LOOP: "transforms.loop"}
     if case.work in GENERATED:
-        without_onednn = {"torch.nn no oneDNN": "generation.stock_without_onednn"}
+        without_onednn = {WITHOUT_ONEDNN: "generation.stock_without_onednn"}
         return {OURS: "generation.ours", TORCH_NN: "generation.stock", **without_onednn}
     if case.work == "step":
-        return {OURS: "on_torch.converted_steps", TORCH_NN: "on_torch.stock_steps"}
+        without_onednn = (
+            {WITHOUT_ONEDNN: "on_torch.stock_steps_without_onednn"} if case.cell == "lstm" else {}
+        )
+        return {OURS: "on_torch.converted_steps", TORCH_NN: "on_torch.stock_steps", **without_onednn}
     if case.work == "loop":
         return {
             OURS: "loop_problem.ours",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cellwright.bench.on_torch import without_onednn
 from cellwright.bench.problem import Contender, Problem, product_flops
 from cellwright.data.corpus import LINE_END
 from cellwright.data.vocabulary import UNKNOWN
@@ -28,8 +29,7 @@ def stock(problem: Problem) -> Contender:
 
 
 def stock_without_onednn(problem: Problem) -> Contender:
-    """oneDNN rearranges an LSTM's weights in each call, which one step does not repay."""
-    return _stepped(problem, lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+    return _stepped(problem, without_onednn)
 
 
 def flops(problem: Problem) -> int:

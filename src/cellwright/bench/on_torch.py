@@ -1,6 +1,7 @@
 """The contenders that run in PyTorch: ours, torch.nn and a loop."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -77,6 +78,21 @@ def converted_steps(problem: Problem) -> Contender:
 
 def stock_steps(problem: Problem) -> Contender:
     return _stream(problem, _stock_layer(problem))
+
+
+def stock_steps_without_onednn(problem: Problem) -> Contender:
+    contender = stock_steps(problem)
+
+    def call() -> Any:
+        with without_onednn():
+            return contender.call()
+
+    return replace(contender, call=call)
+
+
+def without_onednn() -> AbstractContextManager[None]:
+    """oneDNN rearranges an LSTM's weights in each call, which one step does not repay."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
 
 
 def cast_to_bfloat16(problem: Problem) -> Contender:

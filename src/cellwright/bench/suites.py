@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, get_args
 OURS, FASTEST_PEER = "cellwright", "fastest peer"
 TORCH_NN, LOOP, OURS_FLOAT32 = "torch.nn", "loop", "ours float32"
 ONNX_INT8, CUDNN_LSTM = "onnxruntime int8", "cuDNN LSTM"
+WITHOUT_ONEDNN = "torch.nn no oneDNN"
 
 STOCK_CELLS = "rnn", "gru", "lstm"
 OTHER_CELLS = "peephole", "cifg", "layer-norm", "indrnn", "sru", "user"
@@ -161,7 +162,7 @@ SUITES = {
         ),
         "step": Suite(
             "One step a call of a converted torch.nn layer, state passed on",
-            {TORCH_NN: 2},
+            {TORCH_NN: 2, FASTEST_PEER: 2},
             shapes=STEP_SHAPES,
             work="step",
             sizes=tuple((("num_layers", layers),) for layers in (1, 2, 3)),
