@@ -6,7 +6,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_with_no_compiler(tmp_path):
     root, site = Path(__file__).parents[1], tmp_path / "site"
     subprocess.run(
@@ -17,4 +20,4 @@ def test_the_demo_runs_from_a_wheel_with_no_compiler(tmp_path):
     script = "import cellwright.cli as cli; print(cli.__file__); cli.main(['demo', '--seconds', '1'])"
     environment = {**os.environ, "PATH": str(tmp_path), "PYTHONPATH": str(site)}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
-    assert output.startswith(str(site)) and "times the speed of torch.nn" in output
+    assert output.startswith(str(site)) and output.count("times the speed") == 2

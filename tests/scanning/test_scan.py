@@ -214,8 +214,10 @@ def test_normal_draws_are_fed_back_and_pass_gradients():
     torch.testing.assert_close(
         torch.autograd.grad(walk[-1].sum(), scale)[0], walk[-1].sum(0).detach() / 2, atol=1e-4, rtol=1e-4
     )
-    with pytest.raises(ValueError, match="scale"):
-        cw.scan(lambda x, h: Normal(h, x).sample(), -torch.ones(3, 2, 1), torch.zeros(2, 1))
+    with pytest.raises(ValueError, match="scale"):  # any use of torch.compile turns the default off
+        cw.scan(
+            lambda x, h: Normal(h, x, validate_args=True).sample(), -torch.ones(3, 2, 1), torch.zeros(2, 1)
+        )
 
 
 @pytest.mark.parametrize("kind", [AdditiveAttention, DotAttention])
