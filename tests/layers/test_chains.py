@@ -10,17 +10,24 @@ from torch.nn.utils import parametrizations, prune
 
 import cellwright as cw
 from cellwright.backends.cpu import chain
+from cellwright.layers import builtin
+from cellwright.scanning.chains import Chains
 
 WAYS = {"converted": lambda layer: cw.convert(copy.deepcopy(layer)), "frozen": cw.freeze}
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    plans, launch = [], chain.Chain._launch
-    monkeypatch.setattr(
-        chain.Chain, "_launch", lambda self, plan, rest: plans.append(plan) or launch(self, plan, rest)
-    )
-    return plans
+    """Grows with each run of a chain, by its number of threads."""
+    counts, run = [], chain.Chain.run
+
+    def counting(self, arguments):
+        counts.append(self._laid_out(torch.get_num_threads())[0].threads)
+        return run(self, arguments)
+
+    monkeypatch.setattr(chain.Chain, "run", counting)
+    monkeypatch.setattr(builtin, "_chains", Chains(builtin.BuiltIn._chain, waits=True))
+    return counts
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +84,7 @@ def test_threads_share_a_chain(threads, steps, batch, both, launches):
         assert_same_thrice(ours, theirs, x)
     finally:
         torch.set_num_threads(before)
-    assert (launches[0].threads > 1) == (threads > 1)
+    assert (launches[0] > 1) == (threads > 1)
 
 
 def _new_data(layer):

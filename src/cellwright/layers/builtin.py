@@ -110,8 +110,10 @@ class BuiltIn(Stack):
         drops = own["training"] and (own["dropout"] or own["recurrent_dropout"] or own["weight_dropout"])
         if drops or own["zoneout"] or own.get("_run_packed"):
             return None
-        weights, equations = own["_parameters"], seal_of(own["_equations"][0])
-        settings = equations, own["batch_first"], own["merge"], torch.is_grad_enabled(), *weights
+        weights, grad_mode = own["_parameters"], torch.is_grad_enabled()
+        if grad_mode and getattr(next(iter(weights.values()), None), "requires_grad", False):
+            return None  # spares training the look-up
+        settings = seal_of(own["_equations"][0]), own["batch_first"], own["merge"], grad_mode, *weights
         return _chains.run(self, x, hx, weights.values(), settings)
 
     def _chain(self, x: Tensor, hx: Any) -> Chained | None:

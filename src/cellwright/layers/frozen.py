@@ -166,8 +166,9 @@ def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any
     needs_stock_dtypes = FAST_PATH in own and internals.is_any_autocast_enabled()
     if is_plain_call() and not (hooked or needs_stock_dtypes or any(internals.GLOBAL_FORWARD_HOOKS)):
         packed = packed_weights(layer, precision)
-        packed.chains = chains = packed.chains or Chains(functools.partial(_chain_of_layer, precision))
-        if results := chains.run(layer, x, hx, (), own["batch_first"]):
+        if packed.chains is None:
+            packed.chains = Chains(functools.partial(_chain_of_layer, precision))
+        if results := packed.chains.run(layer, x, hx, (), own["batch_first"]):
             return results
     with torch.no_grad():
         return type(layer)._call_impl(layer, *args, **kwargs)

@@ -54,26 +54,31 @@ class Chains:
         self, module: Any, x: Any, hx: Any, weights: Iterable[Tensor] = (), settings: Hashable = ()
     ) -> Any:
         """What the module returns, or None if the call must take the ordinary path."""
-        if isinstance(hx, (tuple, list)):
-            tensors = x, *hx, *weights
+        kind: Any = type(hx)
+        if kind is Tensor:
+            tensors = x, hx, *weights
+        elif hx is None or isinstance(hx, (tuple, list)):
+            tensors = x, *(hx or ()), *weights
         else:
-            tensors = (x, *weights) if hx is None else (x, hx, *weights)
-        key: Any = type(hx), settings
-        chained = self._memo.get(key, tensors)
-        if chained is None and self._waits:
-            self._memo.keep(key, tensors, _SEEN_ONCE)
-        elif chained is None or chained is _SEEN_ONCE:
-            chained = self._built(key, tensors, module, hx)
-        if not chained:
+            return None
+        chained = self._memo.get(key := (kind, settings), tensors)
+        if type(chained) is not Chained and not (chained := self._built(chained, key, tensors, module, hx)):
             return None
         run, container, has_output = chained
-        results = run(tensors)
-        return (results[0], pack(container, results[1:])) if has_output else pack(container, results)
+        if not has_output:
+            return pack(container, run(tensors))
+        y, *finals = run(tensors)
+        return y, finals[0] if container is None else pack(container, finals)
 
-    def _built(self, key: Hashable, tensors: Sequence[Any], module: Any, hx: Any) -> Chained | None:
-        chained = None
-        if not are_plain(tensors):
+    def _built(
+        self, known: Any, key: Hashable, tensors: Sequence[Any], module: Any, hx: Any
+    ) -> Chained | None:
+        if known is False or not are_plain(tensors):
             return None
+        if known is None and self._waits:
+            self._memo.keep(key, tensors, _SEEN_ONCE)
+            return None
+        chained = None
         if all(t.dtype is torch.float32 and t.is_cpu and t.numel() and t.dim() for t in tensors):
             # The ordinary path reports a mistake in the call, or a kernel that cannot be built.
             with contextlib.suppress(TypeError, ValueError, BuildError), aside():

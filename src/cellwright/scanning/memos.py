@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from cellwright.compiler.tracing.fingerprint import is_plain, layouts
 MAX_REMEMBERED = 1024
 
 Guard = Callable[[Sequence[Any]], bool]
-
-_is_nested = operator.attrgetter("is_nested")
 
 
 class Memo(dict):
@@ -38,7 +35,10 @@ def guard_of(tensors: Sequence[Tensor]) -> Guard:
 
     def guard(given: Sequence[Any]) -> bool:
         try:  # a nested tensor would abort the process
-            return not any(map(_is_nested, given)) and check(*given)
+            for tensor in given:
+                if tensor.is_nested:
+                    return False
+            return check(*given)
         except (AttributeError, TypeError):  # they are not tensors, or not as many
             return False
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import operator
 import struct
 import time
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -62,6 +63,7 @@ class _Patch(NamedTuple):
     offset: Any  # in floats
 
 
+_Launcher = Callable[[Sequence[Tensor]], None]
 _COUNTER = threads.BARRIER_WORDS
 _LAUNCHES = 2 * threads.BARRIER_WORDS
 
@@ -110,12 +112,9 @@ def runtime(target: Target) -> Any:
 
 
 class _Plan(NamedTuple):
-    address: int
+    words: array
     threads: int
     scratch_floats: int
-    words: array
-    crowding: Crowding | None = None
-    alone: _Plan | None = None  # with one thread for each team
 
 
 class Chain:
@@ -127,41 +126,46 @@ class Chain:
         self._stages = [[(link, _prepared(link)) for link in stage] for stage in stages]
         self._bases = {internals.storage_of(t): number for number, t in enumerate((*arguments, *results), 1)}
         self._allocators = [memory.allocator(result.shape, result.stride()) for result in results]
-        self._pack = struct.Struct(f"{2 + len(arguments) + len(results)}q").pack
         self._target = stages[0][0].kernel.target
-        library = runtime(self._target)
-        self._entry, self._run = library["run"], threads.Entry(library["run"])
-        # Declaring its argument would double the cost of the call.
-        self._start = ctypes.CFUNCTYPE(ctypes.c_int)(library["start"])
-        self._plans: dict[int, _Plan] = {}
+        self._launchers: dict[int, _Launcher] = {}  # by the number of threads
+        self._entry = runtime(self._target)["run"]
 
     def run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The results, for arguments that are laid out as their stand-ins were."""
-        plan = self._plans.get(count := threads.available()) or self._plans.setdefault(
-            count, self._plan(count)
-        )
-        results = [allocate() for allocate in self._allocators]
-        addresses = map(Tensor.data_ptr, (*arguments, *results))
-        if plan.crowding and plan.alone:
-            shared, start = plan.crowding.calls_alone <= 0, time.perf_counter()
-            self._launch(plan if shared else plan.alone, addresses)
-            plan.crowding.note(time.perf_counter() - start, shared)
-        else:
-            self._launch(plan, addresses)
+        count = threads.available()
+        launch = self._launchers.get(count) or self._launchers.setdefault(count, self._launcher(count))
+        results = [*map(operator.call, self._allocators)]
+        launch([*arguments, *results])
         return results
 
-    def _launch(self, plan: _Plan, addresses: Iterable[int]) -> None:
-        scratch = memory.scratch(plan.scratch_floats)
-        if not self._start(self._pack(plan.address, start := scratch.data_ptr(), *addresses)):
-            raise ValueError("a tensor's storage has been freed")
-        if plan.threads > 1:
-            threads.launch(self._run, start, plan.threads, self._target)
-
-    def _plan(self, count: int) -> _Plan:
+    def _launcher(self, count: int) -> _Launcher:
         plan, divisions = self._laid_out(count)
-        if any(division.crowding for division in divisions):
-            return plan._replace(crowding=Crowding(plan.threads), alone=self._laid_out(1)[0])
-        return plan
+        shared = self._launching(plan)
+        if not any(division.crowding for division in divisions):
+            return shared
+        alone, crowding = self._launching(self._laid_out(1)[0]), Crowding(plan.threads)
+
+        def launch(tensors: Sequence[Tensor]) -> None:
+            is_shared, start = crowding.calls_alone <= 0, time.perf_counter()
+            (shared if is_shared else alone)(tensors)
+            crowding.note(time.perf_counter() - start, is_shared)
+
+        return launch
+
+    def _launching(self, plan: _Plan) -> _Launcher:
+        library, target = runtime(self._target), self._target
+        start = ctypes.CFUNCTYPE(ctypes.c_int)(library["start"])  # declared arguments would double its cost
+        run, pack = threads.Entry(library["run"]), struct.Struct(f"{2 + len(self._bases)}q").pack
+        address, address_of = plan.words.buffer_info()[0], Tensor.data_ptr
+
+        def launch(tensors: Sequence[Tensor]) -> None:
+            scratch = memory.scratch(plan.scratch_floats)
+            if not start(pack(address, address_of(scratch), *map(address_of, tensors))):
+                raise ValueError("a tensor's storage has been freed")
+            if plan.threads > 1:
+                threads.launch(run, address_of(scratch), plan.threads, target)
+
+        return launch
 
     def _laid_out(self, count: int) -> tuple[_Plan, list[Division]]:
         runs = [run for stage in self._stages for run in _shared_out(stage, count)]
@@ -198,7 +202,7 @@ class Chain:
         header = _Header(self._entry, count, len(launches), words, len(patches))
         plan = array("q", [*header, *[0] * (_LAUNCHES - len(header)), *itertools.chain(*launches)])
         plan += body + array("q", itertools.chain(*patches))
-        return _Plan(plan.buffer_info()[0], count, end, plan), [run.division for run in runs]
+        return _Plan(plan, count, end), [run.division for run in runs]
 
 
 class _Run(NamedTuple):

@@ -26,7 +26,8 @@ _SCRATCH, _PACKED, _SAVED, _ORDER, _LENGTHS, _STEP_STARTS = map(
     Header._fields.index, ("scratch", "packed", "saved", "order", "lengths", "step_starts")
 )
 _ADDRESSES = len(Header._fields)
-_MAX_UNPACKED_ROWS = 16
+# Dot products with a matrix's rows are nearly as quick as packed panels; sums of its rows are not.
+_MAX_UNPACKED_ROWS, _MAX_UNPACKED_ROWS_TRANSPOSED = 16, 40
 
 
 class Kernel:
@@ -40,10 +41,12 @@ class Kernel:
         self.address: int = self._library["kernel"]
         self.entry = threads.Entry(self.address)
         self._height = max((product.height for product in plan.products()), default=1)
+        transposed = all(product.transposed for product in plan.products())
+        self._max_unpacked = _MAX_UNPACKED_ROWS_TRANSPOSED if transposed else _MAX_UNPACKED_ROWS
 
     def gains_by_packing(self, rows: int) -> bool:
         """Whether a call of so many rows uses each weight often enough. Narrow weights exist only packed."""
-        return rows * self._height > _MAX_UNPACKED_ROWS or self.layout.precision.per_word > 1
+        return rows * self._height > self._max_unpacked or self.layout.precision.per_word > 1
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,7 +6,6 @@ a method that never runs, or an attribute that it never reads, costs nothing.
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import dis
 import enum
@@ -20,7 +19,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,18 +163,7 @@ class Fingerprint:
         else:
             self._seen[id(value)] = len(self.objects)
             self.objects.append(value)
-            if isinstance(value, Tensor):
-                self._tensor(value)
-            elif isinstance(value, nn.Module):
-                self._module(value)
-            elif kind is types.FunctionType:
-                self._function(value)
-            elif kind is dict:
-                self._mapping(value)
-            elif kind is tuple:
-                self._items(value)
-            else:
-                self._other(value)
+            _visitor(kind)(self, value)  # type: ignore[arg-type]
 
     def _tensor(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)
@@ -198,7 +186,10 @@ class Fingerprint:
             self.vouches = False
             return
         for item in items:
-            self._visit(item)
+            if type(item) in _PLAIN:  # as most are, so they are spared a call
+                self._key.append(item)
+            else:
+                self._visit(item)
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> None:
         self._key.append(tuple(mapping) if len(mapping) < MAX_VALUES else None)
@@ -206,7 +197,7 @@ class Fingerprint:
             self._items(mapping.values())
 
     def _attributes(self, attributes: Mapping[str, Any], everything: bool) -> None:
-        if not (everything or self.scope.reflects):
+        if attributes and not (everything or self.scope.reflects):
             names = self.scope.names
             attributes = {name: value for name, value in attributes.items() if name in names}
         self._mapping(attributes)
@@ -230,8 +221,7 @@ class Fingerprint:
             self._attributes(vars(function), everything=False)
             if code in self.scope.codes:
                 for variable in function.__closure__ or ():
-                    with contextlib.suppress(ValueError):  # not yet assigned
-                        self._visit(variable.cell_contents)
+                    self._visit(_contents(variable))
                 self._visit(function.__defaults__)
                 self._visit(function.__kwdefaults__)
         elif "__wrapped__" in vars(function):
@@ -240,15 +230,20 @@ class Fingerprint:
         else:
             self._key.append(function)
 
+    def _method(self, method: types.MethodType) -> None:
+        self._items((method.__func__, method.__self__))
+
+    def _class(self, kind: type) -> None:
+        self._key.append(kind if isinstance(kind, Hashable) else repr(kind))
+        if not is_library(kind.__module__):
+            own = vars(kind)
+            names = own if self.scope.reflects else filter(self.scope.names.__contains__, own)
+            self._mapping({name: own[name] for name in names if name[:2] != "__" or callable(own[name])})
+            self._items(_kind(kind).users_classes[1:])
+
     def _other(self, value: Any) -> None:
         if (parts := _parts_of_wrapper(value)) is not None:
             self._items(parts)
-        elif isinstance(value, type) and not is_library(value.__module__):
-            self._key.append(value)
-            self._attributes({n: v for n, v in vars(value).items() if n[:2] != "__" or callable(v)}, False)
-            self._items(_kind(value).users_classes[1:])
-        elif isinstance(value, types.ModuleType):
-            self._python_module(value)
         elif isinstance(value, (np.ndarray, np.generic)):
             self._key.append((value.shape, value.dtype.str, value.tobytes()))
         elif isinstance(value, (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)):
@@ -296,10 +291,30 @@ class Fingerprint:
             self._visit(base)
 
 
+@functools.lru_cache(maxsize=1024)
+def _visitor(kind: type) -> Callable[[Fingerprint, Any], None]:
+    by_base: dict[type, Callable[[Fingerprint, Any], None]] = {
+        Tensor: Fingerprint._tensor,
+        nn.Module: Fingerprint._module,
+        types.FunctionType: Fingerprint._function,
+        types.MethodType: Fingerprint._method,
+        types.ModuleType: Fingerprint._python_module,
+        type: Fingerprint._class,
+    }
+    if kind is dict or kind is tuple:  # a subclass may have attributes too
+        return Fingerprint._mapping if kind is dict else Fingerprint._items
+    return next((visit for base, visit in by_base.items() if issubclass(kind, base)), Fingerprint._other)
+
+
+def _contents(variable: types.CellType) -> Any:
+    try:
+        return variable.cell_contents
+    except ValueError:  # not yet assigned
+        return ...
+
+
 def _parts_of_wrapper(value: Any) -> tuple[Any, ...] | None:
     """What a built-in object holds out of sight of `vars`."""
-    if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
     if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType | None):
         return value.__name__, value.__self__
     if isinstance(value, (staticmethod, classmethod)):

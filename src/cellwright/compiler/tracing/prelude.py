@@ -64,6 +64,8 @@ class Prelude:
             sources = {i: each.contiguous() if i in self.made_dense else each for i, each in sources.items()}
 
         def fetch(arg: Any) -> Any:
+            if type(arg) is int:
+                return arg
             if isinstance(arg, Slot):
                 return sources[arg.index] if arg.item is None else values[arg.index][arg.item]
             if isinstance(arg, Literal):
@@ -75,14 +77,14 @@ class Prelude:
             return device if isinstance(arg, torch.device) else arg
 
         for index, (op, args, kwargs, differentiable) in self.instructions.items():
-            given, named = fetch(args), {name: fetch(arg) for name, arg in kwargs.items()}
+            given, named = map(fetch, args), kwargs and {name: fetch(arg) for name, arg in kwargs.items()}
             if differentiable:
                 result = op(*given, **named)
             else:
                 with torch.no_grad():
                     result = op(*given, **named)
             values[index] = result if isinstance(result, (list, tuple)) else [result]
-        return fetch(self.results)
+        return list(map(fetch, self.results))
 
 
 class Tape:
