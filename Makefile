@@ -31,8 +31,9 @@ test-arm: .venv/.installed
 gpu: export PYTHONPATH := $(CURDIR)/src
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA device'"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n logical --maxprocesses 16
-	$(PYTHON) -m cellwright bench train resets cells elementwise --device cuda --no-memory \
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n logical --maxprocesses 16 --dist worksteal \
+		tests/backends tests/cells tests/compiler tests/layers/test_cudnn.py
+	$(PYTHON) -m cellwright bench loops train resets cells elementwise --device cuda --no-memory \
 		--shape 256,16,64,64 --shape 256,64,256,256 --shape 1024,64,1024,1024
 
 lint: .venv/.installed-dev

@@ -16,7 +16,9 @@ class LoopProblem:
     def __init__(self, case: Case) -> None:
         torch.manual_seed(0)
         self.case, self.model = case, LOOPS[case.cell](**dict(case.sizes))
-        self.arguments = self.model.inputs(case.shape.steps, case.shape.batch)
+        drawn = self.model.inputs(case.shape.steps, case.shape.batch)
+        self.arguments = [each.to(case.device) if isinstance(each, Tensor) else each for each in drawn]
+        self.model.to(case.device)
         self.weights = dict(self.model.named_parameters())
         self.inputs = {
             place: argument.requires_grad_()
@@ -25,7 +27,7 @@ class LoopProblem:
         }
         with torch.no_grad():
             results = sorted_leaves(self.model(python_scan, *self.arguments))
-        self.output_gradients = [torch.randn(each.shape) for each in results if each.is_floating_point()]
+        self.output_gradients = [torch.randn(r.shape).to(r.device) for r in results if r.is_floating_point()]
 
 
 def ours(problem: LoopProblem) -> Contender:
@@ -43,6 +45,8 @@ def _training(problem: LoopProblem, scan: Scan) -> Contender:
         results = sorted_leaves(problem.model(scan, *problem.arguments))
         floats = [each for each in results if each.is_floating_point()]
         gradients = torch.autograd.grad(floats, sources, problem.output_gradients, materialize_grads=True)
+        if results[0].is_cuda:
+            torch.cuda.synchronize()
         return [*results, *gradients]
 
     return Contender(call)

@@ -1,9 +1,11 @@
-"""Gives every library the same threads, instructions and precision, and records what they ran on."""
+"""Gives every library the same threads and instructions, and records what they ran on."""
 
 import contextlib
 import os
 import platform
 import re
+import sys
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -30,8 +32,6 @@ def configure(device: str, threads: int | None, avx2: bool) -> None:
         os.environ.update(JAX_PLATFORMS="cpu")
         os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
     else:
-        # TF32 is off for all: by default cuDNN and JAX would use it, and PyTorch's products would not.
-        os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
         os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false")
     import torch
 
@@ -43,6 +43,20 @@ def configure(device: str, threads: int | None, avx2: bool) -> None:
         )
     torch.set_num_threads(threads or torch.get_num_threads())
     os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", "PJRT_NPROC"], str(torch.get_num_threads())))
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """On a GPU, cuDNN, JAX and our kernels multiply in TF32 by default, and are timed so."""
+    import torch
+
+    jax, before = sys.modules.get("jax"), torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        with jax.default_matmul_precision("highest") if jax else contextlib.nullcontext():
+            yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 def avx2_is_forced() -> bool:

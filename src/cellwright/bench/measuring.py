@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from cellwright.bench import contenders, first_call, transforms
+from cellwright.bench import contenders, first_call, machine, transforms
 from cellwright.bench.loop_problem import LoopProblem
 from cellwright.bench.problem import Contender, Problem, Unavailable
 from cellwright.bench.suites import FASTEST_PEER, GENERATED, MAPPED, OURS, STEPWISE, Case
 from cellwright.bench.timing import Timing, interleave
 
-TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2, "int8": 1e-1}
+TOLERANCES = {"float32": 1e-3, "tf32": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
 
 
 @dataclass
@@ -83,12 +83,24 @@ def _agreeing_contenders(problem: Problem | LoopProblem, result: Result) -> dict
             expected = arrays
         elif contender.same_work:
             distance = difference(arrays, expected)
-            if distance > max(TOLERANCES[contender.precision], TOLERANCES[agreeing[OURS].precision]):
+            tolerance = max(TOLERANCES[contender.precision], TOLERANCES[agreeing[OURS].precision])
+            if problem.case.device == "cuda" and distance > TOLERANCES["tf32"]:
+                distance = _difference_without_tf32(name, problem)
+            elif problem.case.device == "cuda":
+                tolerance = TOLERANCES["tf32"]
+            if distance > tolerance:
                 result.failures.append(f"{name} differs from {OURS} by {distance:.1e}, and is not counted")
                 continue
             result.differences[name] = distance
         agreeing[name] = contender
     return agreeing
+
+
+def _difference_without_tf32(name: str, problem: Problem | LoopProblem) -> float:
+    """Rounding to TF32 can flip a spike or an arg-max, and with it all that follows."""
+    with machine.without_tf32():
+        rival, ours = (contenders.build(each, problem) for each in (name, OURS))
+        return difference(rival.read(rival.call()), ours.read(ours.call()))
 
 
 def _flops(problem: Problem) -> int:

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 OURS, FASTEST_PEER = "cellwright", "fastest peer"
@@ -83,7 +83,7 @@ class Suite:
     def cases(self, cells: Sequence[str], shapes: Sequence[Shape], device: str) -> list[Case]:
         """Chosen cells and shapes replace the suite's own, or else pick among its fixed cases."""
         if self.fixed:
-            return [case for case in self.fixed if not cells or case.cell in cells]
+            return [replace(case, device=device) for case in self.fixed if not cells or case.cell in cells]
         return [
             Case(cell, shape, self.work, self.precision, self.boundaries, device, sizes)
             for cell in cells or self.cells
@@ -188,6 +188,7 @@ SUITES = {
         "compile": _FIRST_CALL,
     },
     "cuda": {
+        "loops": Suite("Training step, each kind of loop", {LOOP: 10}, fixed=_LOOPS),
         "train": Suite("Training step", {TORCH_NN: 1}, ("gru", "lstm"), CUDA_SHAPES),
         "resets": Suite(
             "Training step with resets",

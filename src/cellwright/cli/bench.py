@@ -53,7 +53,7 @@ def bench(
     _require_among("suite", suites or [], SUITES[device])
     _require_among("--cell", cell or [], _CELLS)
     shapes = [*map(_parse_shape, shape or []), *random_shapes(random, seed)]
-    default = "loops" if device == "cpu" and set(cell or []) & set(LOOP_NAMES) else "train"
+    default = "loops" if set(cell or []) & set(LOOP_NAMES) else "train"
     names = list(SUITES[device]) if all_suites else suites or [default]
     if cell and not any(SUITES[device][name].cases(cell, shapes, device) for name in names):
         raise InputError(
