@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cellwright import internals
+from cellwright.backends import is_capturing
 
 
 def check_sequences(inputs: Sequence[Tensor], states: Sequence[Tensor]) -> None:
@@ -52,6 +53,10 @@ def checked_lengths(lengths: Any, steps: int, batch: int | None) -> Tensor | Non
         0
     ]:
         raise TypeError(f"lengths must be integers, not {lengths.dtype}")
+    if not torch.compiler.is_compiling() and is_capturing(lengths.device):
+        raise ValueError(
+            "while a CUDA graph is recorded, lengths must be on the CPU, and the graph keeps them"
+        )
     lengths = lengths.to("cpu", torch.int64, copy=True)
     if torch.compiler.is_compiling() or is_symbolic(lengths):
         valid = ((lengths >= 0) & (lengths <= steps)).all()

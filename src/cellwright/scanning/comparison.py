@@ -7,12 +7,24 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from cellwright.compiler.graph import COMPARISONS
+from cellwright.compiler.step import Step
 from cellwright.scanning.programs import vector_jacobian
 from cellwright.scanning.reports import report_fall_back
 
 STEPS, ATTEMPTS = 2, 3
 # Of each tensor's norm. They catch a wrong formula, and pass a rounding that flips a spike or an arg-max.
-TOLERANCE, NARROW_TOLERANCE = 0.02, 0.5
+TOLERANCE, TF32_TOLERANCE, NARROW_TOLERANCE = 0.02, 0.25, 0.5
+# Where a value or its gradient jumps.
+_JUMPS = COMPARISONS | {"floor", "round", "fmod", "abs", "relu", "maximum", "minimum"}
+
+
+def tolerance_of(step: Step, is_narrow: bool, variant: object) -> float:
+    """TF32 alone stays well within the usual one, but flips more of a step's jumps than float32 does."""
+    if is_narrow:
+        return NARROW_TOLERANCE
+    is_tf32 = getattr(variant, "precision", None) == "tf32"
+    return TF32_TOLERANCE if is_tf32 and any(node.op in _JUMPS for node in step.nodes) else TOLERANCE
 
 
 def lasting_difference(compare: Callable[[int], str | None], fall_back: Callable[[bool], bool]) -> str | None:

@@ -120,9 +120,7 @@ def _difference(
             found = bound.backward(leaves, [*seeds, *_recalled(settings, ours)], lengths, saved)
             actual["gradient"] = _required(settings, leaves, found)
     is_narrow = settings.precision != "float32"
-    return comparison.difference(
-        actual, expected, comparison.NARROW_TOLERANCE if is_narrow else comparison.TOLERANCE
-    )
+    return comparison.difference(actual, expected, comparison.tolerance_of(step, is_narrow, bound.variant))
 
 
 def _fake_scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:

@@ -103,9 +103,8 @@ def _compare(job: Job, choice: Choice, reach: Reach, used: list[Bound], attempt:
         except Exception as error:
             raise _Undecided from error
         actual = comparison.with_gradients([*ours.outputs, *ours.states], sources, attempt)
-    return comparison.difference(
-        actual, expected, comparison.NARROW_TOLERANCE if trace.narrows else comparison.TOLERANCE
-    )
+    tolerance = comparison.tolerance_of(trace.step, trace.narrows, used[-1].variant if used else None)
+    return comparison.difference(actual, expected, tolerance)
 
 
 def _uncached_autocast(job: Job) -> dict[str, Any]:
