@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources
 
 from cellwright.backends.failures import BuildError, building
 from cellwright.backends.triton import compiling, functions
@@ -33,6 +34,8 @@ def launch(source: Source, rows: int, arguments: Mapping[str, Any]) -> None:
     with building(torch.OutOfMemoryError):
         try:
             kernel_of(source.text)[grid](*given, *source.sizes, **source.options)
+        except OutOfResources as error:  # without its figures, so that both passes share one warning
+            raise BuildError(f"this GPU has too little {error.name} for them") from error
         except CompilationError as error:  # its own text is a listing, with the cause at the end
             raise BuildError(f"Triton's compiler failed: {error.error_message or error.__cause__}") from error
 

@@ -36,9 +36,12 @@ class Source(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        """Unless told that it may use every register, ptxas can spill nearly all of a large kernel."""
-        registers = {"maxnreg": 255} if self.fills_registers and not torch.version.hip else {}
-        return {"num_warps": self.warps, "enable_fp_fusion": self.fuses_additions, **registers}
+        options = {"num_warps": self.warps, "enable_fp_fusion": self.fuses_additions}
+        if not torch.version.hip:
+            options["enable_reflect_ftz"] = False  # or `log(x + 1e-38)` would take the denormal for zero
+            if self.fills_registers:  # unless it is told so, ptxas can spill nearly all of a large kernel
+                options["maxnreg"] = 255
+        return options
 
 
 class Axis(NamedTuple):
