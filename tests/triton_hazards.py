@@ -75,7 +75,7 @@ class Watcher:
                 continue
             found = owners[at]
             other_program = (found != NOBODY) & (found < self.first_owner)
-            updates = (earlier, kind) == ("load", "store") and np.array_equal(addresses, self.last_load)
+            updates = (earlier, kind) == ("load", "store") and np.array_equal(pointers.data, self.last_load)
             clash = other_program if updates else other_program | (found == self.owner)
             if earlier == kind:
                 clash &= differ(shadow.values[at], values)
@@ -86,7 +86,7 @@ class Watcher:
         shadow.owners[kind][at] = np.where(
             (found != NOBODY) & (found < self.first_owner), SEVERAL, self.owner
         )
-        self.last_load = addresses if kind == "load" else None
+        self.last_load = pointers.data if kind == "load" else None
         if kind == "store":
             shadow.values[at] = values
             if differ(shadow.values[at], values).any():

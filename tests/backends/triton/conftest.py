@@ -1,6 +1,19 @@
 import pytest
+import torch
 
 from cellwright.scanning import programs, reports
+
+
+@pytest.fixture(autouse=True)
+def unwritten_memory_is_nan(monkeypatch):
+    """So that a kernel cannot pass by reading zeros that nothing wrote."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(like, *size, **options):
+        made = new_empty(like, *size, **options)
+        return made.fill_(torch.nan) if type(made) is torch.Tensor and made.is_floating_point() else made
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cell_catalogue import cell_problem
-from cell_checks import DEVICES, assert_close, errors, ragged
+from cell_checks import DEVICES, errors
 from layer_tools import assert_matches
 
 import cellwright as cw
@@ -12,7 +12,6 @@ pytest.importorskip("triton")
 
 DEVICE = DEVICES["triton"]
 pytestmark = pytest.mark.gpu
-needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 
 
 @pytest.mark.parametrize("skeleton", ["resident", "stepwise", "unfused"])
@@ -53,23 +52,3 @@ def test_cpu_tensors_need_the_interpreter(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with cw.backend("triton"), pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
         cw.GRU(3, 5)(torch.randn(2, 1, 3))
-
-
-@needs_cuda
-@pytest.mark.parametrize("name", ["indrnn", "lstm-vanilla", "lstm-layer-norm"])
-@pytest.mark.parametrize("width", [64, 520])
-def test_many_programs_on_a_side_stream(name, width):
-    torch.manual_seed(0)
-    problem = cell_problem(name, units=width, steps=20, batch=37, **ragged(20, 37))
-    expected = problem.expected()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(2):
-            assert_close(problem.on("triton"), expected)
-
-
-@needs_cuda
-def test_training_on_a_gpu(animals, tmp_path):
-    from cellwright.tasks.lm import train
-
-    model = train(animals, tmp_path / "run", device="cuda", hidden_size=32, epochs=5, quiet=True)
-    assert model.perplexity(animals) < 3

@@ -1,0 +1,150 @@
+"""Trains, resumes and predicts with each task on a simulated second device.
+
+    python tests/second_device.py FOLDER [TASK...]
+
+Its tensors hold their values on the CPU but, as CUDA's do, refuse to meet CPU tensors or NumPy. A device
+cannot be unregistered, so this needs a process of its own.
+"""
+
+import functools
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils import _pytree as pytree
+from torch.utils import backend_registration
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+aten = torch.ops.aten
+# As on CUDA, these take CPU tensors too: sources of copies, indices, and lengths.
+CROSSING = {aten.copy_, aten._to_copy, aten._pack_padded_sequence, aten._pack_padded_sequence_backward}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+
+
+class Module(backend_registration._DummyBackendModule):
+    """The device draws from the CPU's generator."""
+
+    get_rng_state = staticmethod(lambda *_: torch.get_rng_state())
+    set_rng_state = staticmethod(lambda state, *_: torch.set_rng_state(state))
+    get_amp_supported_dtype = staticmethod(lambda: [torch.bfloat16, torch.float16])
+
+
+backend_registration._setup_privateuseone_for_python_backend("second", Module())
+DEVICE = torch.device("second", 0)
+
+
+class OnDevice(torch.Tensor):
+    operations = 0
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        strided = values.layout is torch.strided
+        form = {"strides": values.stride(), "storage_offset": values.storage_offset()} if strided else {}
+        made = cls._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, layout=values.layout, device=DEVICE, **form
+        )
+        made.held = values
+        return made
+
+    def tolist(self):
+        return self.held.tolist()
+
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
+    def data_ptr(self):
+        return self.held.data_ptr()
+
+    def __deepcopy__(self, memo):
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self) | {"held": twin.held})
+        return twin
+
+    def __repr__(self):
+        return f"OnDevice({self.held})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return dispatch(func, *args, **(kwargs or {}))
+
+
+def dispatch(func, *args, **kwargs):
+    OnDevice.operations += 1
+    operands = [args[0], *args[2:]] if func.overloadpacket in INDEXING else [args, kwargs]
+    strays = [
+        t for t in pytree.tree_leaves(operands) if type(t) is not OnDevice and torch.is_tensor(t) and t.dim()
+    ]
+    if strays and func.overloadpacket not in CROSSING:
+        raise RuntimeError(f"{func} got tensors on both {DEVICE} and the CPU")
+    destination = kwargs.get("device") or DEVICE
+    own_args, own_kwargs = pytree.tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
+    result = func(*own_args, **own_kwargs | ({"device": "cpu"} if kwargs.get("device") else {}))
+    if func.overloadpacket is aten.copy_:
+        return args[0]
+    if destination.type != DEVICE.type:
+        return result
+    return return_and_correct_aliasing(
+        func, args, kwargs, pytree.tree_map_only(torch.Tensor, OnDevice, result)
+    )
+
+
+_foreach_supported_types.append(OnDevice)  # so that optimisers take the path that they take on CUDA
+library = torch.library.Library("_", "IMPL")
+library.fallback(dispatch, "PrivateUse1")  # for what makes a tensor from none
+library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+# `torch.tensor` and its kin call these with `__torch_dispatch__` switched off, which a fallback cannot serve.
+creating = torch.library.Library("aten", "IMPL")
+for operator in aten.empty.memory_format, aten.empty_strided.default, aten.copy_.default:
+    creating.impl(operator, functools.partial(dispatch, operator), "PrivateUse1")
+
+
+def main(folder, names):
+    from cellwright import tasks
+    from cellwright.training.process_group import ProcessGroup
+
+    probe = torch.tensor([1.0, 2.0], device=DEVICE)
+    for mistake in probe.numpy, lambda: probe + torch.ones(2), lambda: torch.ones(3)[probe.long()]:
+        with pytest.raises((RuntimeError, TypeError)):
+            mistake()
+    start = ProcessGroup.__init__
+    ProcessGroup.__init__ = lambda group, _=None: start(group, "cpu") or setattr(group, "device", DEVICE)
+    warnings.filterwarnings("ignore", ".* runs as a slow Python loop: there are no kernels")
+    for name in names or CASES:
+        task, file, options = CASES[name]
+        file, run, kind = Path(__file__).with_name("samples") / file, folder / name, tasks.model_class(task)
+        options = options | {"hidden_size": 8, "quiet": True}
+        for stage in {"max_steps": 2}, {"max_steps": 4, "resume": True}:
+            before = OnDevice.operations
+            kind.train(file, run, **options, **stage)
+            assert OnDevice.operations > before + 100, "it did not train on the device"
+        on_cpu, moved = tasks.load(run), tasks.load(run)
+        moved.network.to(DEVICE)
+        scores = [
+            {key: value for key, value in model.evaluate(file).items() if isinstance(value, float)}
+            for model in (on_cpu, moved)
+        ]
+        torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-4)
+        assert len(list(moved.predict_file(file))) == len(list(on_cpu.predict_file(file))) > 0
+        if task == "lm":
+            assert len({model.generate("the", length=5, seed=0) for model in (moved, on_cpu)}) == 1
+        print(task, name, flush=True)
+
+
+CASES = {
+    "lm": ("lm", "other-book.txt", {}),
+    "lm-by-spelling": (
+        "lm",
+        "other-book.txt",
+        {"spelling": True, "softmax": "two-level", "optimizer": "sgd", "momentum": 0.9},
+    ),
+    "tag": ("tag", "names.tsv", {}),
+    "texts": ("classify", "reviews.csv", {}),
+    "sequences": ("classify", "slopes.ts", {}),
+    "forecast": ("forecast", "sales.csv", {"target": "sales", "horizon": 3}),
+}
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
