@@ -14,7 +14,7 @@ from typing import NamedTuple
 from cellwright.compiler import graph
 from cellwright.compiler.fusion import push_views
 from cellwright.compiler.graph import REDUCTIONS, Node
-from cellwright.compiler.primitives import ELEMENTWISE, differentiable_arguments, equal, verify
+from cellwright.compiler.primitives import ELEMENTWISE, differentiable_arguments, verify
 from cellwright.compiler.step import Step
 from cellwright.compiler.views import Shape, View
 
@@ -233,10 +233,10 @@ class _Backward:
         for arg, rule in zip(node.args, ELEMENTWISE[node.op].derivatives, strict=True):
             if rule and arg in self.live:
                 share = rule(gradient, self.value(node), *map(self.value, node.args))
-                if node not in self.essential and node.op not in ("add", "sub", "neg", "where"):
+                if node not in self.essential and not _has_finite_slope(node, arg):
                     # Autograd never visits a value that is only looked at; here its zero gradient
                     # must not meet an infinite slope, such as a square root's at zero.
-                    share = graph.where(equal(gradient, 0), 0, share)
+                    share = graph.where(gradient, share, 0)
                 self.send(arg, share)
 
     def _view(self, node: Node, gradient: Node) -> None:
@@ -279,6 +279,13 @@ class _Backward:
                 elif any(a in known for a in each.args):
                     known[each] = graph.rebuild(each, [known.get(a) or self.recall(a) for a in each.args])
             self.send(arg, known.get(self.plain[formula]) or self.value(formula))
+
+
+def _has_finite_slope(node: Node, arg: Node) -> bool:
+    if node.op == "mul":
+        factor = node.args[node.args[0] is arg]
+        return factor.op == "constant" and math.isfinite(factor.attr)
+    return node.op in ("add", "sub", "neg", "where")
 
 
 def _total(shares: list[tuple[Node, View]], shape: Shape) -> Node:

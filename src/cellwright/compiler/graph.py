@@ -212,6 +212,8 @@ def apply(op: str, *operands: Operand) -> Node:
             return args[0]
         if op in ("add", "mul") and args[0] is constant(neutral, shape):
             return args[1]
+    if op == "where" and args[1] is args[2]:
+        return args[1]
     if op == "detach" and args[0].op in ("constant", "detach", *COMPARISONS):
         return args[0]
     if all(arg.op in ("view", "constant") for arg in args):
@@ -226,7 +228,7 @@ _NEUTRAL = {"add": 0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}
 
 
 def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
-    """Selects by a condition that is 0 or 1; NaN in the other branch stays out."""
+    """Selects by whether the condition is other than 0; NaN in the other branch stays out."""
     return apply("where", condition, chosen, otherwise)
 
 

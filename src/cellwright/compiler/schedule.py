@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -17,16 +18,19 @@ BEFORE, LOOP, AFTER = range(3)
 _CHEAP = frozenset({"add", "sub", "mul", "neg"}) | graph.COMPARISONS
 _LOOKUPS = frozenset({"gather", "scatter"})
 _PINNED = REDUCTIONS | _LOOKUPS | {"product"}  # done once, at a fixed time, with the result in memory
+_LAST_TURN, _MIN_LARGE = sys.maxsize, 64
 _RECORDS = ("step", "chunk", "saved")  # the spaces whose rows are evenly spaced
 
 
 class _Time(NamedTuple):
     phase: int
     stage: int = 0  # products on the longest path here, within the phase
-    turn: int = 0  # trips through memory on that path, within the stage
+    cycle: int = 0  # large sweeps on that path, within the stage
+    turn: int = 0  # small sweeps since the last large one
 
     def next(self) -> _Time:
-        return self._replace(turn=self.turn + 1)
+        is_last = self.turn == _LAST_TURN
+        return self._replace(cycle=self.cycle + is_last, turn=0 if is_last else self.turn + 1)
 
 
 def schedule(recurrence: Recurrence) -> Plan:
@@ -37,6 +41,8 @@ class _Planner:
     def __init__(self, recurrence: Recurrence) -> None:
         self.recurrence, self.nodes = recurrence, graph.ordered(recurrence.roots())
         self.ready: dict[Node, _Time] = {}  # when a sweep can first compute or load it
+        self.started: dict[Node, _Time] = {}  # when the task of a lookup runs
+        self.large = max([_MIN_LARGE, *(node.size // 4 for node in self.nodes if node.op in ELEMENTWISE)])
         self._find_earliest_times()
         self.homes: dict[Node, Place] = {}  # of leaves and pinned nodes
         self.copies: dict[Node, Place] = {}  # of the others that must be in memory, and of states
@@ -47,16 +53,33 @@ class _Planner:
         self.products: defaultdict[_Time, list[Product]] = defaultdict(list)
 
     def _find_earliest_times(self) -> None:
-        carried = set(graph.ordered(self.recurrence.updates))
+        carried, hoisted = set(graph.ordered(self.recurrence.updates)), self._worth_hoisting()
         for node in self.nodes:
             when = self._in_memory_at if node.op == "view" or node.op in _LOOKUPS else self.ready.__getitem__
-            time = max(map(when, node.args), default=_Time(LOOP if node.recurrent else BEFORE))
+            is_early = not node.recurrent and (node in hoisted or not node.args or node.op == "view")
+            time = max([_Time(BEFORE if is_early else LOOP), *map(when, node.args)])
             if node.op == "product":
                 phase = AFTER if node.recurrent and node not in carried else time.phase
                 time = _Time(phase, time.stage + 1 if phase == time.phase else 1)
             elif node.op in _PINNED or node.op == "assemble":
+                self.started[node] = time
                 time = time.next()
+            elif node.op in ELEMENTWISE:
+                time = self._turn_for(node, time)
             self.ready[node] = time
+
+    def _worth_hoisting(self) -> set[Node]:
+        """Products gain by taking many rows at once. Work that is far from any would only leave the cache."""
+        early = [node for node in self.nodes if node.op == "product" and not node.recurrent]
+        following = set(early)
+        for node in self.nodes:
+            if not following.isdisjoint(node.args):
+                following.add(node)
+        return set(graph.ordered(node for node in following if not node.recurrent))
+
+    def _turn_for(self, node: Node, time: _Time) -> _Time:
+        """Large work waits for all the small work that can run first, and so shares fewer sweeps."""
+        return time._replace(turn=_LAST_TURN) if node.size >= self.large else time
 
     def _in_memory_at(self, node: Node) -> _Time:
         waits = node.op in ELEMENTWISE or node.op in ("view", "constant")
@@ -139,7 +162,9 @@ class _Planner:
                 for part, at in parts:
                     self._add(time, Store(part, at, "add"), alone=True)
                 return None
-        return self._add(max(self.ready[node], _Time(not_before)), Store(node, place))
+        time = max(self.ready[node], _Time(not_before))
+        is_final = node.op in graph.LEAVES and place.buffer.space in ("saved", "output", "state")
+        return self._add(self._turn_for(node, time) if is_final else time, Store(node, place))
 
     def _copy(self, node: Node, phase: int, not_before: int = BEFORE) -> Place:
         # A copy that is put off may come too late for the sweeps that read views of the node.
@@ -191,7 +216,7 @@ class _Planner:
             )
             count = node.args[1].size
             sizes = node.attr, (node.size if node.op == "gather" else arg.size) // count, count
-            self.tasks[time._replace(turn=time.turn - 1)][node] = Lookup(
+            self.tasks[self.started[node]][node] = Lookup(
                 node.op, home, source, indices, *sizes
             )
 
