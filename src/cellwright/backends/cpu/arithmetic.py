@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from llvmlite import ir
@@ -187,6 +187,20 @@ PRIMITIVES: dict[str, Callable[..., Floats]] = {
     "eq": _flag(Floats.equals),
     "where": lambda condition, a, b: condition.equals(0).select(b, a),
 }
+
+_INSTRUCTIONS = {
+    **dict.fromkeys(["exp", "tanh", "sigmoid", "atan"], 18),
+    **dict.fromkeys(["expm1", "log", "log1p", "erf", "sin", "cos", "fmod"], 35),
+    **dict.fromkeys(["maximum", "minimum", "div", "sqrt"], 3),
+    "pow": 70,
+    "constant": 0,
+}
+
+
+def instructions(ops: Iterable[str]) -> int:
+    """Roughly how many these operations take, for one vector."""
+    return sum(_INSTRUCTIONS.get(op, 1) for op in ops)
+
 
 # How two partial results combine, and the value that changes nothing.
 REDUCTIONS: dict[str, tuple[Callable[[Floats, Floats], Floats], float]] = {

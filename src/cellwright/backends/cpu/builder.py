@@ -212,6 +212,21 @@ class Floats(Number):
         return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).fold(combine)
 
 
+def fold_each(vectors: list[Floats], combine: Callable[[Floats, Floats], Floats]) -> Floats:
+    """One vector that holds the `fold` of each, from a tree that combines neighbouring lanes."""
+
+    def joined_in_pairs(vectors: list[Floats]) -> list[Floats]:
+        pairs = zip(vectors[::2], vectors[1::2], strict=False)
+        return [low.shuffle(range(2 * low.lanes), high) for low, high in pairs] or vectors
+
+    for _ in range(vectors[0].lanes.bit_length() - 1):
+        pairs = joined_in_pairs(vectors)
+        vectors = [combine(v.shuffle(range(0, v.lanes, 2)), v.shuffle(range(1, v.lanes, 2))) for v in pairs]
+    while len(vectors) > 1:
+        vectors = joined_in_pairs(vectors)
+    return vectors[0]
+
+
 class Pointer(Value):
     """An address. Offsets count floats and are 64-bit."""
 

@@ -48,7 +48,7 @@ class Operation(NamedTuple):
 class Write(NamedTuple):
     value: int
     access: Access
-    combine: str | None
+    combine: Any  # as in the plan's `Store`
 
 
 class Nest(NamedTuple):

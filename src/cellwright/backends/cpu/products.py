@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from cellwright.backends.cpu import jit
-from cellwright.backends.cpu.builder import Floats, Function, Int
+from cellwright.backends.cpu.builder import Floats, Function, Int, fold_each
 from cellwright.backends.cpu.precisions import Int8, Precision
 from cellwright.backends.cpu.target import Target
 from cellwright.compiler.locks import once
@@ -292,7 +292,7 @@ class _Emitter:
                     add([(source + start).load(lanes) for source in sources])
                 with code.when(whole < depth):
                     add([(source + whole).load_masked(lanes, depth - whole) for source in sources])
-                totals = _lane_sums([total.get() for total in sums])
+                totals = fold_each([total.get() for total in sums], Floats.__add__)
                 for row in range(rows):
                     own = totals.shuffle(range(row * columns, (row + 1) * columns))
                     (c + (top + row) * c_stride + left).store_first(own, width - left)
@@ -420,21 +420,6 @@ def _weighted_sum(factors: list[Floats], total: Floats, *terms: Floats) -> Float
     for factor, term in zip(factors, terms, strict=True):
         total = factor * term + total
     return total
-
-
-def _lane_sums(vectors: list[Floats]) -> Floats:
-    """One vector that holds the sum of each, from a tree of additions of neighbouring lanes."""
-    for _ in range(vectors[0].lanes.bit_length() - 1):
-        pairs = _joined_in_pairs(vectors)
-        vectors = [v.shuffle(range(0, v.lanes, 2)) + v.shuffle(range(1, v.lanes, 2)) for v in pairs]
-    while len(vectors) > 1:
-        vectors = _joined_in_pairs(vectors)
-    return vectors[0]
-
-
-def _joined_in_pairs(vectors: list[Floats]) -> list[Floats]:
-    pairs = zip(vectors[::2], vectors[1::2], strict=False)
-    return [low.shuffle(range(2 * low.lanes), high) for low, high in pairs] or vectors
 
 
 def _transposed(rows: list[Floats]) -> list[Floats]:

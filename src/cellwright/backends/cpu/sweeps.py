@@ -2,130 +2,229 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from cellwright.backends.cpu.arithmetic import PRIMITIVES, REDUCTIONS
-from cellwright.backends.cpu.builder import I64, Condition, Floats, Function, Int, Pointer, Variable
+from cellwright.backends.cpu.arithmetic import PRIMITIVES, REDUCTIONS, instructions
+from cellwright.backends.cpu.builder import I64, Floats, Function, Int, Pointer, Variable, fold_each
 from cellwright.backends.cpu.lowering import Access, Address, Lookup, Nest, Write
 
 Locate = Callable[[Address], Pointer]
+# Unrolling stops at so many copies of the body, or instructions: the former need registers, the latter time.
+_MAX_COPIES, _MAX_INSTRUCTIONS = 8, 500
 
 
-def emit_task(code: Function, task: Nest | Lookup, locate: Locate, lanes: int) -> None:
+class _Lanes(NamedTuple):
+    """An index of the vectorised loop: `count` elements from `start` on."""
+
+    start: Int | int
+    count: Int | int  # type: ignore[assignment]
+
+
+_Index = tuple[Any, ...]  # for each loop so far: an `Int`, a number if it is unrolled, or `_Lanes`
+
+
+def emit_task(code: Function, task: Nest | Lookup, locate: Locate, lanes: int, unroll: bool = False) -> None:
+    """With `unroll`, no loop is left."""
     if isinstance(task, Lookup):
         _emit_lookup(code, task, locate, lanes)
     else:
-        _NestEmitter(code, task, locate, lanes).loop([])
+        _NestEmitter(code, task, locate, lanes, 0 if unroll else _loops_to_keep(task, lanes)).emit(())
 
 
 def _is_plain(stride: Any, value: int) -> bool:
     return type(stride) is int and stride == value
 
 
-class _NestEmitter:
-    """A reduction stays in a register across the innermost loops that it spans, and otherwise in memory."""
+def _loops_to_keep(nest: Nest, lanes: int) -> int:
+    """Short inner loops are unrolled, so that what the loop around them sums or rereads stays in registers."""
+    kept, copies, size = len(nest.extents), 1, instructions(op for op, _, _ in nest.operations)
+    for extent in reversed(nest.extents):
+        if isinstance(extent, Int):
+            break
+        copies *= -(-extent // lanes) if kept == len(nest.extents) else extent
+        if copies > 1 and (copies > _MAX_COPIES or copies * size > _MAX_INSTRUCTIONS or kept == 1):
+            break
+        kept -= 1
+    return kept
 
-    def __init__(self, code: Function, nest: Nest, locate: Locate, lanes: int) -> None:
-        self.code, self.nest, self.locate, self.lanes = code, nest, locate, lanes
-        self.totals: dict[int, Variable[Floats]] = {}  # by the write's number
+
+class _NestEmitter:
+    """A reduction stays in registers across the innermost loops that it spans, and otherwise in memory."""
+
+    def __init__(self, code: Function, nest: Nest, locate: Locate, lanes: int, kept: int) -> None:
+        self.code, self.nest, self.locate, self.kept = code, nest, locate, kept
+        *outer, inner = nest.extents
+        self.lanes = lanes if isinstance(inner, Int) else min(lanes, 1 << (inner - 1).bit_length())
+        self.unrolled: list[_Index] = [()]  # the indices of the unrolled loops, for each copy of the body
+        if kept <= len(outer):
+            pieces = [_Lanes(start, min(lanes, inner - start)) for start in range(0, inner, lanes)]
+            self.unrolled = list(itertools.product(*map(range, outer[kept:]), pieces))
+        self.varies: list[set[int]] = []  # for each operation, the loops along which it does
+        for op, args, attr in nest.operations:
+            own = _loops_of(attr) if op == "load" else set()
+            self.varies.append(own.union(*(self.varies[arg] for arg in args)))
+        self.known: ChainMap[tuple, Floats] = ChainMap()
+        self.totals: dict[tuple[Write, _Index], Variable[Floats]] = {}
+        self.unfolded: dict[Write, Pointer] = {}  # where a total goes whose lanes are combined later
 
     def _register_depth(self, write: Write) -> int:
-        """How many loops lie outside those that the write reduces over in a register."""
-        strides = list(write.access.strides)
-        while write.combine in REDUCTIONS and strides and _is_plain(strides[-1], 0):
-            strides.pop()
-        return len(strides)
+        """How many loops lie outside those that the write reduces over in registers."""
+        return max((loop + 1 for loop in _loops_of(write.access) if loop < self.kept), default=0)
 
-    def loop(self, outer: list[Int]) -> None:
-        code, nest = self.code, self.nest
-        own = {i: write for i, write in enumerate(nest.writes) if self._register_depth(write) == len(outer)}
-        for number, write in own.items():
-            self.totals[number] = code.variable(code.floats(REDUCTIONS[str(write.combine)][1], self.lanes))
-        if len(outer) < len(nest.extents) - 1:
-            with code.loop(0, nest.extents[len(outer)]) as index:
-                self.loop([*outer, index])
+    def _reductions_at(self, depth: int) -> list[Write]:
+        return [w for w in self.nest.writes if w.combine in REDUCTIONS and self._register_depth(w) == depth]
+
+    def _target(self, write: Write, unrolled: _Index) -> _Index:
+        """The unrolled indices that tell the write's results apart, with None for the others."""
+        return tuple([i if n in _loops_of(write.access) else None for n, i in enumerate(unrolled, self.kept)])
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        self.known = self.known.new_child()
+        yield
+        self.known = self.known.parents
+
+    def emit(self, outer: _Index) -> None:
+        if len(outer) == self.kept:
+            return self._body(outer)
+        totals = {
+            (write, target): self.code.variable(self.code.floats(REDUCTIONS[write.combine][1], self.lanes))
+            for write in self._reductions_at(len(outer))
+            for target in dict.fromkeys(self._target(write, each) for each in self.unrolled)
+        }
+        self.totals |= totals
+        if len(outer) == self.kept - 1:
+            for number, unrolled in itertools.product(range(len(self.varies)), self.unrolled):
+                if len(outer) not in self.varies[number]:
+                    self._value(number, (*outer, None, *unrolled))
+        (self._vector_loop if len(outer) == len(self.nest.extents) - 1 else self._loop)(outer)
+        for (write, target), total in totals.items():
+            self._finish(write, (*outer, *[None] * (self.kept - len(outer)), *target), total.get())
+
+    def _loop(self, outer: _Index) -> None:
+        """Where each turn ends in sums across lanes, those of many turns are done together, which is cheaper."""
+        code, lanes, extent = self.code, self.lanes, self.nest.extents[len(outer)]
+        writes = [w for w in self._reductions_at(len(outer) + 1) if max(_loops_of(w.access)) == len(outer)]
+        if not writes or lanes < 4 or (not isinstance(extent, Int) and 2 * extent < lanes):
+            with code.loop(0, extent) as index, self._scope():
+                return self.emit((*outer, index))
+        blocks = {write: code.scratch(lanes * lanes) for write in writes}
+        with code.loop(0, extent, lanes) as start:
+            count = (extent - start).at_most(lanes)
+            with code.loop(0, count) as row, self._scope():
+                self.unfolded |= {write: block + row * lanes for write, block in blocks.items()}
+                self.emit((*outer, start + row))
+            for write, block in blocks.items():
+                rows = [(block + row * lanes).load(lanes) for row in range(lanes)]
+                access = write.access._replace(strides=write.access.strides[: len(outer) + 1])
+                results = fold_each(rows, REDUCTIONS[write.combine][0])
+                self._write(write._replace(access=access), (*outer, _Lanes(start, count)), results)
+
+    def _vector_loop(self, outer: _Index) -> None:
+        code, extent = self.code, self.nest.extents[-1]
+        tail = extent % self.lanes
+        with code.loop(0, extent - tail, self.lanes) as start, self._scope():
+            self.emit((*outer, _Lanes(start, self.lanes)))
+        if isinstance(tail, Int) or tail:
+            with code.when(tail > 0) if isinstance(tail, Int) else contextlib.nullcontext(), self._scope():
+                self.emit((*outer, _Lanes(extent - tail, tail)))
+
+    def _body(self, outer: _Index) -> None:
+        sums: dict[tuple[Write, _Index], Floats] = {}
+        for unrolled in self.unrolled:
+            index = *outer, *unrolled
+            values = [self._value(number, index) for number in range(len(self.varies))]
+            for write in self.nest.writes:
+                value, key = values[write.value], (write, self._target(write, unrolled))
+                if write.combine not in REDUCTIONS:
+                    self._write(write, index, value)
+                    continue
+                combine, neutral = REDUCTIONS[write.combine]
+                if _is_plain(write.access.strides[-1], 0):
+                    value = self._padded(value, index[-1].count, neutral)
+                if key in self.totals and write.combine == "sum" and key not in sums:
+                    value = self.totals[key].get() + value  # first, so that every product fuses with a sum
+                sums[key] = combine(sums[key], value) if key in sums else value
+        for (write, target), value in sums.items():
+            if total := self.totals.get((write, target)):
+                total.set(value if write.combine == "sum" else REDUCTIONS[write.combine][0](total.get(), value))
+            else:
+                self._finish(write, (*outer, *target), value)
+
+    def _value(self, number: int, index: _Index) -> Floats:
+        """Computed once for all the indices at which it is the same. Its arguments are known already."""
+
+        def key(number: int) -> tuple:
+            return number, *(index[loop] for loop in sorted(self.varies[number]))
+
+        if key(number) not in self.known:
+            op, args, attr = self.nest.operations[number]
+            if op in ("load", "constant"):
+                value = self._load(attr, index) if op == "load" else self.code.floats(float(attr), self.lanes)
+            else:
+                value = PRIMITIVES[op](*(self.known[key(arg)] for arg in args))
+            self.known[key(number)] = value
+        return self.known[key(number)]
+
+    def _padded(self, value: Floats, count: Int | int, neutral: float) -> Floats:
+        if isinstance(count, Int):
+            return self.code.first_lanes(self.lanes, count).select(value, neutral)
+        return value.resized(count).resized(self.lanes, neutral)
+
+    def _finish(self, write: Write, index: _Index, total: Floats) -> None:
+        if write in self.unfolded:
+            self.unfolded[write].store(total)
+        elif _is_plain(write.access.strides[-1], 0):
+            single = write._replace(access=write.access._replace(strides=(*write.access.strides[:-1], 1)))
+            self._write(single, (*index[:-1], _Lanes(0, 1)), total.fold(REDUCTIONS[write.combine][0]))
         else:
-            self._vector_loop(outer)
-        for number, write in own.items():
-            total = self.totals[number].get().fold(REDUCTIONS[str(write.combine)][0])
-            place = self._start(write.access, outer)
-            place.store(self._combined(write, outer, total, lambda place=place: place.load(1)))  # type: ignore[misc]
+            self._write(write, index, total)
 
-    def _start(self, access: Access, outer: list[Int]) -> Pointer:
+    def _start(self, access: Access, index: _Index) -> Pointer:
         start = self.locate(access.address)
-        for index, stride in zip(outer, access.strides, strict=False):
-            start = start if _is_plain(stride, 0) else start + index * stride
+        for each, stride in zip(index, access.strides, strict=True):
+            if not _is_plain(stride, 0):
+                start += (each.start if isinstance(each, _Lanes) else each) * stride
         return start
 
-    def _combined(self, write: Write, outer: list[Int], new: Floats, load: Callable[[], Floats]) -> Floats:
-        """With what earlier turns of the outer loops have left in memory."""
+    def _load(self, access: Access, index: _Index) -> Floats:
+        start, stride = self._start(access, index), access.strides[-1]
+        if _is_plain(stride, 0):
+            return start.load(1).splat(self.lanes)
+        count = index[-1].count
+        if not _is_plain(stride, 1):
+            return start.load_strided(self.lanes, count, stride)
+        if isinstance(count, Int):
+            return start.load_first(self.lanes, count)
+        return start.load(count).resized(self.lanes)
+
+    def _write(self, write: Write, index: _Index, value: Floats) -> None:
+        """Touches no other elements. A reduction joins what earlier turns of the outer loops have left."""
+        access, count = write.access, index[-1].count
+        reduced = [i for i, s in zip(index, access.strides, strict=True) if isinstance(i, Int) and _is_plain(s, 0)]
         if write.combine == "add":
-            return load() + new
-        reduced = [index for index, s in zip(outer, write.access.strides, strict=False) if _is_plain(s, 0)]
-        if write.combine is None or not reduced:
-            return new
-        is_first: Condition = sum(reduced[1:], reduced[0]).equals(0)
-        return is_first.select(new, REDUCTIONS[write.combine][0](load(), new))
+            value = self._load(access, index) + value
+        elif write.combine and reduced:
+            joined = REDUCTIONS[write.combine][0](self._load(access, index).resized(value.lanes), value)
+            value = sum(reduced[1:], reduced[0]).equals(0).select(value, joined)
+        start = self._start(access, index)
+        if not _is_plain(access.strides[-1], 1):
+            start.store_strided(value, count, access.strides[-1])
+        elif isinstance(count, Int):
+            start.store_first(value, count)
+        else:
+            start.store(value.resized(count))
 
-    def _vector_loop(self, outer: list[Int]) -> None:
-        code, nest, extent = self.code, self.nest, self.nest.extents[-1]
-        accesses = [op.attr for op in nest.operations if op.op == "load"] + [w.access for w in nest.writes]
-        starts = {id(access): self._start(access, outer) for access in accesses}
-        tail = extent % self.lanes
-        if isinstance(extent, Int) or extent >= self.lanes:
-            with code.loop(0, extent - tail, self.lanes) as unit:
-                self._body(outer, starts, unit, self.lanes)
-        if isinstance(tail, Int):
-            with code.when(tail > 0):
-                self._body(outer, starts, extent - tail, tail)
-        elif tail:
-            self._body(outer, starts, code.index(extent - tail), tail)
 
-    def _body(self, outer: list[Int], starts: dict[int, Pointer], unit: Int, count: Int | int) -> None:
-        """For `count` elements from `unit` on. It touches no others, but may compute on more lanes."""
-        code, nest = self.code, self.nest
-        lanes = self.lanes if isinstance(count, Int) else 1 << (count - 1).bit_length()
-
-        def load(access: Access) -> Floats:
-            start, stride = starts[id(access)], access.strides[-1]
-            if _is_plain(stride, 0):
-                return start.load(1).splat(lanes)
-            if not _is_plain(stride, 1):
-                return (start + unit * stride).load_strided(lanes, count, stride)
-            start += unit
-            return (
-                start.load_first(lanes, count) if isinstance(count, Int) else start.load(count).resized(lanes)
-            )
-
-        def store(access: Access, value: Floats) -> None:
-            start, stride = starts[id(access)], access.strides[-1]
-            if not _is_plain(stride, 1):
-                (start + unit * stride).store_strided(value, count, stride)
-            elif isinstance(count, Int):
-                (start + unit).store_first(value, count)
-            else:
-                (start + unit).store(value.resized(count))
-
-        values: list[Floats] = []
-        for op, args, attr in nest.operations:
-            if op in ("load", "constant"):
-                values.append(load(attr) if op == "load" else code.floats(float(attr), lanes))
-            else:
-                values.append(PRIMITIVES[op](*(values[arg] for arg in args)))
-        for number, write in enumerate(nest.writes):
-            value = values[write.value]
-            if self._register_depth(write) == len(nest.extents):
-                store(write.access, self._combined(write, outer, value, lambda w=write: load(w.access)))  # type: ignore[misc]
-                continue
-            (combine, neutral), total = REDUCTIONS[str(write.combine)], self.totals[number]
-            if isinstance(count, Int):
-                value = code.first_lanes(lanes, count).select(value, neutral)
-            else:
-                value = value.resized(count).resized(self.lanes, neutral)
-            total.set(combine(total.get(), value))
+def _loops_of(access: Access) -> set[int]:
+    """Those along which it moves."""
+    return {loop for loop, stride in enumerate(access.strides) if not _is_plain(stride, 0)}
 
 
 def _emit_lookup(code: Function, task: Lookup, locate: Locate, lanes: int) -> None:
