@@ -23,6 +23,7 @@ from cellwright.backends import forks  # noqa: F401 (it must see every fork, eve
 # (tensors, lengths, saved) -> (results, saved). Results are the outputs, the final states, and the gradients
 # of operands in ascending order. A forward pass that is given no `saved` allocates it.
 Runner = Callable[[Sequence[Tensor], Tensor | None, Any], tuple[list[Tensor], Any]]
+LARGE_BATCH = 8  # a back end may have other kernels for so many sequences or more
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -76,7 +77,7 @@ class Backend(Protocol):
     def Training(self) -> Callable[[Any, Any, Any], Training]:
         """Takes the forward and the backward recurrence, and a variant."""
 
-    def saved_floats(self, widths: Sequence[int], rows: int) -> int:
+    def saved_floats(self, forward: Any, steps: int, batch: int) -> int:
         """The most that a forward pass saves."""
 
     def listing(self, recurrence: Any, variant: Any) -> str:

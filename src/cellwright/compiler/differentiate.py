@@ -57,15 +57,15 @@ class Recurrence:
     summed_inputs: tuple[int, ...] = ()
     recalled: tuple[int, ...] = ()
     tables: tuple[int, ...] = ()
+    fixed_inputs: tuple[int, ...] = ()
+    # The operands whose gradients the last states sum, for each sequence. No caller sees those states.
+    accumulated: tuple[int, ...] = ()
 
     def roots(self) -> list[Node]:
         factors = [side for outer in self.outers for side in (outer.left, outer.right) if side]
         return [*self.updates, *self.outputs, *self.saves, *factors]
 
-    def fused(self) -> Recurrence:
-        """Ready for the planner."""
-        roots = push_views(graph.rewrite(self.roots(), graph.values_only))
-        verify(graph.ordered(roots))
+    def _with_roots(self, roots: Sequence[Node]) -> Recurrence:
         new = iter(roots)
         updates, outputs, saves = (
             tuple([next(new) for _ in group]) for group in (self.updates, self.outputs, self.saves)
@@ -73,13 +73,38 @@ class Recurrence:
         outers = tuple([o._replace(left=o.left and next(new), right=next(new)) for o in self.outers])
         return replace(self, updates=updates, outputs=outputs, saves=saves, outers=outers)
 
+    def rewrite(self, rule: graph.Rule) -> Recurrence:
+        return self._with_roots(graph.rewrite(self.roots(), rule))
+
+    def fused(self) -> Recurrence:
+        """Ready for the planner."""
+        roots = push_views(graph.rewrite(self.roots(), graph.values_only))
+        verify(graph.ordered(roots))
+        return self._with_roots(roots)
+
+    def with_accumulators(self, is_chosen: Callable[[int], bool]) -> Recurrence:
+        """The chosen operands' gradients are summed as the loop runs, and not from stored rows after it."""
+        totals: dict[int, Node] = {}
+        for operand, left, share, height in (outer for outer in self.outers if is_chosen(outer.operand)):
+            if left:
+                _, rows, columns = shape = height, *self.operand_shapes[operand]
+                lefts = graph.view(left, View(shape, (rows, 1, 0)))
+                share = graph.reduce(
+                    "sum", lefts * graph.view(share, View(shape, (columns, 0, 1))), shape, [0]
+                )
+            total = totals.get(operand) or graph.leaf("state", len(self.updates) + len(totals), share.shape)
+            totals[operand] = total + graph.reshape(share, total.shape)
+        outers = tuple(outer for outer in self.outers if outer.operand not in totals)
+        return replace(
+            self, updates=(*self.updates, *totals.values()), outers=outers, accumulated=tuple(totals)
+        )
+
 
 def _forward(step: Step) -> Recurrence:
     # Kernels flush denormal numbers to zero, which would defeat a guard such as `norm + 1e-38`.
     tiny = any(node.op == "constant" and 0 < abs(node.attr) < _SMALLEST_NORMAL for node in step.nodes)
-    return Recurrence(
-        step.input_widths, step.operand_shapes, step.updates, step.outputs, step.resizable, tiny
-    )
+    fields = step.input_widths, step.operand_shapes, step.updates, step.outputs
+    return Recurrence(*fields, step.resizable, tiny, fixed_inputs=step.fixed_inputs)
 
 
 def inference(step: Step) -> Recurrence:

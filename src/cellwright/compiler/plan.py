@@ -7,9 +7,9 @@ step. Each phase is a chain of stages: products, then tasks that treat each row 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cellwright.compiler import graph
 from cellwright.compiler.differentiate import Recurrence
@@ -133,9 +133,42 @@ class Plan:
     after: list[Stage]
     gradients: list[Gradient]
     temporaries: list[Buffer]
+    # Set by `replay.py`. These states are saved every `interval` steps, or for `replay` are restored.
+    checkpointed: list[Buffer] = field(default_factory=list)
+    interval: int = 0
+    replay: list[Stage] = field(default_factory=list)  # runs over a chunk's steps first, in forward order
+    # Where several sequences share each vector: how many, and what is copied to or from which temporary.
+    sequences: int = 1
+    staged: list[tuple[Buffer, Buffer]] = field(default_factory=list)
+
+    def stages(self) -> list[Stage]:
+        return [*self.replay, *self.before, *self.loop, *self.after]
+
+    def sweeps(self) -> list[Sweep]:
+        return [task for stage in self.stages() for task in stage.tasks if isinstance(task, Sweep)]
+
+    def move(self, moved: Callable[[Place], Place]) -> None:
+        """Replaces every place."""
+        for sweep in self.sweeps():
+            sweep.loads = {node: moved(place) for node, place in sweep.loads.items()}
+            sweep.stores = [store._replace(place=moved(store.place)) for store in sweep.stores]
+
+        def with_moved(item: Any) -> Any:
+            return (
+                item
+                if isinstance(item, Sweep)
+                else item._make(moved(f) if isinstance(f, Place) else f for f in item)
+            )
+
+        self.gradients = list(map(with_moved, self.gradients))
+        for stage in self.stages():
+            stage.products, stage.tasks = (
+                list(map(with_moved, stage.products)),
+                list(map(with_moved, stage.tasks)),
+            )
 
     def products(self) -> list[Product]:
-        return [product for stage in (*self.before, *self.loop, *self.after) for product in stage.products]
+        return [product for stage in self.stages() for product in stage.products]
 
     def products_and_gradients(self) -> list[Product | Gradient]:
         return [*self.products(), *self.gradients]
@@ -157,7 +190,8 @@ class Plan:
         )
         if self.temporaries:
             yield "temporaries " + ", ".join(f"{buffer}({buffer.width})" for buffer in self.temporaries)
-        for title, stages in ("before", self.before), ("at each step of", self.loop), ("after", self.after):
+        phases = {"replayed before": self.replay, "before": self.before, "at each step of": self.loop}
+        for title, stages in (*phases.items(), ("after", self.after)):
             if stages:
                 yield f"{title} the loop:"
             for stage in stages:

@@ -216,9 +216,7 @@ class _Planner:
             )
             count = node.args[1].size
             sizes = node.attr, (node.size if node.op == "gather" else arg.size) // count, count
-            self.tasks[self.started[node]][node] = Lookup(
-                node.op, home, source, indices, *sizes
-            )
+            self.tasks[self.started[node]][node] = Lookup(node.op, home, source, indices, *sizes)
 
     def _gradients(self) -> list[Gradient]:
         return [

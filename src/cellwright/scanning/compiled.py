@@ -21,7 +21,15 @@ from cellwright.scanning.choice import COMPILED_DTYPES, Binding, Choice, dynamo_
 from cellwright.scanning.job import Job, Results, first_dim
 from cellwright.scanning.memos import guard_of
 from cellwright.scanning.operation import backward_by_operator, filled
-from cellwright.scanning.programs import Bound, Settings, backward_with_graph, bind, derive, needs_a_graph
+from cellwright.scanning.programs import (
+    Bound,
+    Settings,
+    backward_with_graph,
+    bind,
+    derive,
+    load_backend,
+    needs_a_graph,
+)
 from cellwright.scanning.segments import run_in_segments
 from cellwright.scanning.traces import Found, Reach, autocast_dtype
 
@@ -148,7 +156,7 @@ def run_compiled(
     step = step_of(job, found.trace)
     is_traced = choice.operands is None and (torch.compiler.is_compiling() or is_symbolic(tensors[0]))
     if not (segment or is_traced or job.is_packed):
-        segment = _segment_for_large_states(step, tensors)
+        segment = _segment_for_large_states(step, choice.backend, tensors)
     run = _run_operator if is_traced else _run_transformed if internals.is_transformed() else _run_eagerly
     if segment:
         stacked = [index for index in range(len(step.input_widths)) if index not in step.fixed_inputs]
@@ -193,18 +201,26 @@ def _run_eagerly(job: Job, choice: Choice, tensors: Sequence[Tensor], lengths: T
     return run_bound(latest.bound, tensors, lengths)
 
 
-def _segment_for_large_states(step: Step, tensors: Sequence[Tensor]) -> int | None:
+def _segment_for_large_states(step: Step, backend: str, tensors: Sequence[Tensor]) -> int | None:
     steps, batch, _ = tensors[0].shape
-    passing = sum(step.output_widths) + sum(
-        w for i, w in enumerate(step.input_widths) if i not in step.fixed_inputs
-    )
-    if sum(step.state_widths) <= _MAX_SAVED_RATIO * passing or not torch.is_grad_enabled():
+    states = sum(step.state_widths)
+    inputs = [width for i, width in enumerate(step.input_widths) if i not in step.fixed_inputs]
+    if states <= _MAX_SAVED_RATIO * sum([*inputs, *step.output_widths]) or not torch.is_grad_enabled():
         return None
     settings = Settings(step.text, False, "", "", [tensor.requires_grad for tensor in tensors])
-    per_step = batch * sum(derive(step, settings.derived())[0].saved_widths)
-    return (
-        max(math.isqrt(steps), _SEGMENT_FLOATS // per_step) if per_step * steps > _MAX_SAVED_FLOATS else None
-    )
+    if (
+        not any(settings.requires_grad)
+        or (saved := _saved_floats(step, settings.derived(), backend, steps, batch)) <= _MAX_SAVED_FLOATS
+    ):
+        return None
+    if 2 * saved < steps * batch * states:  # the kernel replays them by itself
+        return None
+    return max(math.isqrt(steps), _SEGMENT_FLOATS * steps // saved)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_floats(step: Step, requires_grad: tuple[bool, ...], backend: str, steps: int, batch: int) -> int:
+    return load_backend(backend).saved_floats(derive(step, requires_grad)[0], steps, batch)
 
 
 def run_bound(bound: Bound, tensors: Sequence[Tensor], lengths: Tensor | None) -> list[Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cellwright import internals
-from cellwright.backends import is_capturing
+from cellwright.backends import LARGE_BATCH, is_capturing
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.step import parse
 from cellwright.compiler.tracing.trace import within_a_step
@@ -53,12 +53,12 @@ def _blank_saved(settings: Settings, like: Tensor) -> Tensor:
     """Of a size that follows from shapes alone, and without stray bits: the operator must be reproducible."""
     if not settings.requires_grad:
         return like.new_zeros(0)
-    widths = derive(parse(settings.step), settings.derived())[0].saved_widths
+    forward = derive(parse(settings.step), settings.derived())[0]
     try:
         backend = load_backend(settings.backend)
     except BuildError:  # the plain loop saves nothing
         return like.new_zeros(0)
-    return like.new_zeros(backend.saved_floats(widths, like.shape[0] * like.shape[1]))
+    return like.new_zeros(backend.saved_floats(forward, like.shape[0], like.shape[1]))
 
 
 def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
@@ -76,7 +76,13 @@ def _verified(lengths: Tensor | None, like: Tensor) -> Tensor | None:
 def _scan(tensors: list[Tensor], lengths: Tensor | None, *options: Any) -> list[Tensor]:
     settings, like = Settings(*options), tensors[0]
     bound, lengths = bind(settings, tensors), _verified(lengths, like)
-    key = *settings[:-1], tuple(settings.requires_grad), like.device, bound.variant
+    key = (
+        *settings[:-1],
+        tuple(settings.requires_grad),
+        like.device,
+        bound.variant,
+        like.shape[1] >= LARGE_BATCH,
+    )
     if key not in verdicts and not is_capturing(like.device):
         _check_first_run(bound, tensors, lengths)
         verdicts.keep(key, None)

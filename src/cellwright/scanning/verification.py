@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from cellwright import internals
+from cellwright.backends import LARGE_BATCH
 from cellwright.compiler.tracing import Blocker, Trace
 from cellwright.compiler.tracing.calls import Call
 from cellwright.compiler.tracing.decompositions import decomposition_of, draw
@@ -42,7 +43,8 @@ def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
     target = built_for(choice.backend, precision_of(trace), job.states[0].device)
     # On the CPU, one kernel serves all the sizes of a resizable step.
     kernel: Hashable = tuple([node.op for node in step.nodes]) if step.resizable and not target else step
-    key = kernel, choice.backend, precision_of(trace), flags, target
+    is_large = (job.size()[1] or trace.batch) >= LARGE_BATCH
+    key = kernel, choice.backend, precision_of(trace), flags, target, is_large
     if key in verdicts:
         return verdicts[key]
     used: list[Bound] = []

@@ -14,9 +14,10 @@ from random_cells import threads as thread_count
 
 import cellwright as cw
 from cellwright.backends import disk_cache
-from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory, products, skeleton, threads
+from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory, products, threads
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares
+from cellwright.backends.cpu.kernel import emit_kernel
 from cellwright.backends.cpu.layout import Layout
 from cellwright.backends.cpu.lowering import lower
 from cellwright.backends.cpu.precisions import Precision
@@ -158,7 +159,7 @@ def test_kernels_for_neon_compile():
     modules = [threads.emit_runtime(NEON), products.emit_runtime(NEON, Precision())]
     modules.append(cross_entropy.emit_module(NEON, Precision()))
     for loop in loops_of(cell_problem("lstm-everything")):
-        modules.append(skeleton.emit_kernel(lower(Layout(schedule(loop), Precision(), NEON.lanes)), NEON))
+        modules.append(emit_kernel(lower(Layout(schedule(loop), Precision(), NEON.lanes)), NEON))
     for module in modules:
         elf = jit.machine_code(module, NEON)
         assert (elf[:4], elf[18]) == (b"\x7fELF", 183)  # the machine number of AArch64

@@ -270,6 +270,9 @@ class Pointer(Value):
     def clear(self, floats: Int | int) -> None:
         self.code.call("llvm.memset.p0.i64", self, ir.IntType(8)(0), 4 * floats, ir.IntType(1)(0))
 
+    def copy_from(self, source: Pointer, floats: Int | int) -> None:
+        self.code.call("llvm.memcpy.p0.p0.i64", self, source, 4 * floats, ir.IntType(1)(0))
+
     def load_first(self, lanes: int, count: Int) -> Floats:
         """Touches only the first `count` lanes, which may be none; the others are zero."""
         result = self.code.variable(self.code.floats(0.0, lanes))

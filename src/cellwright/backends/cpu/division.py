@@ -15,8 +15,9 @@ from cellwright.backends.cpu.products import NEAR_FLOATS
 from cellwright.compiler.plan import Stage, Sweep
 
 _MAX_SLOTS = 96  # more sequences than this in a team push a step's rows out of the near caches
-_MAX_CHUNK_ROWS = 384
+_MAX_CHUNK_ROWS, _MIN_STAGED_STEPS = 384, 4
 _MIN_CHUNK_FLOATS = 110_000
+_NEAREST_FLOATS = 6_000  # what a core's first-level cache can be trusted to hold
 # In cycles, or floats a cycle.
 _START, _BARRIER = 10_000, 600
 _NEAR_RATE, _FAR_RATE, _EXCHANGE_RATE = 12, 4, 1
@@ -43,6 +44,7 @@ class Work(NamedTuple):
     loop_reuse: float  # how many vectors of a row each weight meets
     other_reuse: float
     useful_slots: int  # more sequences in a team would crowd the cache, and use its weights no better
+    sequences: int  # that share each vector
 
     @classmethod
     def of(cls, layout: Layout) -> Work:
@@ -53,6 +55,8 @@ class Work(NamedTuple):
         weights = _weights(layout)
         arithmetic = sum(layout.elements(p.operand) * p.height for p in plan.products_and_gradients())
         matrices = sum(layout.elements(product.operand) for product in plan.products())
+
+        room = max(NEAR_FLOATS, 4 * matrices) if matrices else _NEAREST_FLOATS
 
         def operations(stages: list[Stage]) -> int:
             sweeps = [task for stage in stages for task in stage.tasks if isinstance(task, Sweep)]
@@ -65,11 +69,12 @@ class Work(NamedTuple):
             sum(sum(plan.sizes(product)) * product.height for product in in_loop),
             sum(sum(plan.sizes(p)) * p.height for p in plan.products() if p not in in_loop),
             2 * sum(bool(stage.products) for stage in plan.loop),
-            operations(plan.loop),
+            operations(plan.replay + plan.loop),
             operations(plan.before + plan.after),
             loop_arithmetic / max(loop_weights, 1),
             (arithmetic - loop_arithmetic) / max(weights - loop_weights, 1),
-            max(1, max(NEAR_FLOATS, 4 * matrices) // layout.group_floats(1, 1)),
+            max(1, room // layout.group_floats(1, plan.interval or 1)),
+            plan.sequences,
         )
 
 
@@ -82,6 +87,13 @@ def divide(
     works: Sequence[Work], steps: int, batch: int, threads: int, lanes: int, teams: int | None = None
 ) -> Shares:
     """The best division for running all of `works`. A backward pass gives its forward pass's `teams`."""
+    if (sequences := works[0].sequences) > 1:
+        teams = -(-batch // sequences)
+        cycles = steps * sum(work.loop_operations for work in works) / (2 * lanes)  # of one team
+        groups = min(
+            range(1, min(threads, teams) + 1), key=lambda n: -(-teams // n) * cycles + _START * (n > 1)
+        )
+        return Shares(teams, groups, 1, 1)
     options, useful_slots = [], min(work.useful_slots for work in works)
     for groups in range(1, min(threads, teams or batch) + 1):
         for members in {1, threads // groups}:
@@ -120,6 +132,10 @@ def _cycles(work: Work, shares: Shares, steps: int, batch: int, lanes: int) -> f
 
 def chunk_steps(layout: Layout, steps: int, slots: int) -> int:
     """Long enough to use each weight many times once it is fetched; short enough to stay in a near cache."""
+    if layout.plan.interval:
+        return min(steps, layout.plan.interval)
+    if layout.plan.sequences > 1:
+        return min(steps, max(_MIN_STAGED_STEPS, _NEAREST_FLOATS // layout.records["chunk"].stride))
     floats = max(_MIN_CHUNK_FLOATS, _weights(layout) // 4)
     rows = min(_MAX_CHUNK_ROWS, floats // max(layout.records["chunk"].stride, 1))
     chunks = -(-steps // max(1, round(rows / slots)))

@@ -18,7 +18,8 @@ class Frozen:
     """One recurrence with a private copy of its operands. Calls pass `stand_ins` for those."""
 
     def __init__(self, program: Inference, operands: Sequence[Tensor]) -> None:
-        kernel, layout = program.kernel, program.kernel.layout
+        (kernel,) = program.kernels.usual
+        layout = kernel.layout
         if layout.precision.trailer and len(dict(layout.packings.keys())) < len(layout.packings):
             # One matrix is used both ways round, and cannot have scales along both axes.
             kernel = Kernel(layout.plan, kernel.target, available_precision("bfloat16", kernel.target))

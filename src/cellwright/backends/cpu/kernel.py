@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
@@ -10,15 +11,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from torch import Tensor
 
 from cellwright.backends.cpu import jit, memory, products, threads
+from cellwright.backends.cpu.builder import Function
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares, Work, chunk_steps, divide
 from cellwright.backends.cpu.layout import Header, Layout
 from cellwright.backends.cpu.lowering import Program, lower, without_sizes
+from cellwright.backends.cpu.narrow_skeleton import NarrowSkeleton
 from cellwright.backends.cpu.precisions import Precision
-from cellwright.backends.cpu.skeleton import emit_kernel
+from cellwright.backends.cpu.skeleton import Skeleton
 from cellwright.backends.cpu.target import Target
 from cellwright.compiler.plan import Plan
 
@@ -47,6 +51,17 @@ class Kernel:
     def gains_by_packing(self, rows: int) -> bool:
         """Whether a call of so many rows uses each weight often enough. Narrow weights exist only packed."""
         return rows * self._height > self._max_unpacked or self.layout.precision.per_word > 1
+
+
+def emit_kernel(program: Program, target: Target) -> ir.Module:
+    """A module with the function `kernel(arguments, thread, threads)`."""
+    module = ir.Module("kernel")
+    with (
+        Function(module, "kernel", "pii") as code,
+        contextlib.nullcontext() if program.keeps_denormals else threads.flushing_denormals(code, target),
+    ):
+        (NarrowSkeleton if program.narrow else Skeleton)(code, program, target).emit()
+    return module
 
 
 @functools.lru_cache(maxsize=64)
@@ -108,6 +123,9 @@ class PreparedCall:
         self.strides = [word for stride in strides for word in (0, *stride, 0)[:3]]
         self.addresses = slice(_ADDRESSES, _ADDRESSES + len(self.strides), 3)
         self.allocators: list[Callable[[], Tensor]] = list(map(memory.allocator, self.result_shapes))
+        # A narrow kernel's sweeps read matrices, and know no stride between their rows.
+        first = layout.first_tensor["parameter"] if layout.plan.sequences > 1 else len(given)
+        self.strided = [index for index in range(first, len(given)) if not given[index].is_contiguous()]
         self.divisions: dict[tuple[int, int | None], Division] = {}
 
     def divided(self, teams: int | None = None) -> Division:
@@ -170,6 +188,8 @@ class PreparedCall:
         self, division: Division, given: Sequence[Tensor], lengths: Tensor | None, saved: int = 0
     ) -> list[Tensor]:
         """The outputs, the final states and the operands' gradients."""
+        if self.strided:
+            given = [each.contiguous() if i in self.strided else each for i, each in enumerate(given)]
         results = [allocate() for allocate in self.allocators]
         addresses = list(map(Tensor.data_ptr, (*given, *results)))
         if 0 in addresses:

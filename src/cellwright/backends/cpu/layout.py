@@ -62,15 +62,19 @@ class Layout:
         recurrence = plan.recurrence
         self.plan, self.precision, self.shapes = plan, precision, recurrence.operand_shapes
         self.lanes = lanes
-        self.state_widths = [node.size for node in recurrence.updates]
+        widths = [node.size for node in recurrence.updates]
+        self.state_widths = widths[: len(widths) - len(recurrence.accumulated)]  # those that callers see
+        widths += [buffer.width for buffer in plan.checkpointed if plan.replay]
         self.records = {
-            "state": Record(enumerate(self.state_widths)),
+            "state": Record(enumerate(width * plan.sequences for width in widths)),
             **{
                 s: Record((b.index, b.width) for b in plan.temporaries if b.space == s)
                 for s in ("step", "chunk")
             },
             "saved": Record(enumerate(recurrence.saved_widths)),
         }
+        if plan.sequences > 1:
+            self.records["saved"].stride = sum(recurrence.saved_widths)
         # A large matrix that is used once a chunk is packed block by block, which saves a copy of it.
         once = [p for stage in plan.after for p in stage.products if plan.gradients]
         unpacked = [
@@ -84,13 +88,14 @@ class Layout:
         *offsets, self.packed_floats = accumulate(matrices.values(), initial=0)
         self.packings = dict(zip(matrices, offsets, strict=True))
 
-        self.gradients = sorted({gradient.operand for gradient in plan.gradients})
+        self.gradients = sorted({*(gradient.operand for gradient in plan.gradients), *recurrence.accumulated})
         self.partials = Record((operand, self.elements(operand)) for operand in self.gradients)
         # Vectors run along a gradient's rows, so one with very short rows is computed transposed.
         self.transposed_gradients = {
             operand
             for operand in self.gradients
-            if len(shape := self.shapes[operand]) == 2
+            if operand not in recurrence.accumulated
+            and len(shape := self.shapes[operand]) == 2
             and 2 * shape[0] * -(-shape[1] // lanes) > 3 * shape[1] * -(-shape[0] // lanes)
         }
         states = len(self.state_widths)
@@ -110,15 +115,22 @@ class Layout:
             *(self.shapes[i][:: -1 if i in self.transposed_gradients else 1] for i in self.gradients),
         ]
 
+    def saved_floats(self, steps: int, batch: int, rows: int) -> int:
+        """The checkpoints of each sequence, then the rows that are not padding."""
+        checkpoint = sum(padded(buffer.width) for buffer in self.plan.checkpointed)
+        return (
+            checkpoint * batch * -(-steps // (self.plan.interval or 1)) + rows * self.records["saved"].stride
+        )
+
     def group_floats(self, slots: int, chunk_steps: int) -> int:
         strides = [self.records[space].stride for space in ("state", "step", "chunk")]
-        return group_scratch(strides, slots, chunk_steps)["end"]
+        return group_scratch(strides, -(-slots // self.plan.sequences), chunk_steps)["end"]
 
     def thread_scratch(self, rows: int) -> int:
         """What the products need for a chunk of `rows`."""
         if any(product.height > 1 for product in self.plan.products_and_gradients()):
             rows = max(rows, BLOCK_VECTORS)
-        matrices = [self.shapes[i] for i in self.gradients if len(self.shapes[i]) == 2]
+        matrices = [self.shapes[gradient.operand] for gradient in self.plan.gradients if gradient.left]
         needs = [products.outer_scratch(rows, max(shape), self.precision) for shape in matrices]
         needs += [
             products.multiply_scratch(rows, self.plan.sizes(p)[0], self.precision)

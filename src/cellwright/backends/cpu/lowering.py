@@ -10,10 +10,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cellwright.backends.cpu import narrow
 from cellwright.backends.cpu.layout import Layout
 from cellwright.backends.cpu.products import padded
 from cellwright.compiler import plan as plans
 from cellwright.compiler.views import View
+
+_MAX_UNROLLED = 1500  # instructions of a narrow step
 
 
 class Size(int):
@@ -122,6 +125,23 @@ class Span(NamedTuple):
     floats: Any
 
 
+class Accumulator(NamedTuple):
+    """A state that sums gradient number `gradient`."""
+
+    gradient: int
+    offset: Any
+    floats: Any
+
+
+class Staged(NamedTuple):
+    """What a narrow kernel copies between a tensor, or `saved`, and a chunk's rows."""
+
+    space: str
+    tensor: int
+    offset: int
+    width: int
+
+
 class Strides(NamedTuple):
     """From one row to the next, in each of the kernel's records."""
 
@@ -131,10 +151,19 @@ class Strides(NamedTuple):
     saved: Any
 
 
+class Narrow(NamedTuple):
+    staged: tuple[Staged, ...]
+    saved_widths: tuple[int, ...]
+    writes_saved: bool
+    operand_count: int
+    is_unrolled: bool
+
+
 class Program(NamedTuple):
     before: Phase
     loop: Phase
     after: Phase
+    replay: Phase
     accumulations: tuple[Accumulate, ...]
     packings: tuple[Packing, ...]
     states: tuple[Span, ...]
@@ -144,6 +173,9 @@ class Program(NamedTuple):
     strides: Strides
     first_tensor: tuple[tuple[str, int], ...]
     keeps_denormals: bool
+    checkpoints: tuple[Span, ...]  # among the states
+    accumulators: tuple[Accumulator, ...]
+    narrow: Narrow | None
 
 
 def mapped(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
@@ -177,6 +209,7 @@ def lower(layout: Layout) -> Program:
         _phase(layout, plan.before),
         _phase(layout, plan.loop),
         _phase(layout, plan.after),
+        _phase(layout, plan.replay),
         tuple(_accumulation(layout, gradient) for gradient in plan.gradients),
         tuple(packings),
         tuple(Span(Size(states.offsets[i]), Size(width)) for i, width in enumerate(layout.state_widths)),
@@ -186,6 +219,25 @@ def lower(layout: Layout) -> Program:
         Strides(*(Size(layout.records[space].stride) for space in Strides._fields)),
         tuple(layout.first_tensor.items()),
         plan.recurrence.keeps_denormals,
+        tuple(Span(Size(states.offsets[buffer.index]), Size(buffer.width)) for buffer in plan.checkpointed),
+        tuple(
+            Accumulator(
+                layout.gradients.index(operand), Size(states.offsets[i]), Size(layout.elements(operand))
+            )
+            for i, operand in enumerate(plan.recurrence.accumulated, len(layout.state_widths))
+        ),
+        _narrow(layout) if plan.sequences > 1 else None,
+    )
+
+
+def _narrow(layout: Layout) -> Narrow:
+    plan, offsets = layout.plan, layout.records["chunk"].offsets
+    return Narrow(
+        tuple(Staged(own.space, own.index, offsets[copy.index], own.width) for own, copy in plan.staged),
+        plan.recurrence.saved_widths,
+        bool(plan.recurrence.saves),
+        len(layout.shapes),
+        narrow.instructions_of(plan) <= _MAX_UNROLLED,
     )
 
 

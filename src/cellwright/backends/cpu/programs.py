@@ -8,21 +8,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cellwright.backends import Runner
-from cellwright.backends.cpu import jit, memory
-from cellwright.backends.cpu.kernel import Kernel, PreparedCall
+from cellwright.backends import LARGE_BATCH, Runner
+from cellwright.backends.cpu import jit, memory, narrow
+from cellwright.backends.cpu.kernel import Kernel, PreparedCall, emit_kernel
 from cellwright.backends.cpu.layout import Layout, Record
 from cellwright.backends.cpu.lowering import lower
 from cellwright.backends.cpu.precisions import Precision, available_precision
-from cellwright.backends.cpu.products import LINE
-from cellwright.backends.cpu.skeleton import emit_kernel
+from cellwright.backends.cpu.products import LINE, padded
 from cellwright.backends.cpu.target import Target, host
+from cellwright.backends.failures import building
+from cellwright.compiler import graph
 from cellwright.compiler.differentiate import Recurrence
+from cellwright.compiler.locks import cached_property
+from cellwright.compiler.plan import Plan
+from cellwright.compiler.replay import schedule_training, split_saves
 from cellwright.compiler.schedule import schedule
 
 Variant = tuple[Target, Precision]
 
 READS_PACKED = True
+_MAX_SUMMED_FLOATS = 600
 
 
 def variant(precision: str, device: torch.device) -> Variant:
@@ -43,37 +48,89 @@ def listing(recurrence: Recurrence, variant: Variant) -> str:
     return str(jit.optimise(emit_kernel(lower(layout), target), target))
 
 
-def saved_floats(widths: Sequence[int], rows: int) -> int:
-    return LINE + rows * Record(enumerate(widths)).stride
+def saved_floats(forward: Recurrence, steps: int, batch: int) -> int:
+    widths, checkpoints = forward.saved_widths, 0
+    if split := split_saves(forward):
+        widths = tuple(node.size for node in split.kept)
+        each = sum(padded(forward.updates[index].size) for index in split.states)
+        checkpoints = each * batch * ((steps + split.interval - 1) // split.interval)
+    return LINE + checkpoints + steps * batch * Record(enumerate(widths)).stride
+
+
+class _Kernels:
+    """The kernels of some passes, built when they are first needed. A narrow step has two kinds."""
+
+    def __init__(self, plans: Sequence[Plan], variant: Variant) -> None:
+        (self.target, self.precision), self.plans = variant, plans
+
+    def _built(self, plans: Sequence[Plan]) -> list[Kernel]:
+        with building(key=plans[0].recurrence):
+            kernels = [Kernel(plan, self.target, self.precision) for plan in plans]
+        kernels[0].works = [kernel.works[0] for kernel in kernels]
+        return kernels
+
+    @cached_property
+    def usual(self) -> list[Kernel]:
+        return self._built(self.plans)
+
+    @cached_property
+    def _narrow(self) -> list[Kernel]:
+        return self._built(self._narrow_plans)
+
+    @cached_property
+    def _narrow_plans(self) -> list[Plan]:
+        loops, narrows = [plan.recurrence for plan in self.plans], self.precision.per_word > 1
+        if (narrows and self.plans[0].products()) or not all(map(narrow.can_plan, loops)):
+            return []
+        return [narrow.plan_narrow(loop, self.target.lanes) for loop in loops]
+
+    @cached_property
+    def _narrow_is_quicker(self) -> list[bool]:
+        """For a small batch, and for a large one. Telling no more apart keeps compilations few."""
+        plans, lanes = self._narrow_plans, self.target.lanes
+        counts = 2, min(lanes, 3 * LARGE_BATCH // 2)
+        return [bool(plans) and narrow.is_quicker(plans, self.plans, count, lanes) for count in counts]
+
+    def prepare(
+        self, number: int, example: Sequence[Tensor], reverse: bool, packed_steps: int | None
+    ) -> PreparedCall:
+        batch = example[len(self.plans[number].recurrence.input_widths)].shape[0]
+        kernels = self._narrow if self._narrow_is_quicker[batch >= LARGE_BATCH] else self.usual
+        return PreparedCall(kernels[number], example, reverse, packed_steps)
 
 
 class Inference:
     def __init__(self, recurrence: Recurrence, variant: Variant) -> None:
-        self.kernel = Kernel(schedule(recurrence), *variant)
+        self.kernels = _Kernels([schedule(recurrence)], variant)
 
     def fall_back(self, backward: bool = False) -> bool:
         return False
 
     def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
-        return PreparedCall(self.kernel, example, reverse, packed_steps).infer
+        return self.kernels.prepare(0, example, reverse, packed_steps).infer
 
 
 class Training:
-    """What is saved is a cache line that holds the number of teams, then the rows that are not padding."""
+    """What is saved starts with a cache line that holds the number of teams."""
 
     def __init__(self, forward: Recurrence, backward: Recurrence, variant: Variant) -> None:
-        self.ahead, self.back = Kernel(schedule(forward), *variant), Kernel(schedule(backward), *variant)
-        self.ahead.works += self.back.works
-        self.row_floats = self.ahead.layout.records["saved"].stride
+        shapes = backward.operand_shapes
+        if not any(node.op == "product" and node.recurrent for node in graph.ordered(backward.updates)):
+            # The loop then has the cache to itself, and a large gradient is best summed there.
+            backward = backward.with_accumulators(
+                lambda i: len(shapes[i]) == 1 and shapes[i][0] > _MAX_SUMMED_FLOATS
+            )
+        self.kernels = _Kernels(schedule_training(forward, backward), variant)
 
     def fall_back(self, backward: bool = False) -> bool:
         return False
 
     def _floats_used(self, call: PreparedCall, lengths: Tensor | None) -> int:
-        return LINE + self.row_floats * (call.rows if lengths is None else sum(lengths.tolist()))
+        rows = call.rows if lengths is None else sum(lengths.tolist())
+        return LINE + call.kernel.layout.saved_floats(call.steps, call.batch, rows)
 
     def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
-        call = PreparedCall(self.ahead, example, reverse, packed_steps)
+        call = self.kernels.prepare(0, example, reverse, packed_steps)
 
         def run(tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor | None) -> tuple:
             saved = memory.borrow(self._floats_used(call, lengths)) if saved is None else saved
@@ -84,7 +141,8 @@ class Training:
         return run
 
     def backward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
-        call, layout = PreparedCall(self.back, example, not reverse, packed_steps), self.back.layout
+        call = self.kernels.prepare(1, example, not reverse, packed_steps)
+        layout = call.kernel.layout
         transposed = [
             i - len(layout.gradients)
             for i, operand in enumerate(layout.gradients)

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from cellwright.backends.cpu.builder import I64, Function, Int, Pointer
+from cellwright.backends.cpu.builder import I64, Condition, Function, Int, Pointer
 from cellwright.backends.cpu.layout import BLOCK_VECTORS, Header, group_scratch
 from cellwright.backends.cpu.lowering import Address, Multiply, Phase, Program, TableEntry, Vectors, mapped
-from cellwright.backends.cpu.products import NEAR_FLOATS, NEXT_PANEL
+from cellwright.backends.cpu.products import NEAR_FLOATS, NEXT_PANEL, padded
 from cellwright.backends.cpu.sweeps import emit_task
 from cellwright.backends.cpu.target import Target
-from cellwright.backends.cpu.threads import BARRIER_WORDS, flushing_denormals
+from cellwright.backends.cpu.threads import BARRIER_WORDS
 
 
 class _Rows(NamedTuple):
@@ -45,18 +45,6 @@ class _Block(NamedTuple):
     within_row: Any = None  # a condition; None if it cannot hold
 
 
-def emit_kernel(program: Program, target: Target) -> ir.Module:
-    """A module with the function `kernel(arguments, thread, threads)`."""
-    module = ir.Module("kernel")
-    _emit_rows_before(module)
-    with (
-        Function(module, "kernel", "pii") as code,
-        contextlib.nullcontext() if program.keeps_denormals else flushing_denormals(code, target),
-    ):
-        _Skeleton(code, program, target).emit()
-    return module
-
-
 def _emit_rows_before(module: ir.Module) -> None:
     """How many rows `count` sequences have before a step."""
     with Function(module, "rows_before", "pii", returns=I64, private=True) as code:
@@ -72,7 +60,7 @@ def _with_sizes(tree: Any, arguments: Pointer) -> Any:
     return mapped(tree, TableEntry, lambda entry: table.index_at(entry.position))
 
 
-class _Skeleton:
+class Skeleton:
     def __init__(self, code: Function, program: Program, target: Target) -> None:
         self.code, self.target = code, target
         self.arguments, thread, threads = code.args
@@ -80,7 +68,7 @@ class _Skeleton:
         self.unsized = program
         emptied = {
             name: phase._replace(stages=tuple(stage._replace(tasks=()) for stage in phase.stages))
-            for name, phase in zip(program._fields, program[:3], strict=False)
+            for name, phase in zip(program._fields, program[:4], strict=False)
         }
         self.program: Program = _with_sizes(program._replace(**emptied), self.arguments)  # type: ignore[arg-type]
         header = code.read_fields(Header, addresses=Header._fields.index("packs"))
@@ -95,10 +83,16 @@ class _Skeleton:
         self.scratch = header.scratch + thread * header.thread_floats
         groups_scratch = header.scratch + self.threads * header.thread_floats
         own = groups_scratch + self.group * header.group_floats
-        offsets = group_scratch(self.program.strides[:3], header.slots, header.chunk_steps)
-        self.base = _Rows(own + offsets["state"], own + offsets["step"], own + offsets["chunk"], header.saved)
+        offsets = group_scratch(
+            self.program.strides[:3], 1 if program.narrow else header.slots, header.chunk_steps
+        )
+        self.checkpoint_floats = sum(padded(floats) for _, floats in self.program.checkpoints)
+        self.chunks = header.steps.ceil_div(header.chunk_steps)
+        saved = header.saved + header.batch * self.chunks * self.checkpoint_floats
+        self.base = _Rows(own + offsets["state"], own + offsets["step"], own + offsets["chunk"], saved)
         self.partials = groups_scratch + header.groups * header.group_floats
         self.accumulates = code.variable(code.index(0))
+        _emit_rows_before(code.function.module)
 
     def emit(self) -> None:
         code, header = self.code, self.header
@@ -107,7 +101,7 @@ class _Skeleton:
                 self._pack()
             with code.loop(self.group, header.teams, header.groups) as team:
                 self._run_team(team)
-            if self.program.accumulations:
+            if self.program.partials:
                 with code.when(header.groups > 1):
                     self._add_partials()
 
@@ -115,7 +109,7 @@ class _Skeleton:
         """Where a tensor's address is among the arguments."""
         return len(Header._fields) + 3 * (dict(self.program.first_tensor)[kind] + index)
 
-    def _tensor(self, kind: str, index: int, arguments: Pointer | None = None) -> _Tensor:
+    def tensor(self, kind: str, index: int, arguments: Pointer | None = None) -> _Tensor:
         arguments, word = arguments or self.arguments, self._word(kind, index)
         return _Tensor(arguments.pointer_at(word), arguments.index_at(word + 1), arguments.index_at(word + 2))
 
@@ -131,7 +125,7 @@ class _Skeleton:
 
     def _pack(self) -> None:
         for operand, transposed, offset, depth, width in self.program.packings:
-            matrix, stride, _ = self._tensor("parameter", operand)
+            matrix, stride, _ = self.tensor("parameter", operand)
             sizes = stride, depth, width, transposed
             self.code.call("pack", self.header.packed + offset, matrix, *sizes, self.thread, self.threads)
         self._wait_for_all()
@@ -140,7 +134,7 @@ class _Skeleton:
         self._wait_for_all()
         for number, (offset, floats) in enumerate(self.program.partials):
             others = self.partials + offset, self.program.partial_stride, floats, self.header.groups - 1
-            total = self._tensor("gradient", number).start
+            total = self.tensor("gradient", number).start
             self.code.call("add_partials", total, *others, self.thread, self.threads)
 
     def _run_team(self, team: Int) -> None:
@@ -157,29 +151,60 @@ class _Skeleton:
         if program.output_widths:
             with code.when(ragged & ~header.step_starts.is_set()):
                 self._clear_padding()
-        self._copy_states("initial")
+        self.copy_states("initial")
         # Even a team of empty sequences runs one chunk, which sets its group's gradients to zero.
-        with self._in_direction(code.index(0), steps.get().ceil_div(header.chunk_steps).at_least(1)) as chunk:
+        chunks = steps.get().ceil_div(header.chunk_steps).at_least(1)
+        with self._in_direction(code.index(0), chunks, header.reverse > 0) as chunk:
             self.first_step = chunk * header.chunk_steps
             self.end_step = (self.first_step + header.chunk_steps).at_most(steps.get())
-            self.first_row = self._rows_before(self.first_step)
-            self.row_count = self._rows_before(self.end_step) - self.first_row
+            self.first_row = self.rows_before(self.first_step)
+            self.row_count = self.rows_before(self.end_step) - self.first_row
             saved = self.base.saved + (earlier_rows + self.first_row) * program.strides.saved
             self.chunk = self.base._replace(saved=saved)
-            self._run_at_once(program.before, self.unsized.before, 0)
-            self._run_loop()
-            self._run_at_once(program.after, self.unsized.after, 1)
-            self._add_gradients()
-        self._copy_states("final")
+            self.run_chunk(chunk)
+        self.copy_states("final")
         self._wait(header.members)
+        if program.accumulators:
+            for number, offset, floats in program.accumulators:
+                adds = (team > self.group).select(code.index(1), 0)
+                self.sum_accumulator(self._total(number), offset, floats, adds)
+            self._wait(header.members)
 
-    def _rows_before(self, step: Int) -> Int:
+    def run_chunk(self, chunk: Int) -> None:
+        self._copy_checkpoints(chunk)
+        if self.program.replay.stages:
+            self._run_loop(self.program.replay, self.unsized.replay, self.header.reverse.equals(0))
+        self._run_at_once(self.program.before, self.unsized.before, 0)
+        self._run_loop(self.program.loop, self.unsized.loop, self.header.reverse > 0)
+        self._run_at_once(self.program.after, self.unsized.after, 1)
+        self._add_gradients()
+
+    def sum_accumulator(self, total: Pointer, offset: Any, floats: Any, adds: Int) -> None:
+        rows = self.base.state + offset, self.program.strides.state, floats, self.count
+        self.code.call("sum_rows", total, *rows, adds, self.member, self.header.members)
+
+    def _total(self, gradient: int) -> Pointer:
+        """The first group sums straight into the result; the others' sums are added at the end."""
+        program = self.program
+        partial = (
+            self.partials + (self.group - 1) * program.partial_stride + program.partials[gradient].offset
+        )
+        return (self.group > 0).select(partial, self.tensor("gradient", gradient).start)
+
+    def position(self, step: Int) -> Int:
+        """Of a step along the first axis of the caller's tensors."""
+        position, starts = self.code.variable(step), self.header.step_starts
+        with self.code.when(starts.is_set()):
+            position.set(starts.index_at(step))
+        return position.get()
+
+    def rows_before(self, step: Int) -> Int:
         return Int(self.code, self.code.call("rows_before", self.lengths, self.count, step))
 
     @contextlib.contextmanager
-    def _in_direction(self, start: Int, end: Int) -> Iterator[Int]:
+    def _in_direction(self, start: Int, end: Int, backwards: Condition) -> Iterator[Int]:
         with self.code.loop(start, end) as index:
-            yield (self.header.reverse > 0).select(start + end - 1 - index, index)
+            yield backwards.select(start + end - 1 - index, index)
 
     def _clear_padding(self) -> None:
         code, header = self.code, self.header
@@ -187,35 +212,49 @@ class _Skeleton:
             sequence = self.order.index_at(slot)
             with code.loop(self.lengths.index_at(slot), header.steps) as step:
                 for index, width in enumerate(self.program.output_widths):
-                    start, step_stride, sequence_stride = self._tensor("output", index)
+                    start, step_stride, sequence_stride = self.tensor("output", index)
                     (start + (step * step_stride + sequence * sequence_stride)).clear(width)
 
-    def _copy_states(self, kind: str) -> None:
-        """Each slot is copied by the member that updates it."""
+    @contextlib.contextmanager
+    def _own_slots(self) -> Iterator[tuple[Int, Pointer]]:
+        """The sequence and the states of each slot that this member updates."""
         code, members = self.code, self.header.loop_members
         with code.when(self.member < members), code.loop(self.member, self.count, members) as slot:
+            yield self.order.index_at(slot), self.base.state + slot * self.program.strides.state
+
+    def copy_states(self, kind: str) -> None:
+        with self._own_slots() as (sequence, states):
             for index, (offset, width) in enumerate(self.program.states):
-                tensor = self._tensor(kind, index)
-                theirs = tensor.start + self.order.index_at(slot) * tensor.outer_stride
-                ours = self.base.state + slot * self.program.strides.state + offset
-                source, target = (theirs, ours) if kind == "initial" else (ours, theirs)
-                code.call("llvm.memcpy.p0.p0.i64", target, source, 4 * width, ir.IntType(1)(0))
+                tensor = self.tensor(kind, index)
+                pair = states + offset, tensor.start + sequence * tensor.outer_stride
+                Pointer.copy_from(*(pair if kind == "initial" else pair[::-1]), width)
+            for _, offset, floats in self.program.accumulators if kind == "initial" else ():
+                (states + offset).clear(floats)
+
+    def _copy_checkpoints(self, chunk: Int) -> None:
+        if self.program.checkpoints:
+            with self._own_slots() as (sequence, states):
+                checkpoint = self.header.saved + (sequence * self.chunks + chunk) * self.checkpoint_floats
+                for offset, floats in self.program.checkpoints:
+                    pair = states + offset, checkpoint
+                    Pointer.copy_from(*(pair if self.program.replay.stages else pair[::-1]), floats)
+                    checkpoint += padded(floats)
 
     def _step(self, step: Int) -> tuple[_Rows, Int, Int]:
         """A step's rows, the number of the first within the chunk, and how many there are."""
-        before, strides = self._rows_before(step), self.program.strides
+        before, strides = self.rows_before(step), self.program.strides
         row = before - self.first_row
         rows = self.chunk._replace(
             chunk=self.chunk.chunk + row * strides.chunk, saved=self.chunk.saved + row * strides.saved
         )
-        return rows, row, self._rows_before(step + 1) - before
+        return rows, row, self.rows_before(step + 1) - before
 
-    def _run_loop(self) -> None:
-        code, members, phase = self.code, self.header.loop_members, self.program.loop
-        with code.when(self.member < members), self._in_direction(self.first_step, self.end_step) as step:
+    def _run_loop(self, phase: Phase, unsized: Phase, backwards: Condition) -> None:
+        code, members, steps = self.code, self.header.loop_members, (self.first_step, self.end_step)
+        with code.when(self.member < members), self._in_direction(*steps, backwards) as step:
             rows, _, count = self._step(step)
             ahead = self._to_prefetch(phase, members, rows, count, 1)
-            for stage, (_, tasks) in zip(phase.stages, self.unsized.loop.stages, strict=True):
+            for stage, (_, tasks) in zip(phase.stages, unsized.stages, strict=True):
                 if stage.products:
                     self._wait(members)
                     self._multiply(stage.products, rows, count, members, ahead)
@@ -278,7 +317,7 @@ class _Skeleton:
         self, products: tuple[Multiply, ...], rows: _Rows, count: Int, members: Int, ahead: tuple
     ) -> None:
         for target, source, operand, transposed, packed_at, height, room, width, depth in products:
-            unpacked = self._tensor("parameter", operand)[:2]
+            unpacked = self.tensor("parameter", operand)[:2]
             matrix = unpacked if packed_at is None else (self.header.packed + packed_at, 0)
             with self._blocks(count, height) as block:
                 c, a = self._located(target, rows, block), self._located(source, rows, block)
@@ -294,9 +333,7 @@ class _Skeleton:
     def _add_gradients(self) -> None:
         code, program, started = self.code, self.program, set()
         for number, left, right, height, rows, columns in program.accumulations:
-            # The first group sums straight into the result; the others' sums are added at the end.
-            partial = self.partials + (self.group - 1) * program.partial_stride + program.partials[number][0]
-            total = (self.group > 0).select(partial, self._tensor("gradient", number).start)
+            total = self._total(number)
             adds = code.variable(code.index(1) if number in started else self.accumulates.get())
             started.add(number)
             with self._blocks(self.row_count, height) as block:
@@ -316,9 +353,6 @@ class _Skeleton:
         """On some slots of a step, in a function of their own."""
         if not tasks:
             return
-        position, starts = self.code.variable(step), self.header.step_starts
-        with self.code.when(starts.is_set()):
-            position.set(starts.index_at(step))
         module = self.code.function.module
         name = f"tasks{len(module.globals)}"
         with Function(module, name, "ppppppiiii", private=True) as code:
@@ -334,11 +368,11 @@ class _Skeleton:
                     space, index, offset = address
                     if space in row:
                         return row[space] + offset
-                    start, step_stride, sequence_stride = self._tensor(space, index, arguments)
+                    start, step_stride, sequence_stride = self.tensor(space, index, arguments)
                     if space == "parameter":
                         return start + offset
                     return start + (own_position * step_stride + sequence * sequence_stride + offset)
 
                 for task in tasks:
                     emit_task(code, task, locate, self.target.lanes)
-        self.code.call(name, self.arguments, self.order, *rows, position.get(), first, end, stride)
+        self.code.call(name, self.arguments, self.order, *rows, self.position(step), first, end, stride)

@@ -153,7 +153,9 @@ class _NestEmitter:
                 sums[key] = combine(sums[key], value) if key in sums else value
         for (write, target), value in sums.items():
             if total := self.totals.get((write, target)):
-                total.set(value if write.combine == "sum" else REDUCTIONS[write.combine][0](total.get(), value))
+                total.set(
+                    value if write.combine == "sum" else REDUCTIONS[write.combine][0](total.get(), value)
+                )
             else:
                 self._finish(write, (*outer, *target), value)
 
@@ -207,7 +209,9 @@ class _NestEmitter:
     def _write(self, write: Write, index: _Index, value: Floats) -> None:
         """Touches no other elements. A reduction joins what earlier turns of the outer loops have left."""
         access, count = write.access, index[-1].count
-        reduced = [i for i, s in zip(index, access.strides, strict=True) if isinstance(i, Int) and _is_plain(s, 0)]
+        reduced = [
+            i for i, s in zip(index, access.strides, strict=True) if isinstance(i, Int) and _is_plain(s, 0)
+        ]
         if write.combine == "add":
             value = self._load(access, index) + value
         elif write.combine and reduced:

@@ -55,8 +55,8 @@ def listing(recurrence: Recurrence, target: Target) -> str:
     return "\n".join([f"# {kernels.skeleton} skeleton", *texts])
 
 
-def saved_floats(widths: Sequence[int], rows: int) -> int:
-    return _saved_starts(widths, rows)[-1] + 1
+def saved_floats(forward: Recurrence, steps: int, batch: int) -> int:
+    return _saved_starts(forward.saved_widths, steps * batch)[-1] + 1
 
 
 def _saved_starts(widths: Sequence[int], rows: int) -> list[int]:
@@ -221,14 +221,14 @@ class Training:
 
     def __init__(self, forward: Recurrence, backward: Recurrence, target: Target) -> None:
         self.ahead, self.back = Inference(forward, target), Inference(backward, target)
-        self.saved_widths = forward.saved_widths
+        self.recurrence = forward
 
     def fall_back(self, backward: bool = False) -> bool:
         return (self.back if backward else self.ahead).fall_back()
 
     def forward(self, example: Tensors, reverse: bool, packed_steps: int | None = None) -> Runner:
         ahead = self.ahead.forward(example, reverse)
-        floats = saved_floats(self.saved_widths, example[0].shape[0] * example[0].shape[1])
+        floats = saved_floats(self.recurrence, *example[0].shape[:2])
         return lambda tensors, lengths, saved: ahead(
             tensors, lengths, tensors[0].new_empty(floats) if saved is None else saved
         )
