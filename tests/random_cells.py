@@ -13,6 +13,7 @@ import math
 import random
 import sys
 import traceback
+from unittest import mock
 
 import random_steps
 import torch
@@ -20,6 +21,10 @@ from cell_checks import TOLERANCE, assert_close, errors, plain_loop, problem, ra
 from torch import nn
 from torch.nn import functional as F
 
+from cellwright.backends.cpu import narrow, programs
+from cellwright.compiler import replay
+
+KINDS = "usual", "narrow", "replaying"
 WIDTHS = [1, 1, 2, 3, 5, 7, 8, 15, 16, 17, 31, 33, 48, 67]
 # Each keeps values of order one, so that float32 stays close to float64.
 UNARY = [
@@ -221,11 +226,23 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+def kernels(kind):
+    """Small cells get this kind of CPU kernel wherever it is possible, and not only where it is quickest."""
+    patches = contextlib.ExitStack()
+    patches.enter_context(mock.patch.object(narrow, "is_quicker", lambda *_: kind == "narrow"))
+    if kind == "replaying":
+        patches.enter_context(
+            mock.patch.multiple(replay, _MIN_LARGE=6, _LARGE_RATIO=0, _MIN_STEPS=3, _MAX_STEPS=3)
+        )
+        patches.enter_context(mock.patch.object(programs, "_MAX_SUMMED_FLOATS", 2))
+    return patches
+
+
 def check(seed, backend="cpu", guard=False, axes=False):
     """Raises on a mismatch. Returns False if the cell ran, but is too ill-conditioned to judge."""
     made, thread_count = (random_steps.random_problem if axes else random_problem)(seed)
     expected = made.expected()
-    with threads(thread_count):
+    with threads(thread_count), kernels(KINDS[seed % len(KINDS)]):
         if guard:
             from guard_pages import guard_pages
 

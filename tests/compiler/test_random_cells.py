@@ -39,11 +39,11 @@ def test_random_step_with_axes_matches_a_float64_loop(seed):
         pytest.skip("PyTorch's float32 loop cannot match float64 on this step either")
 
 
-@pytest.mark.slow
 @needs_mprotect
-@pytest.mark.parametrize("options", [[], ["--axes"]], ids=["flat", "axes"])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--axes"]])
 def test_kernels_stay_inside_their_buffers(options):
-    finished = run_python("random_cells.py", "1000", "1008", "--guard-pages", *options)
+    finished = run_python("random_cells.py", "1000", "1012", "--guard-pages", *options)
     assert finished.returncode == 0, finished.stdout + finished.stderr
 
 

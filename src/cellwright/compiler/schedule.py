@@ -41,7 +41,7 @@ class _Planner:
     def __init__(self, recurrence: Recurrence) -> None:
         self.recurrence, self.nodes = recurrence, graph.ordered(recurrence.roots())
         self.ready: dict[Node, _Time] = {}  # when a sweep can first compute or load it
-        self.started: dict[Node, _Time] = {}  # when the task of a lookup runs
+        self.started: dict[Node, _Time] = {}  # when the task of a reduction, lookup or `assemble` runs
         self.large = max([_MIN_LARGE, *(node.size // 4 for node in self.nodes if node.op in ELEMENTWISE)])
         self._find_earliest_times()
         self.homes: dict[Node, Place] = {}  # of leaves and pinned nodes
@@ -157,7 +157,7 @@ class _Planner:
                     self._store(part, at, max(not_before, min(self.ready[node].phase, LOOP)))
                 return None
             if place.buffer.space != "state":
-                time = max(_Time(not_before), *(self.ready[part] for part in node.args))
+                time = max(_Time(not_before), self.started[node])
                 self._add(time, Store(graph.constant(0, node.shape), place), alone=True)
                 for part, at in parts:
                     self._add(time, Store(part, at, "add"), alone=True)
@@ -208,7 +208,7 @@ class _Planner:
         elif node.op in REDUCTIONS:
             kept = [1 if axis in node.attr else size for axis, size in enumerate(arg.shape)]
             place = Place(home.buffer, View.dense(kept).expand(arg.shape))
-            self._add(self.ready[arg], Store(arg, place, node.op))
+            self._add(self.started[node], Store(arg, place, node.op))
         else:
             source, indices = (
                 (self._place if graph.source(each)[1].is_dense else self._stored)(each, time.phase)

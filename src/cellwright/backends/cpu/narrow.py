@@ -24,13 +24,16 @@ _MAX_MULTIPLICATIONS = 2048  # of one product
 _PER_STEP, _PER_ROW, _PER_SWEEP, _PER_PRODUCT, _PER_FOLD = 200, 20, 12, 200, 10
 
 
-def can_plan(recurrence: Recurrence) -> bool:
+def can_plan(usual: Plan) -> bool:
+    recurrence = usual.recurrence
+
     def is_small(node: Node) -> bool:
         if node.op == "product":
             return node.size * node.args[0].size <= _MAX_MULTIPLICATIONS * node.attr[2]
         return node.size <= _MAX_FLOATS and node.op not in ("gather", "scatter")
 
-    return not recurrence.resizable and all(map(is_small, graph.ordered(recurrence.roots())))
+    is_plain = not (recurrence.resizable or recurrence.accumulated or usual.interval)
+    return is_plain and all(map(is_small, graph.ordered(recurrence.roots())))
 
 
 def is_quicker(narrow: Sequence[Plan], usual: Sequence[Plan], sequences: int, lanes: int) -> bool:
@@ -65,7 +68,7 @@ def _usual_instructions(plan: Plan, sequences: int, lanes: int) -> float:
 
 
 def plan_narrow(recurrence: Recurrence, lanes: int) -> Plan:
-    """It has only a loop. That works on copies of the inputs, outputs and saved values, in the chunk's rows."""
+    """It has only a loop, which works on copies of the inputs, outputs and saved values in a chunk's rows."""
     lowered = recurrence.rewrite(_without_products).with_accumulators(lambda _: True)
     active = graph.leaf("input", len(recurrence.input_widths), ())
     updates = tuple(

@@ -97,7 +97,7 @@ class NarrowSkeleton(Skeleton):
             yield step
 
     def _copy_saved(self, only_flags: bool = False, back: bool = False) -> None:
-        """In `saved`, each vector is only as long as there are sequences still running. The flags mark those."""
+        """In `saved`, each vector has only the sequences that are still running. The flags mark those."""
         code, lanes = self.code, self.target.lanes
         theirs, count = code.variable(self.chunk.saved), code.variable(self.count)
         with code.loop(self.first_step, self.end_step) as step:

@@ -80,7 +80,7 @@ class _Kernels:
     @cached_property
     def _narrow_plans(self) -> list[Plan]:
         loops, narrows = [plan.recurrence for plan in self.plans], self.precision.per_word > 1
-        if (narrows and self.plans[0].products()) or not all(map(narrow.can_plan, loops)):
+        if (narrows and self.plans[0].products()) or not all(map(narrow.can_plan, self.plans)):
             return []
         return [narrow.plan_narrow(loop, self.target.lanes) for loop in loops]
 

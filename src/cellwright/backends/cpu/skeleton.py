@@ -227,7 +227,8 @@ class Skeleton:
             for index, (offset, width) in enumerate(self.program.states):
                 tensor = self.tensor(kind, index)
                 pair = states + offset, tensor.start + sequence * tensor.outer_stride
-                Pointer.copy_from(*(pair if kind == "initial" else pair[::-1]), width)
+                target, source = pair if kind == "initial" else pair[::-1]
+                target.copy_from(source, width)
             for _, offset, floats in self.program.accumulators if kind == "initial" else ():
                 (states + offset).clear(floats)
 
@@ -237,7 +238,8 @@ class Skeleton:
                 checkpoint = self.header.saved + (sequence * self.chunks + chunk) * self.checkpoint_floats
                 for offset, floats in self.program.checkpoints:
                     pair = states + offset, checkpoint
-                    Pointer.copy_from(*(pair if self.program.replay.stages else pair[::-1]), floats)
+                    target, source = pair if self.program.replay.stages else pair[::-1]
+                    target.copy_from(source, floats)
                     checkpoint += padded(floats)
 
     def _step(self, step: Int) -> tuple[_Rows, Int, Int]:

@@ -42,7 +42,7 @@ def _is_plain(stride: Any, value: int) -> bool:
 
 
 def _loops_to_keep(nest: Nest, lanes: int) -> int:
-    """Short inner loops are unrolled, so that what the loop around them sums or rereads stays in registers."""
+    """Short inner loops are unrolled, so what the loop around them sums or rereads stays in registers."""
     kept, copies, size = len(nest.extents), 1, instructions(op for op, _, _ in nest.operations)
     for extent in reversed(nest.extents):
         if isinstance(extent, Int):
@@ -108,7 +108,7 @@ class _NestEmitter:
             self._finish(write, (*outer, *[None] * (self.kept - len(outer)), *target), total.get())
 
     def _loop(self, outer: _Index) -> None:
-        """Where each turn ends in sums across lanes, those of many turns are done together, which is cheaper."""
+        """Where each turn ends in sums across lanes, it is cheaper to do those of many turns together."""
         code, lanes, extent = self.code, self.lanes, self.nest.extents[len(outer)]
         writes = [w for w in self._reductions_at(len(outer) + 1) if max(_loops_of(w.access)) == len(outer)]
         if not writes or lanes < 4 or (not isinstance(extent, Int) and 2 * extent < lanes):
