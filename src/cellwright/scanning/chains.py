@@ -135,5 +135,6 @@ def live_part(job: Job, weights: Sequence[Tensor]) -> Part | None:
     if choice.found is None or choice.operands is None or mismatch(job, choice, reach):
         return None
     variant = load_backend("cpu").variant("float32", job.states[0].device)
-    kernel = program(choice.found.trace.step, "cpu", variant, None).kernel
-    return Part(kernel, None, [weights[place] for place in choice.operands])
+    (kernel,) = program(choice.found.trace.step, "cpu", variant, None).kernels.for_batch(job.size()[1])
+    operands = [weights[place] for place in choice.operands]
+    return Part(kernel, None, operands) if all(map(Tensor.is_contiguous, operands)) else None

@@ -91,12 +91,14 @@ class _Kernels:
         counts = 2, min(lanes, 3 * LARGE_BATCH // 2)
         return [bool(plans) and narrow.is_quicker(plans, self.plans, count, lanes) for count in counts]
 
+    def for_batch(self, batch: int) -> list[Kernel]:
+        return self._narrow if self._narrow_is_quicker[batch >= LARGE_BATCH] else self.usual
+
     def prepare(
         self, number: int, example: Sequence[Tensor], reverse: bool, packed_steps: int | None
     ) -> PreparedCall:
         batch = example[len(self.plans[number].recurrence.input_widths)].shape[0]
-        kernels = self._narrow if self._narrow_is_quicker[batch >= LARGE_BATCH] else self.usual
-        return PreparedCall(kernels[number], example, reverse, packed_steps)
+        return PreparedCall(self.for_batch(batch)[number], example, reverse, packed_steps)
 
 
 class Inference:
