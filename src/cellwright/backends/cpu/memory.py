@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
+import mmap
 import threading
 from collections.abc import Callable, Sequence
 
@@ -14,11 +17,15 @@ from cellwright import internals
 from cellwright.compiler.views import View
 
 _MIN_POOLED_FLOATS = 1 << 17
+_MIN_HUGE_FLOATS = 1 << 20
 _MAX_IDLE_FLOATS = 1 << 27  # 512 MB
 _MAX_SCRATCH_FLOATS = 1 << 22  # kept by each thread, and resident only as far as it is used
 
 _like = torch.empty(0, dtype=torch.float32, device="cpu")
 _kept = threading.local()
+_madvise = hasattr(mmap, "MADV_HUGEPAGE") and ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+)(("madvise", ctypes.CDLL(None)))
 
 
 class _Pool:
@@ -42,7 +49,7 @@ class _Pool:
         outgrown = [block for block in list(self.idle.values()) if block.size < size <= 2 * block.size]
         if outgrown:
             self.idle.pop(id(outgrown[0]), None)
-        return _like.new_empty(size).numpy()
+        return allocate(size).numpy()
 
     def give_back(self, block: np.ndarray) -> None:
         self.idle[id(block)] = block
@@ -67,11 +74,20 @@ class _Lease(np.ndarray):
 def allocator(shape: Sequence[int], strides: Sequence[int] | None = None) -> Callable[[], Tensor]:
     """Makes uninitialised float32 results. They are PyTorch's own, so callers may resize them."""
     strides = View.dense(tuple(shape)).strides if strides is None else strides
-    return functools.partial(internals.empty_on_cpu, tuple(shape), tuple(strides), torch.float32)
+    make = functools.partial(internals.empty_on_cpu, tuple(shape), tuple(strides), torch.float32)
+    return make if math.prod(shape) < _MIN_HUGE_FLOATS else lambda: _with_huge_pages(make())
 
 
 def allocate(*shape: int) -> Tensor:
-    return _like.new_empty(*shape)
+    return _with_huge_pages(_like.new_empty(*shape))
+
+
+def _with_huge_pages(tensor: Tensor) -> Tensor:
+    """Asks Linux for them, as NumPy does for large arrays: one fault then brings in 2 MB, and not 4 kB."""
+    if _madvise and tensor.numel() >= _MIN_HUGE_FLOATS:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def borrow(floats: int) -> Tensor:
