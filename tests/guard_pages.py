@@ -46,10 +46,16 @@ def guarded(shape, at_end, dtype=torch.float32):
 @contextlib.contextmanager
 def guard_pages(at_end):
     """Guards what the CPU back end allocates. Yields a function that copies a tensor to guarded memory."""
+
+    def allocator(shape, strides=None):
+        if strides is None:
+            return lambda: guarded(shape, at_end)
+        return lambda: guarded(shape, at_end).as_strided(shape, strides)
+
     with (
         mock.patch.object(memory, "allocate", lambda *shape: guarded(shape, at_end)),
         mock.patch.object(memory, "borrow", lambda floats: guarded([floats], at_end)),
-        mock.patch.object(memory, "allocator", lambda shape: lambda: memory.allocate(*shape)),
+        mock.patch.object(memory, "allocator", allocator),
         mock.patch.object(memory, "scratch", lambda floats: guarded([floats], at_end)),
     ):
         yield lambda tensor: guarded(tensor.shape, at_end, tensor.dtype).copy_(tensor)

@@ -18,7 +18,7 @@ from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares
 from cellwright.backends.cpu.kernel import emit_kernel
-from cellwright.backends.cpu.layout import Layout
+from cellwright.backends.cpu.layout import Header, Layout
 from cellwright.backends.cpu.lowering import lower
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.target import NEON, host
@@ -80,6 +80,34 @@ def test_long_sums_and_many_sequences(sizes, unprepared):
         assert_matches(with_gradients(ours(x), x, ours), expected)
         with torch.autocast("cpu"):
             assert_matches(with_gradients(ours(x), x, ours), expected, 3e-2)
+
+
+@pytest.mark.parametrize("members", [1, 3])
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 3), (2, 7, 37, 70), (1, 39, 16, 19)])
+def test_a_few_rows_multiply_the_weights_where_they_lie(sizes, members, monkeypatch, unprepared):
+    monkeypatch.setattr(kernel, "divide", lambda *_: Shares(1, 1, members, members))
+    *shape, width = sizes
+    (ours, theirs), x = twins("GRU", shape[-1], width, 2, bidirectional=True), sequence(*shape)
+    expected = with_gradients(theirs(x), x, theirs)
+    for at_end in False, True:
+        with guard_pages(at_end) as place:
+            for parameter in ours.parameters():
+                parameter.data = place(parameter.data)
+            assert_matches(with_gradients(ours(x), x, ours), expected)
+            with torch.no_grad():
+                for _ in range(2):  # the second is a chain
+                    assert_matches(ours(place(x)), expected[:2])
+
+
+def test_many_rows_are_packed_even_if_only_block_by_block():
+    backward = loops_of(cell_problem("indrnn", inputs=450, units=450))[1]
+    own = kernel.Kernel(schedule(backward), host(), Precision())
+    assert not own.layout.packings
+    for steps, packs in (2, False), (50, True):
+        given = [torch.empty(steps, 2, width) for width in backward.input_widths]
+        given += [torch.empty(2, width) for width in own.layout.state_widths]
+        call = kernel.PreparedCall(own, [*given, *map(torch.empty, backward.operand_shapes)], True)
+        assert (Header._fields.index("packed") in dict(call.in_scratch)) == packs
 
 
 def test_a_member_working_alone_gives_the_same_bits(monkeypatch, unprepared):
