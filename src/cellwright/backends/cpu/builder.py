@@ -297,9 +297,9 @@ class Pointer(Value):
                 args = floats.value, self.value, I32(4), self.code.first_lanes(floats.lanes, count).value
                 self.code.call(f"llvm.masked.store.v{floats.lanes}f32.p0", *args)
 
-    def prefetch(self) -> None:
+    def prefetch(self, to_write: bool = False) -> None:
         """Asks for the line in the second-level cache. Any address is safe."""
-        self.code.call("llvm.prefetch.p0", self.value, I32(0), I32(2), I32(1))
+        self.code.call("llvm.prefetch.p0", self.value, I32(int(to_write)), I32(2), I32(1))
 
 
 class Variable(Generic[V]):

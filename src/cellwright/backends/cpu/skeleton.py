@@ -15,10 +15,12 @@ from llvmlite import ir
 from cellwright.backends.cpu.builder import I64, Condition, Function, Int, Pointer
 from cellwright.backends.cpu.layout import BLOCK_VECTORS, Header, group_scratch
 from cellwright.backends.cpu.lowering import Address, Multiply, Phase, Program, TableEntry, Vectors, mapped
-from cellwright.backends.cpu.products import NEAR_FLOATS, NEXT_PANEL, padded
+from cellwright.backends.cpu.products import LINE, NEAR_FLOATS, NEXT_PANEL, padded
 from cellwright.backends.cpu.sweeps import emit_task
 from cellwright.backends.cpu.target import Target
 from cellwright.backends.cpu.threads import BARRIER_WORDS
+
+_STEPS_AHEAD, _MAX_PREFETCHED_FLOATS = 2, 1024  # of each row
 
 
 class _Rows(NamedTuple):
@@ -58,6 +60,18 @@ def _emit_rows_before(module: ir.Module) -> None:
 def _with_sizes(tree: Any, arguments: Pointer) -> Any:
     table = arguments.pointer_at(Header._fields.index("sizes"))
     return mapped(tree, TableEntry, lambda entry: table.index_at(entry.position))
+
+
+def _prefetch_later_row(
+    code: Function, tensor: _Tensor, position: Int, sequence: Int, arguments: Pointer, to_write: bool
+) -> None:
+    """The processor does not foresee rows that lie a whole batch apart, least of all going backwards."""
+    start, step_stride, sequence_stride = tensor
+    reverse = arguments.index_at(Header._fields.index("reverse")) > 0
+    later = reverse.select(position - _STEPS_AHEAD, position + _STEPS_AHEAD)
+    start += later * step_stride + sequence * sequence_stride
+    with code.loop(0, sequence_stride.at_most(step_stride).at_most(_MAX_PREFETCHED_FLOATS), LINE) as unit:
+        (start + unit).prefetch(to_write)
 
 
 class Skeleton:
@@ -279,14 +293,14 @@ class Skeleton:
         return start, (members * NEAR_FLOATS < phase.weight_words).select(NEXT_PANEL, floats)
 
     def _run_at_once(self, phase: Phase, unsized: Phase, skip: int) -> None:
-        code, members = self.code, self.header.members
+        members = self.header.members
         for stage, (_, tasks) in zip(phase.stages, unsized.stages, strict=True):
             if stage.products:
                 ahead = self._to_prefetch(phase, members, self.chunk, self.row_count, skip)
                 self._multiply(stage.products, self.chunk, self.row_count, members, ahead)
                 self._wait(members)
             if tasks:
-                with code.loop(self.first_step, self.end_step) as step:
+                with self._in_direction(self.first_step, self.end_step, self.header.reverse > 0) as step:
                     rows, row, count = self._step(step)
                     self._run_tasks(tasks, rows, step, (self.member + row) % members, count, members)
                 self._wait(members)
@@ -361,7 +375,7 @@ class Skeleton:
             arguments, order, *firsts, own_position, own_first, own_end, own_stride = code.args
             tasks, strides = _with_sizes((tasks, self.unsized.strides), arguments)
             with code.loop(own_first, own_end, own_stride) as slot:
-                sequence = order.index_at(slot)
+                sequence, streamed = order.index_at(slot), set[tuple[str, int]]()
                 row = {
                     s: start + slot * n for s, start, n in zip(_Rows._fields, firsts, strides, strict=True)
                 }
@@ -373,8 +387,12 @@ class Skeleton:
                     start, step_stride, sequence_stride = self.tensor(space, index, arguments)
                     if space == "parameter":
                         return start + offset
+                    streamed.add((space, index))
                     return start + (own_position * step_stride + sequence * sequence_stride + offset)
 
                 for task in tasks:
                     emit_task(code, task, locate, self.target.lanes)
+                for space, index in sorted(streamed):
+                    tensor = self.tensor(space, index, arguments)
+                    _prefetch_later_row(code, tensor, own_position, sequence, arguments, space == "output")
         self.code.call(name, self.arguments, self.order, *rows, self.position(step), first, end, stride)
