@@ -210,6 +210,11 @@ class Stack(nn.Module):
         rows = batch.lengths, batch.resets, reverse
         return Job(cell, regularised_step, options, inputs, states, *rows, weights, None, batch.steps)
 
+    def default_state(self, input: Tensor) -> list[Tensor]:
+        """The tensors of `hx` from which a call on this batch starts, if it is given none."""
+        states = [job.states[self._outputs_only :] for job in self.example_jobs(input, None, None, None)]
+        return [torch.stack(each) for each in zip(*states, strict=True)]
+
     def example_jobs(self, input: Any, hx: Any, lengths: Any, resets: Any) -> list[Job]:
         """The jobs of a call, with zeros for the input of every layer but the first."""
         batch = time_major(input, lengths, resets, self.input_size, self.batch_first)

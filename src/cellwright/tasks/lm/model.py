@@ -137,7 +137,8 @@ class LanguageModel(Model):
         network, x = self.network, self.embed(prompt).unsqueeze(1)
         unknown = torch.arange(len(self.vocabulary), device=x.device) == self.vocabulary.unknown
         embed = functools.partial(network.embed_token, self._spellings)
-        state = advance(network.recurrent, x[:-1], ())[1]
+        stack: Any = network.recurrent
+        state = advance(stack, x[:-1], ())[1] if len(x) > 1 else tuple(stack.default_state(x))
         options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "generator": generator}
         return layers.sample_tokens(
             network.step, embed, x[-1], state, length=length, banned=unknown, **options
