@@ -83,6 +83,8 @@ is_batched_gradient = find("torch._C:_functorch.is_legacy_batchedtensor", _yes)
 _unwrap = find("torch._C:_functorch.get_unwrapped")
 _mapped_dim = find("torch._C:_functorch.maybe_get_bdim")
 _transform_stack = find("torch._C:_functorch.get_interpreter_stack")
+_as_vmap = find("torch._C:_functorch.CVmapInterpreterPtr")
+dynamo_callback = find("torch._C:_dynamo.eval_frame.get_eval_frame_callback", _yes)
 _clear_transforms = find("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 _why_hooks_are_off = find("torch._C:_autograd._saved_tensors_hooks_get_disabled_error_message")
 _hooks_on = find("torch._C:_autograd._saved_tensors_hooks_enable")
@@ -127,6 +129,10 @@ def transforms() -> set[str]:
     """The kinds of those that are active: Vmap, Grad, Jvp or Functionalize."""
     kinds = {level.key().name for level in _transform_stack() or ()}
     return kinds | {"Jvp"} if torch.autograd.forward_ad._current_level >= 0 else kinds
+
+
+def vmap_sizes() -> list[int]:
+    return [_as_vmap(level).batchSize() for level in _transform_stack() or () if level.key().name == "Vmap"]
 
 
 @contextlib.contextmanager

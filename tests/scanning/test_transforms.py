@@ -285,6 +285,21 @@ def test_wrong_gradients_from_a_shared_launch_are_not_used(monkeypatch):
     test_gradients_of_each_member((None, None, 0), (0, 1, 2))
 
 
+def test_per_sample_gradients_of_a_crf():
+    crf, scores, tags = cw.CRF(4), torch.randn(2, 5, 1, 4), torch.randint(4, (2, 5, 1))
+    transitions = torch.randn(5, 5)
+
+    def loss(transitions, *own):
+        return func.functional_call(crf, {"transitions": transitions}, own).sum()
+
+    def slope(transitions, *own):
+        return torch.autograd.grad(loss(transitions.requires_grad_(), *own), transitions)
+
+    actual = func.vmap(func.grad(loss), (None, 0, 0))(transitions, scores, tags)
+    with cw.backend("reference"):
+        assert_matches(actual, one_by_one(slope, (None, 0, 0), transitions, scores, tags))
+
+
 def test_a_packed_batch():
     layer, x = cw.GRU(4, 6), pack_padded_sequence(torch.randn(5, 3, 4), [5, 3, 2])
     rows = torch.stack([x.data, -x.data])
@@ -426,3 +441,16 @@ def test_a_value_read_in_python_is_never_taken_from_the_first_member():
         assert func.grad_and_value(scaled)(torch.tensor(gain))[1] == 24 * gain
     with pytest.raises(RuntimeError, match="item"):
         func.vmap(scaled)(torch.tensor([1.0, 2.0]))
+
+
+def test_a_vmap_without_members(recwarn):
+    assert func.vmap(ours)(*arguments([0]))[0].shape == (0, 5, 3, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_transforms_under_torch_compile(fullgraph, recwarn):
+    torch.compiler.reset()
+    layer, x = cw.GRU(4, 6), torch.randn(2, 3, 2, 4)
+    slopes = func.vmap(func.grad(lambda x: layer(x)[0].square().sum()))
+    assert_matches(torch.compile(slopes, backend="aot_eager", fullgraph=fullgraph)(x), slopes(x))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cellwright import internals
 from cellwright.layers.arguments import checked_size
 from cellwright.scanning import scan
 from cellwright.scanning.checks import checked_lengths
@@ -91,6 +92,8 @@ def _log_partition(scores: Tensor, transitions: Tensor, lengths: Tensor) -> Tens
     underflow, alpha = scan(
         partial(_product_step, between), scores[1:], first, has_output=True, lengths=steps
     )
+    if internals.is_transformed():  # a vmap takes one branch for all its members
+        underflow = internals.unwrapped(underflow)
     if underflow.any():
         _, alpha = scan(partial(_exact_step, between), scores[1:], first, lengths=steps)
     return (alpha + end).logsumexp(1)

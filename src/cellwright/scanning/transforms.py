@@ -35,7 +35,10 @@ _outcomes = Memo()
 def are_supported() -> bool:
     """Whether kernels can run under all the transforms that are active."""
     is_traced = torch.compiler.is_compiling() or internals.dispatch_modes() or internals.is_jit_tracing()
-    return not is_traced and internals.transforms() <= {"Vmap", "Grad"}
+    # After a graph break, Dynamo skips what runs under a transform, and would resume where that is set aside.
+    if is_traced or internals.dynamo_callback():
+        return False
+    return internals.transforms() <= {"Vmap", "Grad"} and 0 not in internals.vmap_sizes()
 
 
 class _Examples:

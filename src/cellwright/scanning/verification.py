@@ -33,12 +33,10 @@ from cellwright.scanning.traces import Reach
 def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
     """Why the job must not run on its kernels, if it must not. Each kernel is checked once."""
     assert choice.found is not None
-    if internals.is_transformed():
-        with transforms.first_member(job, reach) as (job, reach):
-            return mismatch(job, choice, reach)
     trace = choice.found.trace
     sources = [reach.tensors[choice.found.sources[index]] for index in trace.prelude.sources]
-    flags = torch.is_grad_enabled() and tuple([t.requires_grad for t in (*job.inputs, *job.states, *sources)])
+    tensors = *job.inputs, *job.states, *sources
+    flags = torch.is_grad_enabled() and tuple([internals.gradient_levels(t) > 0 for t in tensors])
     step = step_of(job, trace)
     target = built_for(choice.backend, precision_of(trace), job.states[0].device)
     # On the CPU, one kernel serves all the sizes of a resizable step.
@@ -47,6 +45,9 @@ def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
     key = kernel, choice.backend, precision_of(trace), flags, target, is_large
     if key in verdicts:
         return verdicts[key]
+    if internals.is_transformed():
+        with transforms.first_member(job, reach) as (job, reach):
+            return mismatch(job, choice, reach)
     used: list[Bound] = []
     try:
         difference = comparison.lasting_difference(
