@@ -21,10 +21,11 @@ from cell_checks import TOLERANCE, assert_close, errors, plain_loop, problem, ra
 from torch import nn
 from torch.nn import functional as F
 
-from cellwright.backends.cpu import narrow, programs
+from cellwright.backends.cpu import kernel, narrow, programs, sharing, skeleton
+from cellwright.backends.cpu.division import Shares
 from cellwright.compiler import replay
 
-KINDS = "usual", "narrow", "replaying"
+KINDS = "usual", "narrow", "replaying", "shared"
 WIDTHS = [1, 1, 2, 3, 5, 7, 8, 15, 16, 17, 31, 33, 48, 67]
 # Each keeps values of order one, so that float32 stays close to float64.
 UNARY = [
@@ -235,6 +236,11 @@ def kernels(kind):
             mock.patch.multiple(replay, _MIN_LARGE=6, _LARGE_RATIO=0, _MIN_STEPS=3, _MAX_STEPS=3)
         )
         patches.enter_context(mock.patch.object(programs, "_MAX_SUMMED_FLOATS", 2))
+    if kind == "shared":
+        patches.enter_context(mock.patch.multiple(sharing, _MIN_WORK=0, _MIN_PART=1, _MAX_PARTS=3))
+        patches.enter_context(mock.patch.object(skeleton, "TALL_SHARE", 1))
+        shares = lambda _, steps, batch, *rest: Shares(-(-batch // 3), 1, 2, 2)  # noqa: E731
+        patches.enter_context(mock.patch.object(kernel, "divide", shares))
     return patches
 
 

@@ -65,6 +65,7 @@ def import_onnx(path: str | os.PathLike[str], node: str | int | None = None) -> 
 
 
 def _require_extra() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to Microsoft
     for name in _EXTRA:
         if importlib.util.find_spec(name) is None:
             raise ModuleNotFoundError(

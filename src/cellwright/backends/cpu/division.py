@@ -7,12 +7,13 @@ sums weight gradients of its own. Giving them columns of each product reverses b
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from cellwright.backends.cpu.layout import Layout
+from cellwright.backends.cpu.layout import TALL_SHARE, Layout
 from cellwright.backends.cpu.products import NEAR_FLOATS
-from cellwright.compiler.plan import Stage, Sweep
+from cellwright.backends.cpu.sharing import is_worth_sharing
+from cellwright.compiler.plan import Product, Sweep, Task
 
 _MAX_SLOTS = 96  # more sequences than this in a team push a step's rows out of the near caches
 _MAX_CHUNK_ROWS, _MIN_STAGED_STEPS = 384, 4
@@ -40,6 +41,8 @@ class Work(NamedTuple):
     other_exchanged: int
     barriers: int
     loop_operations: int
+    shared_operations: int  # those of the loop that members can share within a row
+    shared_sweeps: int
     other_operations: int
     loop_reuse: float  # how many vectors of a row each weight meets
     other_reuse: float
@@ -58,19 +61,29 @@ class Work(NamedTuple):
 
         room = max(NEAR_FLOATS, 4 * matrices) if matrices else _NEAREST_FLOATS
 
-        def operations(stages: list[Stage]) -> int:
-            sweeps = [task for stage in stages for task in stage.tasks if isinstance(task, Sweep)]
+        shared = [
+            task for stage in plan.replay + plan.loop for task in stage.tasks if is_worth_sharing(plan, task)
+        ]
+
+        def operations(tasks: Iterable[Task]) -> int:
+            sweeps = [task for task in tasks if isinstance(task, Sweep)]
             return sum(3 * math.prod(sweep.shape) * len(sweep.nodes()) for sweep in sweeps)
+
+        def exchanged(products: Iterable[Product]) -> int:
+            """Of a tall product, each member keeps its own vectors."""
+            return sum(sum(plan.sizes(p)) * min(p.height, 2 * TALL_SHARE) for p in products)
 
         return cls(
             loop_weights // narrowing,
             (weights - loop_weights) // narrowing,
             layout.partials.stride,
-            sum(sum(plan.sizes(product)) * product.height for product in in_loop),
-            sum(sum(plan.sizes(p)) * p.height for p in plan.products() if p not in in_loop),
+            exchanged(in_loop),
+            exchanged(product for product in plan.products() if product not in in_loop),
             2 * sum(bool(stage.products) for stage in plan.loop),
-            operations(plan.replay + plan.loop),
-            operations(plan.before + plan.after),
+            operations(task for stage in plan.replay + plan.loop for task in stage.tasks),
+            operations(shared),
+            len(shared),
+            operations(task for stage in plan.before + plan.after for task in stage.tasks),
             loop_arithmetic / max(loop_weights, 1),
             (arithmetic - loop_arithmetic) / max(weights - loop_weights, 1),
             max(1, room // layout.group_floats(1, plan.interval or 1)),
@@ -118,6 +131,9 @@ def _cycles(work: Work, shares: Shares, steps: int, batch: int, lanes: int) -> f
         products(work.loop_weights / loop_members, slots * work.loop_reuse)
         + -(-slots // loop_members) * work.loop_operations / rate
     )
+    if slots < loop_members and work.shared_sweeps:
+        own = work.loop_operations - work.shared_operations * (1 - 1 / loop_members)
+        step += slots * (own / rate + 2 * work.shared_sweeps * _BARRIER) - work.loop_operations / rate
     if loop_members > 1:
         step += work.barriers * _BARRIER + -(-slots // loop_members) * work.exchanged / _EXCHANGE_RATE
     rest = (

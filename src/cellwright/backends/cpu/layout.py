@@ -12,6 +12,7 @@ from cellwright.backends.cpu.products import LINE, NEAR_FLOATS, padded
 from cellwright.compiler.plan import Plan
 
 BLOCK_VECTORS = 192  # of one row's vectors, so many go into one call of a product
+TALL_SHARE = 24  # with so many of a row's vectors for each, threads share those and not the columns
 
 
 class Header(NamedTuple):

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cellwright.backends.cpu import narrow
+from cellwright.backends.cpu import narrow, sharing
 from cellwright.backends.cpu.layout import Layout
 from cellwright.backends.cpu.products import padded
 from cellwright.compiler import plan as plans
@@ -60,6 +60,7 @@ class Nest(NamedTuple):
     extents: tuple[Any, ...]
     operations: tuple[Operation, ...]
     writes: tuple[Write, ...]
+    is_shared: bool = False  # whether threads may each take a part of the first loop
 
 
 class Lookup(NamedTuple):
@@ -321,8 +322,9 @@ def _nest(layout: Layout, sweep: plans.Sweep) -> Nest:
         else Operation(node.op, tuple(number[arg] for arg in node.args))
         for node in nodes
     )
-    writes = (Write(number[node], access(place), combine) for node, place, combine in sweep.stores)
-    return Nest(tuple(Size(n) if n > 1 else 1 for _, n in loops), tuple(operations), tuple(writes))
+    writes = tuple(Write(number[node], access(place), combine) for node, place, combine in sweep.stores)
+    is_shared = sharing.is_worth_sharing(layout.plan, sweep) and all(w.access.strides[0] for w in writes)
+    return Nest(tuple(Size(n) if n > 1 else 1 for _, n in loops), tuple(operations), writes, is_shared)
 
 
 def _loops(shape: tuple[int, ...], views: list[View], work: int, lanes: int) -> list[tuple[int, int]]:

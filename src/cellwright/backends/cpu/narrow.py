@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cellwright.backends.cpu.arithmetic import instructions
+from cellwright.backends.cpu.sharing import body_instructions
 from cellwright.compiler import graph
 from cellwright.compiler.differentiate import Recurrence
 from cellwright.compiler.graph import Node
-from cellwright.compiler.plan import Buffer, Place, Plan, Stage, Sweep
+from cellwright.compiler.plan import Buffer, Place, Plan, Stage
 from cellwright.compiler.schedule import schedule
 from cellwright.compiler.views import View
 
@@ -45,11 +45,7 @@ def is_quicker(narrow: Sequence[Plan], usual: Sequence[Plan], sequences: int, la
 
 def instructions_of(plan: Plan) -> int:
     """Of one step of a narrow plan."""
-    return sum(math.prod(sweep.shape[:-1]) * _body(sweep) for sweep in plan.sweeps())
-
-
-def _body(sweep: Sweep) -> int:
-    return instructions("load" if n in sweep.loads else n.op for n in sweep.nodes()) + len(sweep.stores)
+    return sum(math.prod(sweep.shape[:-1]) * body_instructions(sweep) for sweep in plan.sweeps())
 
 
 def _usual_instructions(plan: Plan, sequences: int, lanes: int) -> float:
@@ -58,7 +54,9 @@ def _usual_instructions(plan: Plan, sequences: int, lanes: int) -> float:
         views = [place.view for place in (*sweep.reads(), *(store.place for store in sweep.stores))]
         is_flat = all(view.is_dense or not any(view.strides) for view in views)
         inner = math.prod(sweep.shape) if is_flat else max(sweep.shape)
-        body = _body(sweep) * -(-inner // lanes) + _PER_FOLD * sum(bool(s.combine) for s in sweep.stores)
+        body = body_instructions(sweep) * -(-inner // lanes) + _PER_FOLD * sum(
+            bool(s.combine) for s in sweep.stores
+        )
         row += _PER_SWEEP + math.prod(sweep.shape) // inner * body
     for product in plan.products_and_gradients():
         shape = plan.recurrence.operand_shapes[product.operand]

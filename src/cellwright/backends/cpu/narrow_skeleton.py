@@ -72,7 +72,7 @@ class NarrowSkeleton(Skeleton):
         for _, index, offset, width in self._staged(space):
             start, step_stride, sequence_stride = self.tensor(space, index)
             side_by_side = sequence_stride.equals(1) & ~header.lengths.is_set() & code.index(width).equals(1)
-            with code.either(side_by_side) as (by_vectors, by_lanes):
+            with code.either(side_by_side & (self.count > 1)) as (by_vectors, by_lanes):
                 with by_vectors, code.loop(self.first_step, self.end_step) as step:
                     ours, theirs = (
                         self._row(step) + offset,
@@ -106,15 +106,27 @@ class NarrowSkeleton(Skeleton):
             row, running = self._row(step), count.get()
             for flags in () if back else self._staged("active"):
                 (row + flags.offset).store(code.first_lanes(lanes, running).select(code.floats(1, lanes), 0))
-            for _, index, offset, width in () if only_flags else self._staged("saved"):
-                start = theirs.get() + sum(self.narrow.saved_widths[:index]) * running
-                for unit in self._units(width):
-                    vector, compact = row + offset + unit * lanes, start + unit * running
-                    if back:
-                        compact.store_first(vector.load(lanes), running)
-                    else:
-                        vector.store(compact.load_first(lanes, running))
+            if not only_flags:
+                with code.either(running > 1) as (several, single):
+                    with several:
+                        self._copy_saved_row(row, theirs.get(), running, back)
+                    with single:  # masks would take longer than such a step
+                        self._copy_saved_row(row, theirs.get(), 1, back)
             theirs.set(theirs.get() + self.program.strides.saved * running)
+
+    def _copy_saved_row(self, row: Pointer, saved: Pointer, running: Int | int, back: bool) -> None:
+        lanes = self.target.lanes
+        for _, index, offset, width in self._staged("saved"):
+            ours, theirs = row + offset, saved + sum(self.narrow.saved_widths[:index]) * running
+            if not isinstance(running, Int):
+                self._copy_lane(ours, theirs, width, not back)
+                continue
+            for unit in self._units(width):
+                vector, compact = ours + unit * lanes, theirs + unit * running
+                if back:
+                    compact.store_first(vector.load(lanes), running)
+                else:
+                    vector.store(compact.load_first(lanes, running))
 
     def _run_steps(self) -> None:
         """A tiny step is unrolled in full, with its records on the stack, which LLVM turns into registers."""

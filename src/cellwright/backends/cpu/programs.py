@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cellwright.backends import LARGE_BATCH, Runner
-from cellwright.backends.cpu import jit, memory, narrow
+from cellwright.backends.cpu import jit, memory, narrow, sharing
 from cellwright.backends.cpu.kernel import Kernel, PreparedCall, emit_kernel
 from cellwright.backends.cpu.layout import Layout, Record
 from cellwright.backends.cpu.lowering import lower
@@ -62,6 +62,8 @@ class _Kernels:
 
     def __init__(self, plans: Sequence[Plan], variant: Variant) -> None:
         (self.target, self.precision), self.plans = variant, plans
+        for plan in plans:
+            sharing.split_reductions(plan)
 
     def _built(self, plans: Sequence[Plan]) -> list[Kernel]:
         with building(key=plans[0].recurrence):

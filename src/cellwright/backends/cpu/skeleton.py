@@ -13,29 +13,26 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from cellwright.backends.cpu.builder import I64, Condition, Function, Int, Pointer
-from cellwright.backends.cpu.layout import BLOCK_VECTORS, Header, group_scratch
-from cellwright.backends.cpu.lowering import Address, Multiply, Phase, Program, TableEntry, Vectors, mapped
-from cellwright.backends.cpu.products import LINE, NEAR_FLOATS, NEXT_PANEL, padded
-from cellwright.backends.cpu.sweeps import emit_task
+from cellwright.backends.cpu.layout import BLOCK_VECTORS, TALL_SHARE, Header, group_scratch
+from cellwright.backends.cpu.lowering import (
+    Multiply,
+    Phase,
+    Program,
+    Vectors,
+)
+from cellwright.backends.cpu.products import NEAR_FLOATS, NEXT_PANEL, padded
+from cellwright.backends.cpu.rows import (
+    Crew,
+    Rows,
+    Strided,
+    emit_tasks,
+    has_shared_sweeps,
+    tensor_at,
+    with_sizes,
+    word_of,
+)
 from cellwright.backends.cpu.target import Target
 from cellwright.backends.cpu.threads import BARRIER_WORDS
-
-_STEPS_AHEAD, _MAX_PREFETCHED_FLOATS = 2, 1024  # of each row
-
-
-class _Rows(NamedTuple):
-    """The first of some consecutive rows, in each record."""
-
-    state: Pointer
-    step: Pointer
-    chunk: Pointer
-    saved: Pointer
-
-
-class _Tensor(NamedTuple):
-    start: Pointer
-    outer_stride: Int
-    inner_stride: Int
 
 
 class _Block(NamedTuple):
@@ -57,23 +54,6 @@ def _emit_rows_before(module: ir.Module) -> None:
         code.ir.ret(total.get().value)
 
 
-def _with_sizes(tree: Any, arguments: Pointer) -> Any:
-    table = arguments.pointer_at(Header._fields.index("sizes"))
-    return mapped(tree, TableEntry, lambda entry: table.index_at(entry.position))
-
-
-def _prefetch_later_row(
-    code: Function, tensor: _Tensor, position: Int, sequence: Int, arguments: Pointer, to_write: bool
-) -> None:
-    """The processor does not foresee rows that lie a whole batch apart, least of all going backwards."""
-    start, step_stride, sequence_stride = tensor
-    reverse = arguments.index_at(Header._fields.index("reverse")) > 0
-    later = reverse.select(position - _STEPS_AHEAD, position + _STEPS_AHEAD)
-    start += later * step_stride + sequence * sequence_stride
-    with code.loop(0, sequence_stride.at_most(step_stride).at_most(_MAX_PREFETCHED_FLOATS), LINE) as unit:
-        (start + unit).prefetch(to_write)
-
-
 class Skeleton:
     def __init__(self, code: Function, program: Program, target: Target) -> None:
         self.code, self.target = code, target
@@ -84,7 +64,7 @@ class Skeleton:
             name: phase._replace(stages=tuple(stage._replace(tasks=()) for stage in phase.stages))
             for name, phase in zip(program._fields, program[:4], strict=False)
         }
-        self.program: Program = _with_sizes(program._replace(**emptied), self.arguments)  # type: ignore[arg-type]
+        self.program: Program = with_sizes(program._replace(**emptied), self.arguments)  # type: ignore[arg-type]
         header = code.read_fields(Header, addresses=Header._fields.index("packs"))
         # OpenMP may give fewer threads than were asked for; the first then does everything.
         whole = threads.equals(header.groups * header.members)
@@ -103,7 +83,7 @@ class Skeleton:
         self.checkpoint_floats = sum(padded(floats) for _, floats in self.program.checkpoints)
         self.chunks = header.steps.ceil_div(header.chunk_steps)
         saved = header.saved + header.batch * self.chunks * self.checkpoint_floats
-        self.base = _Rows(own + offsets["state"], own + offsets["step"], own + offsets["chunk"], saved)
+        self.base = Rows(own + offsets["state"], own + offsets["step"], own + offsets["chunk"], saved)
         self.partials = groups_scratch + header.groups * header.group_floats
         self.accumulates = code.variable(code.index(0))
         _emit_rows_before(code.function.module)
@@ -119,13 +99,8 @@ class Skeleton:
                 with code.when(header.groups > 1):
                     self._add_partials()
 
-    def _word(self, kind: str, index: int) -> int:
-        """Where a tensor's address is among the arguments."""
-        return len(Header._fields) + 3 * (dict(self.program.first_tensor)[kind] + index)
-
-    def tensor(self, kind: str, index: int, arguments: Pointer | None = None) -> _Tensor:
-        arguments, word = arguments or self.arguments, self._word(kind, index)
-        return _Tensor(arguments.pointer_at(word), arguments.index_at(word + 1), arguments.index_at(word + 2))
+    def tensor(self, kind: str, index: int, arguments: Pointer | None = None) -> Strided:
+        return tensor_at(arguments or self.arguments, self.program, kind, index)
 
     def _wait_for_all(self) -> None:
         self.code.call("barrier", self._counter(0), self.threads)
@@ -135,7 +110,7 @@ class Skeleton:
         self.code.call("barrier", self._counter(self.group + 1), members)
 
     def _counter(self, number: Int | int) -> Pointer:
-        return self.arguments + 2 * (self._word("end", 0) + (number + 1) * BARRIER_WORDS)
+        return self.arguments + 2 * (word_of(self.program, "end", 0) + (number + 1) * BARRIER_WORDS)
 
     def _pack(self) -> None:
         for operand, transposed, offset, depth, width in self.program.packings:
@@ -256,7 +231,7 @@ class Skeleton:
                     target.copy_from(source, floats)
                     checkpoint += padded(floats)
 
-    def _step(self, step: Int) -> tuple[_Rows, Int, Int]:
+    def _step(self, step: Int) -> tuple[Rows, Int, Int]:
         """A step's rows, the number of the first within the chunk, and how many there are."""
         before, strides = self.rows_before(step), self.program.strides
         row = before - self.first_row
@@ -276,11 +251,11 @@ class Skeleton:
                     self._multiply(stage.products, rows, count, members, ahead)
                     ahead = ahead[0], ahead[1].at_most(0)
                     self._wait(members)
-                self._run_tasks(tasks, rows, step, self.member, count, members)
+                self._run_tasks(tasks, rows, step, count, self._crew(self.member, members, count))
         self._wait(self.header.members)
 
     def _to_prefetch(
-        self, phase: Phase, members: Int, rows: _Rows, count: Int, skip: int
+        self, phase: Phase, members: Int, rows: Rows, count: Int, skip: int
     ) -> tuple[Pointer, Int]:
         """What products fetch as they run: their weights if those outgrow the cache, else saved rows.
 
@@ -302,25 +277,30 @@ class Skeleton:
             if tasks:
                 with self._in_direction(self.first_step, self.end_step, self.header.reverse > 0) as step:
                     rows, row, count = self._step(step)
-                    self._run_tasks(tasks, rows, step, (self.member + row) % members, count, members)
+                    crew = self._crew((self.member + row) % members, members, self.row_count)
+                    self._run_tasks(tasks, rows, step, count, crew)
                 self._wait(members)
 
     @contextlib.contextmanager
-    def _blocks(self, count: Int, height: Any) -> Iterator[_Block]:
-        """Covers `height` vectors in each of `count` rows, along whichever of the two is longer."""
+    def _blocks(self, count: Int, height: Any, part: tuple[Int, Int] | None = None) -> Iterator[_Block]:
+        """Covers `height` vectors in each of `count` rows, along whichever of the two is longer.
+
+        A `part` is a range of those vectors.
+        """
         code = self.code
         if height is None:
             yield _Block(0, 0, count)
             return
         within_row, one = (count > 0) & (count < height), code.index(1)
+        first, end = part or (0, height)
         with (
             code.loop(0, within_row.select(count, 1)) as row,
-            code.loop(0, (count > 0).select(height, one), within_row.select(BLOCK_VECTORS, one)) as vector,
+            code.loop(first, (count > 0).select(end, one), within_row.select(BLOCK_VECTORS, one)) as vector,
         ):
-            size = within_row.select((height - vector).at_most(BLOCK_VECTORS), count)
+            size = within_row.select((end - vector).at_most(BLOCK_VECTORS), count)
             yield _Block(row, vector, size, within_row)
 
-    def _located(self, vectors: Vectors, rows: _Rows, block: _Block) -> tuple[Pointer, Any]:
+    def _located(self, vectors: Vectors, rows: Rows, block: _Block) -> tuple[Pointer, Any]:
         """The address of a block's first vector, and the stride to the next."""
         (space, _, offset), stride = vectors
         start, row_stride = getattr(rows, space) + offset, getattr(self.program.strides, space)
@@ -330,14 +310,23 @@ class Skeleton:
         return start, block.within_row.select(self.code.index(stride), row_stride)
 
     def _multiply(
-        self, products: tuple[Multiply, ...], rows: _Rows, count: Int, members: Int, ahead: tuple
+        self, products: tuple[Multiply, ...], rows: Rows, count: Int, members: Int, ahead: tuple
     ) -> None:
         for target, source, operand, transposed, packed_at, height, room, width, depth in products:
             unpacked = self.tensor("parameter", operand)[:2]
             matrix = unpacked if packed_at is None else (self.header.packed + packed_at, 0)
-            with self._blocks(count, height) as block:
+            share, part = (self.member, members), None
+            if (
+                height is not None
+            ):  # of a tall product, each member takes the vectors that its sweeps have made
+                is_tall = members * TALL_SHARE <= height
+                part = self.code.index(height).share(
+                    is_tall.select(self.member, 0), is_tall.select(members, 1)
+                )
+                share = is_tall.select(0, self.member), is_tall.select(1, members)
+            with self._blocks(count, height, part) as block:
                 c, a = self._located(target, rows, block), self._located(source, rows, block)
-                sizes, share = (block.size, width, depth), (self.member, members)
+                sizes = block.size, width, depth
                 with self.code.either(self.header.packed.is_set()) as (from_panels, in_place):
                     with from_panels:
                         self.code.call(
@@ -365,34 +354,11 @@ class Skeleton:
             self.accumulates.set(code.index(1))
             self._wait(self.header.members)
 
-    def _run_tasks(self, tasks: tuple, rows: _Rows, step: Int, first: Int, end: Int, stride: Int) -> None:
-        """On some slots of a step, in a function of their own."""
-        if not tasks:
-            return
-        module = self.code.function.module
-        name = f"tasks{len(module.globals)}"
-        with Function(module, name, "ppppppiiii", private=True) as code:
-            arguments, order, *firsts, own_position, own_first, own_end, own_stride = code.args
-            tasks, strides = _with_sizes((tasks, self.unsized.strides), arguments)
-            with code.loop(own_first, own_end, own_stride) as slot:
-                sequence, streamed = order.index_at(slot), set[tuple[str, int]]()
-                row = {
-                    s: start + slot * n for s, start, n in zip(_Rows._fields, firsts, strides, strict=True)
-                }
+    def _run_tasks(self, tasks: tuple, rows: Rows, step: Int, count: Int, crew: Crew) -> None:
+        if tasks:
+            crew = crew if has_shared_sweeps(tasks) else crew._replace(sharers=self.code.index(1))
+            name = emit_tasks(self.code.function.module, self.unsized, tasks, self.target.lanes)
+            self.code.call(name, self.arguments, self.order, *rows, *crew, self.position(step), count)
 
-                def locate(address: Address) -> Pointer:
-                    space, index, offset = address
-                    if space in row:
-                        return row[space] + offset
-                    start, step_stride, sequence_stride = self.tensor(space, index, arguments)
-                    if space == "parameter":
-                        return start + offset
-                    streamed.add((space, index))
-                    return start + (own_position * step_stride + sequence * sequence_stride + offset)
-
-                for task in tasks:
-                    emit_task(code, task, locate, self.target.lanes)
-                for space, index in sorted(streamed):
-                    tensor = self.tensor(space, index, arguments)
-                    _prefetch_later_row(code, tensor, own_position, sequence, arguments, space == "output")
-        self.code.call(name, self.arguments, self.order, *rows, self.position(step), first, end, stride)
+    def _crew(self, member: Int, members: Int, rows: Int) -> Crew:
+        return Crew(self._counter(self.group + 1), member, members, (rows < members).select(members, 1))

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from cellwright.backends.cpu.arithmetic import PRIMITIVES, REDUCTIONS, instructions
 from cellwright.backends.cpu.builder import I64, Floats, Function, Int, Pointer, Variable, fold_each
-from cellwright.backends.cpu.lowering import Access, Address, Lookup, Nest, Write
+from cellwright.backends.cpu.lowering import Access, Address, Lookup, Nest, Write, mapped
 
 Locate = Callable[[Address], Pointer]
 # Unrolling stops at so many copies of the body, or instructions: the former need registers, the latter time.
@@ -35,6 +35,19 @@ def emit_task(code: Function, task: Nest | Lookup, locate: Locate, lanes: int, u
         _emit_lookup(code, task, locate, lanes)
     else:
         _NestEmitter(code, task, locate, lanes, 0 if unroll else _loops_to_keep(task, lanes)).emit(())
+
+
+def part_of(code: Function, nest: Nest, member: Int, members: Int, lanes: int) -> Nest:
+    """One member's share of the first loop."""
+    extent, unit = nest.extents[0], lanes if len(nest.extents) == 1 else 1
+    first, end = (bound * unit for bound in code.index(extent).ceil_div(unit).share(member, members))
+
+    def shifted(access: Access) -> Access:
+        offset = access.address.offset + first * access.strides[0]
+        return access._replace(address=access.address._replace(offset=offset))
+
+    extents = (end.at_most(extent) - first).at_least(0), *nest.extents[1:]
+    return mapped(nest, Access, shifted)._replace(extents=extents)
 
 
 def _is_plain(stride: Any, value: int) -> bool:
