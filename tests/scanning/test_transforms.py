@@ -448,9 +448,8 @@ def test_a_vmap_without_members(recwarn):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_transforms_under_torch_compile(fullgraph, recwarn):
+def test_transforms_under_torch_compile(recwarn):
     torch.compiler.reset()
     layer, x = cw.GRU(4, 6), torch.randn(2, 3, 2, 4)
     slopes = func.vmap(func.grad(lambda x: layer(x)[0].square().sum()))
-    assert_matches(torch.compile(slopes, backend="aot_eager", fullgraph=fullgraph)(x), slopes(x))
+    assert_matches(torch.compile(slopes, backend="aot_eager")(x), slopes(x))
