@@ -16,10 +16,14 @@ PAGES = [
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if EXAMPLE.search(page.read_text("utf-8"))
 ]
+SLOW = "deployment", "experiments", "language-models"
 
 
 @pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW)) for page in PAGES],
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "tests/samples", tmp_path, dirs_exist_ok=True)

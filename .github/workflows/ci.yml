@@ -21,6 +21,8 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      - name: Make room for two installs of PyTorch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
 
   # With the README's commands for a machine without make.
@@ -44,4 +46,5 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
-      - run: python -m pytest -n 2
+      - run: python -m pytest -n 2 -m "not slow"
+      - run: python -m pytest -n 2 -m slow

@@ -129,6 +129,7 @@ def test_a_closure_under_inductor():
         program(tokens + 30, *others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_the_source_length_may_change(dynamic):
     loop = seeded(LOOPS["additive-attention"])
@@ -241,6 +242,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["compile", "export"])
 @pytest.mark.parametrize("call", CALLS)
 def test_each_form_of_call_is_one_operator(call, how):
@@ -380,6 +382,7 @@ class Awkward(nn.Module):
         return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, fullgraph",
     [
