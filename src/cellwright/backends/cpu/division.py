@@ -17,7 +17,7 @@ from cellwright.compiler.plan import Product, Sweep, Task
 
 _MAX_SLOTS = 96  # more sequences than this in a team push a step's rows out of the near caches
 _MAX_CHUNK_ROWS, _MIN_STAGED_STEPS = 384, 4
-_MIN_CHUNK_FLOATS = 110_000
+_MIN_CHUNK_FLOATS = 200_000
 _NEAREST_FLOATS = 6_000  # what a core's first-level cache can be trusted to hold
 # In cycles, or floats a cycle.
 _START, _BARRIER = 10_000, 600
