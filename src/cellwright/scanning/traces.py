@@ -47,7 +47,7 @@ class Found(NamedTuple):
         """Whether the kernels take just the step's inputs and states and give its results, as they are."""
         trace = self.trace
         ports = *trace.inputs, *trace.states, *trace.outputs
-        rows = all(p.axis == (0, 1) and p.shape[:-1] == (1,) and p.dtype is torch.float32 for p in ports)
+        rows = all(port.is_flat for port in ports)
         extras = trace.scratch or trace.failures or trace.mixing
         return rows and len(trace.inputs) == len(trace.step.input_widths) and not extras
 

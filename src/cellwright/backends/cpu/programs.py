@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -114,6 +115,13 @@ class Inference:
         return self.kernels.prepare(0, example, reverse, packed_steps).infer
 
 
+def _counting_saved(call: PreparedCall) -> Callable[[Tensor | None], int]:
+    """From a call's lengths to the floats that it saves."""
+    count = functools.partial(call.kernel.layout.saved_floats, call.steps, call.batch)
+    most = count(call.rows)
+    return lambda lengths: LINE + (most if lengths is None else count(sum(lengths.tolist())))
+
+
 class Training:
     """What is saved starts with a cache line that holds the number of teams."""
 
@@ -129,15 +137,12 @@ class Training:
     def fall_back(self, backward: bool = False) -> bool:
         return False
 
-    def _floats_used(self, call: PreparedCall, lengths: Tensor | None) -> int:
-        rows = call.rows if lengths is None else sum(lengths.tolist())
-        return LINE + call.kernel.layout.saved_floats(call.steps, call.batch, rows)
-
     def forward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
         call = self.kernels.prepare(0, example, reverse, packed_steps)
+        floats_used = _counting_saved(call)
 
         def run(tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor | None) -> tuple:
-            saved = memory.borrow(self._floats_used(call, lengths)) if saved is None else saved
+            saved = memory.borrow(floats_used(lengths)) if saved is None else saved
             division, address = call.divided(), saved.data_ptr()
             ctypes.c_float.from_address(address).value = division.teams
             return call.run(division, tensors, lengths, address + 4 * LINE), saved
@@ -146,7 +151,7 @@ class Training:
 
     def backward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
         call = self.kernels.prepare(1, example, not reverse, packed_steps)
-        layout = call.kernel.layout
+        layout, floats_used = call.kernel.layout, _counting_saved(call)
         transposed = [
             i - len(layout.gradients)
             for i, operand in enumerate(layout.gradients)
@@ -154,7 +159,7 @@ class Training:
         ]
 
         def run(tensors: Sequence[Tensor], lengths: Tensor | None, saved: Tensor) -> tuple:
-            address, whole = saved.data_ptr(), saved.numel() >= self._floats_used(call, lengths)
+            address, whole = saved.data_ptr(), saved.numel() >= floats_used(lengths)
             teams = ctypes.c_float.from_address(address).value if whole and address else 0
             if not 1 <= teams <= call.batch:
                 raise ValueError("saved is not what the forward pass returned")

@@ -117,5 +117,6 @@ def _prefetch_later_row(
     reverse = arguments.index_at(Header._fields.index("reverse")) > 0
     later = reverse.select(position - _STEPS_AHEAD, position + _STEPS_AHEAD)
     start += later * step_stride + sequence * sequence_stride
-    with code.loop(0, sequence_stride.at_most(step_stride).at_most(_MAX_PREFETCHED_FLOATS), LINE) as unit:
+    floats = sequence_stride.at_most(step_stride).at_most(_MAX_PREFETCHED_FLOATS)
+    with code.loop(0, sequence_stride.equals(step_stride).select(0, floats), LINE) as unit:
         (start + unit).prefetch(to_write)

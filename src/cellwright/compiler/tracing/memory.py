@@ -43,6 +43,11 @@ class Port(NamedTuple):
     axis: Axis | None
     dtype: torch.dtype
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the tensor is laid out as the kernels' rows are."""
+        return self.axis == (0, 1) and self.shape[:-1] == (1,) and self.dtype is torch.float32
+
     def _factors(self) -> tuple[int, int]:
         """How many elements lie before and after the batch."""
         assert self.axis is not None
@@ -51,6 +56,8 @@ class Port(NamedTuple):
 
     def to_rows(self, tensor: Tensor, batch: int, leading: int = 0) -> Tensor:
         """As float32, shaped (*leading axes, batch, width)."""
+        if self.is_flat:
+            return tensor
         front, width = tensor.shape[:leading], math.prod(self.shape)
         if self.axis is None:
             return tensor.float().reshape(*front, 1, width).expand(*front, batch, width)
@@ -63,6 +70,8 @@ class Port(NamedTuple):
 
     def from_rows(self, rows: Tensor) -> Tensor:
         """Undoes `to_rows`."""
+        if self.is_flat:
+            return rows
         front, shape = rows.shape[:-2], list(self.shape)
         if self.axis is None:
             return rows.select(-2, 0).reshape([*front, *shape]).to(self.dtype)
