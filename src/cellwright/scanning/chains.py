@@ -67,8 +67,8 @@ class Chains:
         run, container, has_output = chained
         if not has_output:
             return pack(container, run(tensors))
-        y, *finals = run(tensors)
-        return y, finals[0] if container is None else pack(container, finals)
+        results = run(tensors)
+        return results[0], results[1] if container is None else pack(container, results[1:])
 
     def _built(
         self, known: Any, key: Hashable, tensors: Sequence[Any], module: Any, hx: Any

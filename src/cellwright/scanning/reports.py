@@ -35,8 +35,7 @@ def backend(name: str) -> Iterator[None]:
         _forced.reset(token)
 
 
-def forced() -> str | None:
-    return _forced.get()
+forced = _forced.get
 
 
 def describe(blockers: Sequence[Blocker]) -> str:

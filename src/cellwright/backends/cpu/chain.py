@@ -13,7 +13,7 @@ import operator
 import struct
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -63,7 +63,7 @@ class _Patch(NamedTuple):
     offset: Any  # in floats
 
 
-_Launcher = Callable[[Sequence[Tensor]], None]
+_address_of = Tensor.data_ptr
 _COUNTER = threads.BARRIER_WORDS
 _LAUNCHES = 2 * threads.BARRIER_WORDS
 
@@ -112,9 +112,10 @@ def runtime(target: Target) -> Any:
 
 
 class _Plan(NamedTuple):
-    words: array
+    address: int
     threads: int
     scratch_floats: int
+    words: array
 
 
 class Chain:
@@ -127,45 +128,37 @@ class Chain:
         self._bases = {internals.storage_of(t): number for number, t in enumerate((*arguments, *results), 1)}
         self._allocators = [memory.allocator(result.shape, result.stride()) for result in results]
         self._target = stages[0][0].kernel.target
-        self._launchers: dict[int, _Launcher] = {}  # by the number of threads
-        self._entry = runtime(self._target)["run"]
+        library = runtime(self._target)
+        self._entry, self._run = library["run"], threads.Entry(library["run"])
+        # Declaring its argument would double the cost of calling it.
+        self._start = ctypes.CFUNCTYPE(ctypes.c_int)(library["start"])
+        self._pack = struct.Struct(f"{2 + len(arguments) + len(results)}q").pack
+        self._plans: dict[int, tuple[_Plan, _Plan, Crowding | None]] = {}  # by the number of threads
 
     def run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The results, for arguments that are laid out as their stand-ins were."""
         count = threads.available()
-        launch = self._launchers.get(count) or self._launchers.setdefault(count, self._launcher(count))
-        results = [*map(operator.call, self._allocators)]
-        launch([*arguments, *results])
+        plan, alone, crowding = self._plans.get(count) or self._plans.setdefault(count, self._planned(count))
+        if crowding:
+            shared, begun = crowding.calls_alone <= 0, time.perf_counter()
+            plan = plan if shared else alone
+        address, count, floats, _ = plan
+        results, scratch = [*map(operator.call, self._allocators)], memory.scratch(floats)
+        addresses = map(_address_of, (scratch, *arguments, *results))
+        if not self._start(self._pack(address, *addresses)):
+            raise ValueError("a tensor's storage has been freed")
+        if count > 1:
+            threads.launch(self._run, scratch.data_ptr(), count, self._target)
+        if crowding:
+            crowding.note(time.perf_counter() - begun, shared)
         return results
 
-    def _launcher(self, count: int) -> _Launcher:
+    def _planned(self, count: int) -> tuple[_Plan, _Plan, Crowding | None]:
+        """For so many threads; for one; and if the threads wait for each other, what chooses between them."""
         plan, divisions = self._laid_out(count)
-        shared = self._launching(plan)
-        if not any(division.crowding for division in divisions):
-            return shared
-        alone, crowding = self._launching(self._laid_out(1)[0]), Crowding(plan.threads)
-
-        def launch(tensors: Sequence[Tensor]) -> None:
-            is_shared, start = crowding.calls_alone <= 0, time.perf_counter()
-            (shared if is_shared else alone)(tensors)
-            crowding.note(time.perf_counter() - start, is_shared)
-
-        return launch
-
-    def _launching(self, plan: _Plan) -> _Launcher:
-        library, target = runtime(self._target), self._target
-        start = ctypes.CFUNCTYPE(ctypes.c_int)(library["start"])  # declared arguments would double its cost
-        run, pack = threads.Entry(library["run"]), struct.Struct(f"{2 + len(self._bases)}q").pack
-        address, address_of = plan.words.buffer_info()[0], Tensor.data_ptr
-
-        def launch(tensors: Sequence[Tensor]) -> None:
-            scratch = memory.scratch(plan.scratch_floats)
-            if not start(pack(address, address_of(scratch), *map(address_of, tensors))):
-                raise ValueError("a tensor's storage has been freed")
-            if plan.threads > 1:
-                threads.launch(run, address_of(scratch), plan.threads, target)
-
-        return launch
+        if any(division.crowding for division in divisions):
+            return plan, self._laid_out(1)[0], Crowding(plan.threads)
+        return plan, plan, None
 
     def _laid_out(self, count: int) -> tuple[_Plan, list[Division]]:
         runs = [run for stage in self._stages for run in _shared_out(stage, count)]
@@ -202,7 +195,7 @@ class Chain:
         header = _Header(self._entry, count, len(launches), words, len(patches))
         plan = array("q", [*header, *[0] * (_LAUNCHES - len(header)), *itertools.chain(*launches)])
         plan += body + array("q", itertools.chain(*patches))
-        return _Plan(plan, count, end), [run.division for run in runs]
+        return _Plan(plan.buffer_info()[0], count, end, plan), [run.division for run in runs]
 
 
 class _Run(NamedTuple):
