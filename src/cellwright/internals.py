@@ -96,6 +96,8 @@ empty_on_cpu = find(  # twice as quick, as it bypasses the dispatcher
     "torch._C:_dynamo.guards._empty_strided_cpu",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
+# The address of a C function from a tensor's Python object to its `data_ptr`, which Inductor's kernels call.
+DATA_PTR_FUNCTION = find("torch._C:_dynamo.guards._torchinductor_pyobject_tensor_data_ptr", 0)
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", {0: None}) for name in _HOOKS]
 GLOBAL_FORWARD_HOOKS = _GLOBAL_HOOKS[:2]

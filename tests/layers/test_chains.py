@@ -1,5 +1,6 @@
 """Calls without gradients run a whole layer in one launch, from the second call of each layout on."""
 
+import contextlib
 import copy
 
 import pytest
@@ -146,6 +147,15 @@ def test_tensors_that_only_look_alike(way):
     for wrong in torch.nested.nested_tensor([h[0]]), h.to_mkldnn(), h.double(), h[..., :5], None:
         with pytest.raises((TypeError, ValueError, RuntimeError, AttributeError)):
             ours(x, (h, wrong))
+
+
+def test_a_tensor_that_has_escaped_from_a_transform():
+    (ours, theirs), x, escaped = twins("GRU", 6, 6), data(1, 1, 6), []
+    torch.func.grad(lambda x: escaped.append(x.detach()) or x.sum())(x)
+    assert_same_thrice(ours, theirs, x)
+    with contextlib.suppress(RuntimeError):  # native code would abort the process
+        assert_matches(ours(escaped[0]), theirs(x))
+    assert_same_thrice(ours, theirs, x)
 
 
 def test_a_freed_storage_is_an_error():

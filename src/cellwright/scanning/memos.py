@@ -72,7 +72,14 @@ class LayoutMemo:
 
 
 def are_plain(tensors: Sequence[Any]) -> bool:
-    return all([is_plain(t) and t.layout is torch.strided and not t.is_nested for t in tensors])
+    """Whether they are PyTorch's own dense tensors, with memory behind them."""
+    try:
+        addresses = [
+            t.data_ptr() for t in tensors if is_plain(t) and t.layout is torch.strided and not t.is_nested
+        ]
+    except RuntimeError:  # such as one that has escaped from torch.func
+        return False
+    return len(addresses) == len(tensors)
 
 
 def _described(tensors: Sequence[Any]) -> Hashable:

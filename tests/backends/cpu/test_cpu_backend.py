@@ -14,7 +14,7 @@ from random_cells import threads as thread_count
 
 import cellwright as cw
 from cellwright.backends import disk_cache
-from cellwright.backends.cpu import cross_entropy, division, jit, kernel, memory, products, threads
+from cellwright.backends.cpu import chain, cross_entropy, division, jit, kernel, memory, products, threads
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.division import Shares
 from cellwright.backends.cpu.kernel import emit_kernel
@@ -185,7 +185,7 @@ def test_work_is_divided_to_fill_a_large_machine(batch, width, cores):
 
 def test_kernels_for_neon_compile():
     modules = [threads.emit_runtime(NEON), products.emit_runtime(NEON, Precision())]
-    modules.append(cross_entropy.emit_module(NEON, Precision()))
+    modules += cross_entropy.emit_module(NEON, Precision()), chain.emit_runtime()
     for loop in loops_of(cell_problem("lstm-everything")):
         modules.append(emit_kernel(lower(Layout(schedule(loop), Precision(), NEON.lanes)), NEON))
     for module in modules:

@@ -2,7 +2,7 @@
 
 A chain is described with meta tensors. Each stands for an argument, a result, or else a piece of scratch; any
 other tensor is a constant. From them comes a *plan*: all the kernels' arguments, and a list of the words
-that hold addresses. A call passes only its tensors' addresses, and native code fills in a copy of the plan.
+that hold addresses. A call passes only its tensors, and native code fills in a copy of the plan.
 """
 
 from __future__ import annotations
@@ -10,18 +10,18 @@ from __future__ import annotations
 import ctypes
 import itertools
 import operator
-import struct
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from llvmlite import ir
 from torch import Tensor
 
 from cellwright import internals
 from cellwright.backends.cpu import jit, memory, threads
-from cellwright.backends.cpu.builder import I32, Function, Pointer
+from cellwright.backends.cpu.builder import POINTER, Function, Pointer
 from cellwright.backends.cpu.crowding import Crowding
 from cellwright.backends.cpu.kernel import Division, Kernel, PreparedCall
 from cellwright.backends.cpu.products import padded
@@ -63,7 +63,6 @@ class _Patch(NamedTuple):
     offset: Any  # in floats
 
 
-_address_of = Tensor.data_ptr
 _COUNTER = threads.BARRIER_WORDS
 _LAUNCHES = 2 * threads.BARRIER_WORDS
 
@@ -87,35 +86,46 @@ def emit_runtime() -> ir.Module:
                 arguments = plan + launch.arguments * 2
                 code.call_address(arguments.pointer_at(0), arguments, own, own_count)
 
-    # Takes the addresses of a plan, the scratch and the tensors. Returns 0 if one is null.
-    with Function(module, "start", "p", returns=I32) as code:
-        (addresses,) = code.args
-        plan, copy = addresses.pointer_at(0), addresses.pointer_at(1)
+    # Python calls it with tensors: a plan, the scratch and the call's own. False means that one is freed.
+    with Function(module, "start", "ppi", returns=POINTER) as code:
+
+        def address(number: Any) -> Pointer:
+            return Pointer(code, code.call("data_ptr", code.args[1].pointer_at(number), returns=POINTER))
+
+        def answer(flag: int) -> None:
+            code.ir.ret(code.call("PyBool_FromLong", flag, returns=POINTER))
+
+        plan, copy = address(0), address(1)
         header = _record(_Header, plan, 0)
-        code.call("llvm.memcpy.p0.p0.i64", copy, plan, header.words * 8, ir.IntType(1)(0))
+        copy.copy_from(plan, header.words * 2)
         with code.loop(0, header.patches) as number:
             patch = _record(_Patch, plan, header.words + number * len(_Patch._fields))
-            base = addresses.pointer_at(patch.base + 1)
+            base = address(patch.base + 1)
             with code.when(~base.is_set()):
-                code.ir.ret(I32(0))
+                answer(False)
             code.ir.store((base + patch.offset).value, (copy + patch.word * 2).value, align=8)
         with code.when(header.threads.equals(1)):
+            interpreter = code.call("PyEval_SaveThread", returns=POINTER)
             code.call("run", copy, 0, 1)
-        code.ir.ret(I32(1))
+            code.call("PyEval_RestoreThread", interpreter)
+        answer(True)
     return module
 
 
 @once
-def runtime(target: Target) -> Any:
-    imports = {"barrier": threads.runtime(target)["barrier"]}
-    return jit.load("chain", emit_runtime, target, ["run", "start"], imports)
+def runtime(target: Target) -> tuple[int, Callable[..., bool]]:
+    """The address of `run`, and `start`."""
+    imports = {"barrier": threads.runtime(target)["barrier"], "data_ptr": internals.DATA_PTR_FUNCTION}
+    for name in "PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread":
+        imports[name] = jit.address_of(getattr(ctypes.pythonapi, name))
+    library = jit.load("chain", emit_runtime, target, ["run", "start"], imports)
+    return library["run"], jit.python_function(library, "start")
 
 
 class _Plan(NamedTuple):
-    address: int
+    words: Tensor
     threads: int
     scratch_floats: int
-    words: array
 
 
 class Chain:
@@ -128,11 +138,8 @@ class Chain:
         self._bases = {internals.storage_of(t): number for number, t in enumerate((*arguments, *results), 1)}
         self._allocators = [memory.allocator(result.shape, result.stride()) for result in results]
         self._target = stages[0][0].kernel.target
-        library = runtime(self._target)
-        self._entry, self._run = library["run"], threads.Entry(library["run"])
-        # Declaring its argument would double the cost of calling it.
-        self._start = ctypes.CFUNCTYPE(ctypes.c_int)(library["start"])
-        self._pack = struct.Struct(f"{2 + len(arguments) + len(results)}q").pack
+        self._entry, self._start = runtime(self._target)
+        self._run = threads.Entry(self._entry)
         self._plans: dict[int, tuple[_Plan, _Plan, Crowding | None]] = {}  # by the number of threads
 
     def run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -142,10 +149,9 @@ class Chain:
         if crowding:
             shared, begun = crowding.calls_alone <= 0, time.perf_counter()
             plan = plan if shared else alone
-        address, count, floats, _ = plan
+        words, count, floats = plan
         results, scratch = [*map(operator.call, self._allocators)], memory.scratch(floats)
-        addresses = map(_address_of, (scratch, *arguments, *results))
-        if not self._start(self._pack(address, *addresses)):
+        if not self._start(words, scratch, *arguments, *results):
             raise ValueError("a tensor's storage has been freed")
         if count > 1:
             threads.launch(self._run, scratch.data_ptr(), count, self._target)
@@ -195,7 +201,7 @@ class Chain:
         header = _Header(self._entry, count, len(launches), words, len(patches))
         plan = array("q", [*header, *[0] * (_LAUNCHES - len(header)), *itertools.chain(*launches)])
         plan += body + array("q", itertools.chain(*patches))
-        return _Plan(plan.buffer_info()[0], count, end, plan), [run.division for run in runs]
+        return _Plan(torch.frombuffer(plan, dtype=torch.int64), count, end), [run.division for run in runs]
 
 
 class _Run(NamedTuple):

@@ -18,6 +18,7 @@ from cellwright.backends import disk_cache
 from cellwright.backends.cpu.target import Target
 from cellwright.compiler.locks import COMPILING
 
+_METH_FASTCALL = 0x80
 _library_numbers = itertools.count()
 
 
@@ -100,3 +101,22 @@ def load(
 
 def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class _MethodDefinition(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("documentation", ctypes.c_char_p),
+    )
+
+
+def python_function(library: Any, name: str) -> Callable[..., Any]:
+    """A library's `PyObject *name(self, arguments, count)` as a built-in function: quicker than ctypes."""
+    definition = _MethodDefinition(name.encode(), library[name], _METH_FASTCALL, None)
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    make = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    return make(ctypes.addressof(definition), (definition, library), None)  # its `self` keeps both alive
