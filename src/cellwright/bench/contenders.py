@@ -43,6 +43,8 @@ def entrants(case: Case) -> dict[str, str]:
             {WITHOUT_ONEDNN: "on_torch.stock_steps_without_onednn"} if case.cell == "lstm" else {}
         )
         return {OURS: "on_torch.converted_steps", TORCH_NN: "on_torch.stock_steps", **without_onednn}
+    if case.work == "loop" and case.device == "cuda":  # JAX would take minutes to compile them all
+        return {OURS: "loop_problem.ours", LOOP: "loop_problem.loop"}
     if case.work == "loop":
         return {
             OURS: "loop_problem.ours",
