@@ -19,7 +19,7 @@ from cellwright.backends import LARGE_BATCH
 from cellwright.compiler.tracing import Blocker, Trace
 from cellwright.compiler.tracing.calls import Call
 from cellwright.compiler.tracing.decompositions import decomposition_of, draw
-from cellwright.compiler.tracing.functions import Substitution
+from cellwright.compiler.tracing.functions import Substitution, WithoutLibraries
 from cellwright.compiler.tracing.trace import within_a_step
 from cellwright.scanning import comparison, transforms
 from cellwright.scanning.choice import Choice
@@ -95,10 +95,11 @@ def _compare(job: Job, choice: Choice, reach: Reach, used: list[Bound], attempt:
             raise _Undecided
         used += [own_choice.latest.bound] if own_choice.latest else []
         replay = _Replay(trace, noise, short.reverse) if noise else contextlib.nullcontext()
+        substitution = Substitution if job.states[0].is_cpu else WithoutLibraries
         try:
             with (
                 torch.autocast(job.states[0].device.type, **_uncached_autocast(job)),
-                Substitution(lambda tensor: copies.get(id(tensor), tensor)),
+                substitution(lambda tensor: copies.get(id(tensor), tensor)),
                 replay,
             ):
                 theirs = run_loop(short, None, trace)

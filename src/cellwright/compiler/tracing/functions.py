@@ -46,6 +46,13 @@ class Substitution(TorchFunctionMode):
         return map_tensors(self.substitute, tree) if self.substitute else tree
 
 
+class WithoutLibraries(Substitution):
+    """Also spells out what a GPU would hand to cuDNN and its like, which hide their random draws."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return super().__torch_function__(_LIBRARY_CALLS.get(func, func), types, args, kwargs)
+
+
 class FunctionGuard(Substitution):
     """With `marks_batch`, it also notices a step that computes with the batch size."""
 
@@ -208,13 +215,28 @@ def _layer(stock: Any, cell: Any, x: Tensor, hx: Any, weights: Any, *options: An
     return torch.stack(steps, int(batch_first)), *map(torch.stack, zip(*finals, strict=True))
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    functional.one_hot: _one_hot,
-    functional.bilinear: _bilinear,
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **named: Any
+) -> Any:
+    """Other devices would choose among fused kernels that have no decomposition."""
+    if query.is_cpu:
+        return functional.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **named)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *rest, **named)[0]
+
+
+_LIBRARY_CALLS: dict[Any, Callable[..., Any]] = {
+    functional.scaled_dot_product_attention: _attention,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
     torch.lstm: functools.partial(_layer, torch.lstm, _lstm_cell),
     torch.gru: functools.partial(_layer, torch.gru, _gru_cell),
     torch.rnn_tanh: functools.partial(_layer, torch.rnn_tanh, torch.rnn_tanh_cell),
     torch.rnn_relu: functools.partial(_layer, torch.rnn_relu, torch.rnn_relu_cell),
+}
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **_LIBRARY_CALLS,
+    functional.one_hot: _one_hot,
+    functional.bilinear: _bilinear,
 }
