@@ -22,6 +22,26 @@ __all__ = [
     "sorted_leaves",
 ]
 
+# For Triton's interpreter: smaller than the defaults, and no powers of two.
+SMALL_SIZES = {
+    "selective-scan": (5, 3),
+    "delta-net": (2, 5),
+    "matrix-lstm": (2, 5),
+    "rwkv": (2, 5),
+    "additive-attention": (6, 3, 7),
+    "dot-attention": (6, 3),
+    "conv-lstm-2d": (2, 3, 4),
+    "conv-lstm-1d": (2, 5),
+    "spiking": (9,),
+    "greedy-decoder": (6, 9),
+    "forward-algorithm": (5,),
+    "viterbi": (5,),
+    "kalman": (3, 2),
+    "runge-kutta": (3,),
+    "liquid": (5,),
+    "stepped-gru": (5,),
+}
+
 
 def solve(model, arguments, scan, dtype=torch.float32, device="cpu"):
     """Every result and gradient, by name."""

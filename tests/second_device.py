@@ -1,12 +1,14 @@
-"""Trains, resumes and predicts with each task on a simulated second device.
+"""Runs every task, or every kind of loop, on a simulated second device.
 
-    python tests/second_device.py FOLDER [TASK...]
+    python tests/second_device.py tasks FOLDER
+    python tests/second_device.py loops
 
 Its tensors hold their values on the CPU but, as CUDA's do, refuse to meet CPU tensors or NumPy. A device
 cannot be unregistered, so this needs a process of its own.
 """
 
 import functools
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -37,8 +39,8 @@ DEVICE = torch.device("second", 0)
 
 
 class OnDevice(torch.Tensor):
+    __slots__ = ("held",)
     operations = 0
-    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
         strided = values.layout is torch.strided
@@ -60,7 +62,7 @@ class OnDevice(torch.Tensor):
 
     def __deepcopy__(self, memo):
         twin = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(twin).update(vars(self) | {"held": twin.held})
+        vars(twin).update(vars(self))
         return twin
 
     def __repr__(self):
@@ -95,25 +97,85 @@ _foreach_supported_types.append(OnDevice)  # so that optimisers take the path th
 library = torch.library.Library("_", "IMPL")
 library.fallback(dispatch, "PrivateUse1")  # for what makes a tensor from none
 library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-# `torch.tensor` and its kin call these with `__torch_dispatch__` switched off, which a fallback cannot serve.
+# `torch.tensor` calls the first three with `__torch_dispatch__` off, which a fallback cannot serve.
 creating = torch.library.Library("aten", "IMPL")
-for operator in aten.empty.memory_format, aten.empty_strided.default, aten.copy_.default:
+# The others would otherwise resize an empty tensor, which the wrapper does not follow.
+for operator in (
+    *(aten.empty.memory_format, aten.empty_strided.default, aten.copy_.default),
+    *(aten.arange.default, aten.arange.start, aten.arange.start_step, aten.eye.default, aten.eye.m),
+):
     creating.impl(operator, functools.partial(dispatch, operator), "PrivateUse1")
 
 
-def main(folder, names):
+def run_loops():
+    """Traced, checked and run as on a GPU. Triton's interpreter is given the tensors' values."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    import torch._dynamo  # before the patch of torch.Generator, which its annotations use
+    import triton_interpreter
+    from cell_checks import assert_close
+    from loop_catalogue import LOOPS, SMALL_SIZES, python_scan, solve
+
+    import cellwright as cw
+    from cellwright.backends.triton import launching
+    from cellwright.compiler.tracing import fingerprint
+    from cellwright.scanning import choice, programs
+
+    def launch(source, rows, arguments, launch=launching.launch):
+        given = {name: arguments[name] for name in source.parameters}
+        launch(
+            source, rows, {name: each.held if torch.is_tensor(each) else each for name, each in given.items()}
+        )
+
+    class Generator(torch.Generator):
+        def __new__(cls, *_):
+            return cls.__base__()
+
+    triton_interpreter.speed_up()
+    launching.launch, torch.Generator, fingerprint.is_plain = launch, Generator, lambda tensor: True
+    choice._unavailable = choice._refusal_of_memory = lambda *_: None
+    warnings.simplefilter("error", cw.SlowCellWarning)
+    makers = {name: functools.partial(LOOPS[name], *SMALL_SIZES.get(name, ())) for name in LOOPS}
+    for name, make in (makers | {"fused-attention": FusedAttention}).items():
+        torch.manual_seed(0)
+        model, checked = make(), len(programs.verdicts)
+        arguments = model.inputs(2, 2)
+        with cw.backend("triton"):
+            found = solve(model, arguments, cw.scan, device=DEVICE)
+        assert len(programs.verdicts) > checked, "its first run was not checked"
+        assert_close(found, solve(model, arguments, python_scan, torch.float64))
+        print(name, flush=True)
+
+    # Random draws cannot be held to another loop, but a check that fails would raise here.
+    gru, x = torch.nn.GRU(3, 3, 2, dropout=0.5).to(DEVICE), torch.randn(3, 2, 3).to(DEVICE)
+    layer = cw.LSTM(3, 3, bidirectional=True, recurrent_dropout=0.2, zoneout=0.2).to(DEVICE)
+    for run in (
+        lambda: cw.scan(lambda x, h: gru(torch.dropout(x, 0.5, True)[None], h)[1], x, x[:2]),
+        lambda: layer(x, lengths=[3, 1], resets=[[False, True], [True, False], [False, False]]),
+    ):
+        checked = len(programs.verdicts)
+        with cw.backend("triton"):
+            run()[0].sum().backward()
+        assert len(programs.verdicts) > checked, "its first run was not checked"
+
+
+class FusedAttention(torch.nn.Module):
+    def inputs(self, steps, batch):
+        mask = torch.tensor([True, False, True]).expand(batch, 1, 1, 3)
+        return [torch.randn(steps, batch, 1, 1, 4), torch.randn(batch, 1, 3, 4), mask]
+
+    def forward(self, scan, x, memory, mask):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return scan(lambda x, h: attend(x + h, memory, memory, attn_mask=mask, scale=0.7), x, x[0])
+
+
+def run_tasks(folder):
     from cellwright import tasks
     from cellwright.training.process_group import ProcessGroup
 
-    probe = torch.tensor([1.0, 2.0], device=DEVICE)
-    for mistake in probe.numpy, lambda: probe + torch.ones(2), lambda: torch.ones(3)[probe.long()]:
-        with pytest.raises((RuntimeError, TypeError)):
-            mistake()
     start = ProcessGroup.__init__
     ProcessGroup.__init__ = lambda group, _=None: start(group, "cpu") or setattr(group, "device", DEVICE)
     warnings.filterwarnings("ignore", ".* runs as a slow Python loop: there are no kernels")
-    for name in names or CASES:
-        task, file, options = CASES[name]
+    for name, (task, file, options) in CASES.items():
         file, run, kind = Path(__file__).with_name("samples") / file, folder / name, tasks.model_class(task)
         options = options | {"hidden_size": 8, "quiet": True}
         for stage in {"max_steps": 2}, {"max_steps": 4, "resume": True}:
@@ -147,4 +209,8 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    probe = torch.tensor([1.0, 2.0], device=DEVICE)
+    for mistake in probe.numpy, lambda: probe + torch.ones(2), lambda: torch.ones(3)[probe.long()]:
+        with pytest.raises((RuntimeError, TypeError)):
+            mistake()
+    run_loops() if sys.argv[1] == "loops" else run_tasks(Path(sys.argv[2]))

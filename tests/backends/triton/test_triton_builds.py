@@ -113,3 +113,11 @@ triton_builds.main(90, ["rnn:32:tf32"])
     (passes,) = built.values()
     assert [each["skeleton"] for each in passes] == ["resident", "per-sequence"] * 2
     assert warned.count("runs slower ones") == 1 and "aborts" in warned
+
+
+def test_every_kind_of_loop_traces_and_runs_on_a_second_device():
+    finished = subprocess.run(
+        [sys.executable, TESTS / "second_device.py", "loops"], capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert set(finished.stdout.split()) >= set(LOOPS)

@@ -5,7 +5,7 @@ import random_cells
 import torch
 from cell_catalogue import cell_problem
 from cell_checks import DEVICES, assert_close, ragged
-from loop_catalogue import LOOPS, both_ways
+from loop_catalogue import LOOPS, SMALL_SIZES, both_ways
 
 import cellwright as cw
 from cellwright.compiler import graph, primitives
@@ -17,26 +17,26 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked_first_run", "f
 DEVICE = DEVICES["triton"]
 slow = pytest.mark.slow
 
-# Small sizes that are no powers of two, and the skeleton of the forward pass.
-KINDS = {
-    "selective-scan": ((5, 3), "per-sequence"),
-    "delta-net": ((2, 5), "per-sequence"),
-    "matrix-lstm": ((2, 5), "per-sequence"),
-    "rwkv": ((2, 5), "per-sequence"),
-    "additive-attention": ((6, 3, 7), "resident"),
-    "dot-attention": ((6, 3), "resident"),
-    "conv-lstm-2d": ((2, 3, 4), "per-sequence"),
-    "conv-lstm-1d": ((2, 5), "per-sequence"),
-    "spiking": ((9,), "resident"),
-    "greedy-decoder": ((6, 9), "resident"),
-    "forward-algorithm": ((5,), "per-sequence"),
-    "viterbi": ((5,), "per-sequence"),
-    "kalman": ((3, 2), "per-sequence"),
-    "runge-kutta": ((3,), "resident"),
-    "liquid": ((5,), "per-sequence"),
-    "filter": ((), "per-sequence"),
-    "bucket": ((), "element-wise"),
-    "stepped-gru": ((5,), "resident"),
+# Of the forward pass, at the small sizes.
+SKELETONS = {
+    "selective-scan": "per-sequence",
+    "delta-net": "per-sequence",
+    "matrix-lstm": "per-sequence",
+    "rwkv": "per-sequence",
+    "additive-attention": "resident",
+    "dot-attention": "resident",
+    "conv-lstm-2d": "per-sequence",
+    "conv-lstm-1d": "per-sequence",
+    "spiking": "resident",
+    "greedy-decoder": "resident",
+    "forward-algorithm": "per-sequence",
+    "viterbi": "per-sequence",
+    "kalman": "per-sequence",
+    "runge-kutta": "resident",
+    "liquid": "per-sequence",
+    "filter": "per-sequence",
+    "bucket": "element-wise",
+    "stepped-gru": "resident",
 }
 
 
@@ -72,18 +72,17 @@ def test_each_back_end_covers_each_primitive():
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_every_kind_of_loop(name, skeletons_run):
-    sizes, skeleton = KINDS.get(name, ((), None))
-    check(name, *sizes)
-    assert skeleton in (skeletons_run[0].skeleton, None)
+    check(name, *SMALL_SIZES.get(name, ()))
+    assert SKELETONS.get(name) in (skeletons_run[0].skeleton, None)
 
 
 @slow
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", LOOPS)
 def test_every_kind_of_loop_step_by_step_in_small_tiles(name, start_from, monkeypatch):
     start_from("stepwise")
     monkeypatch.setattr(stepwise, "_TILE", 128 if "conv" in name else 16)
     monkeypatch.setattr(stepwise, "_MAX_UNDIVIDED", 32)
-    check(name, *KINDS[name][0], steps=2)
+    check(name, *SMALL_SIZES.get(name, ()), steps=2)
 
 
 @pytest.mark.parametrize(
