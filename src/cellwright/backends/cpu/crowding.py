@@ -1,6 +1,6 @@
 """Notices when threads that wait for each other lose more than they gain.
 
-That happens beside a busy process, and in short calls whenever the threads' cores share no cache.
+That happens beside a busy process, and with short steps whenever the threads' cores share no cache.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 _PATIENCE = 4  # calls' worth of lost time
 _MAX_SECONDS_ALONE = 0.5
 # Calls shorter than this are now and then tried alone: twice, as the first fills the cache.
-_SHORT_SECONDS, _TRIAL_CALLS = 1e-3, 2
+_SHORT_SECONDS, _TRIAL_CALLS = 0.05, 2
 _FIRST_TRIAL, _NEXT_TRIAL = 5, 100  # after so many calls for each member
 
 

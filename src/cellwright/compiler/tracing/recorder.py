@@ -60,6 +60,7 @@ class Recorder(internals.TorchDispatchMode):
         self.unknown: set[int] = set()  # storages that a blocker has left without meaning
         self.masks: dict[int, Tensor] = {}  # for each `x[mask]`, which is traced at the shape of x
         self.in_custom_backward = False
+        self._detached_from: dict[int, Tensor] = {}  # within a custom backward, by the result's id
         self._just_made: Tensor | None = None
         self._claims: dict[int, tuple[bool, Node]] = {}  # `all()` and `any()`: the likely answer, and when
         self._depth, self._passive, self._budget, self.kept = 0, False, MAX_OPERATIONS, list[Any]()
@@ -207,14 +208,22 @@ class Recorder(internals.TorchDispatchMode):
         raise unsupported()
 
     def _recognise_saved(self, tensors: Sequence[Tensor]) -> None:
-        """Autograd hands back new objects for the tensors that a custom function has saved."""
+        """Autograd hands back new objects for the tensors that a custom function has saved.
+
+        It may make them by `detach`, and then attach them again.
+        """
         for tensor in tensors:
-            if id(tensor) not in self.tape.slots and not self.memory.varies(tensor):
-                for known in self.tape.kept:
-                    if storage_of(known) == storage_of(tensor) and layout_of(known) == layout_of(tensor):
-                        self.tape.bind(tensor, self.tape.slot_of(known))
-                        self.memory.note_view(tensor, known, True)
-                        break
+            if self.memory.varies(tensor):
+                continue
+            known = self._detached_from.pop(id(tensor), None) if tensor.requires_grad else None
+            if id(tensor) not in self.tape.slots:
+                alike = storage_of(tensor), layout_of(tensor)
+                known = next(
+                    (each for each in self.tape.kept if (storage_of(each), layout_of(each)) == alike), None
+                )
+            if known is not None:
+                self.tape.bind(tensor, self.tape.slot_of(known))
+                self.memory.note_view(tensor, known, not tensor.requires_grad)
 
     def read_value(self, tensor: Tensor) -> None:
         """The trace holds for as long as this tensor of the tape has the value that it has now."""
@@ -279,6 +288,8 @@ class Recorder(internals.TorchDispatchMode):
             if call.written:
                 self.memory.note_write_on_tape(source)
             result = self.tape.record(call.func, call.args, call.kwargs, call.run(), torch.is_grad_enabled())
+            if self.in_custom_backward and call.name == "detach":
+                self._detached_from[id(result)] = source
         elif self._depth and call.name == "detach":  # below autograd, `requires_grad` does not show it
             return self._copy(source, detach=True)
         else:
