@@ -453,3 +453,14 @@ def test_transforms_under_torch_compile(recwarn):
     layer, x = cw.GRU(4, 6), torch.randn(2, 3, 2, 4)
     slopes = func.vmap(func.grad(lambda x: layer(x)[0].square().sum()))
     assert_matches(torch.compile(slopes, backend="aot_eager")(x), slopes(x))
+
+
+def test_a_custom_function_that_saves_a_weight_is_differentiated_twice():
+    w, u, x = (each[0].requires_grad_() for each in arguments([2]))
+
+    def curvature(scan):
+        results = scan(lambda x, h: x + h @ w - Threshold.apply(h, u), x, torch.ones_like(x[0]))
+        (slope,) = torch.autograd.grad(loss_of(results), w, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), u)[0]
+
+    torch.testing.assert_close(curvature(cw.scan), curvature(loop), rtol=1e-4, atol=1e-4)

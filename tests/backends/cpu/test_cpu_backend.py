@@ -129,7 +129,7 @@ def test_members_stand_down_only_while_sharing_is_slower():
             calls_alone += not shared
         return calls_alone / 1000
 
-    assert share_alone(1.2, 1.5) == 0
+    assert share_alone(1.2, 1.5, unit=0.1) == 0  # a trial would take too long
     assert share_alone(3, 4.5) < 0.05  # the whole machine has slowed
     assert share_alone(12, 1.5) > 0.9
     assert share_alone(1, 0.7, unit=1e-4) > 0.9  # only a trial can show this
