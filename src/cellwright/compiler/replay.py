@@ -18,7 +18,8 @@ from cellwright.compiler.plan import Buffer, Plan
 from cellwright.compiler.schedule import schedule
 
 _MIN_LARGE, _LARGE_RATIO = 1024, 4  # a large value has so many floats, and so many times an input's
-_CHUNK_FLOATS, _MIN_STEPS, _MAX_STEPS = 100_000, 8, 64
+_CHUNK_FLOATS, _MIN_STEPS, _MAX_STEPS = 50_000, 8, 32
+_COSTLY = frozenset({"exp", "sigmoid", "tanh", "log", "pow"})
 
 
 class Split(NamedTuple):
@@ -58,18 +59,29 @@ def split_saves(forward: Recurrence) -> Split | None:
     return Split(tuple(kept), tuple(replayed), tuple(states), min(max(interval, _MIN_STEPS), _MAX_STEPS))
 
 
+def _costly_in_both(forward: Recurrence, backward: Recurrence, split: Split) -> tuple[Node, ...]:
+    """Large values, such as a decay for each element of the state, that are quicker to load than to compute."""
+    size, again = min(node.size for node in split.replayed), set(graph.ordered(backward.roots()))
+    nodes = graph.ordered((forward.updates[index] for index in split.states), split.kept.__contains__)
+    costly = [node for node in nodes if node.op in _COSTLY and node.size >= size and not node.recurrent]
+    return tuple(node for node in costly if node in again and node not in split.replayed)
+
+
 def schedule_training(forward: Recurrence, backward: Recurrence) -> tuple[Plan, Plan]:
     split = split_saves(forward)
     if split is None:
         return schedule(forward), schedule(backward)
     kept, replayed, states, interval = split
+    replayed += _costly_in_both(forward, backward, split)
     widths = tuple(node.size for node in kept)
     saved = {node: graph.leaf("saved", index, node.shape) for index, node in enumerate((*kept, *replayed))}
 
     ahead = schedule(replace(forward, saves=kept, saved_widths=widths))
     ahead.checkpointed = [Buffer("state", index, forward.updates[index].size) for index in states]
 
-    renumbered = backward.rewrite(lambda n, _: saved[forward.saves[n.attr]] if n.op == "saved" else None)
+    loaded = {graph.leaf("saved", index, node.shape): saved[node] for index, node in enumerate(forward.saves)}
+    loaded |= {node: saved[node] for node in replayed if not node.recurrent}
+    renumbered = backward.rewrite(lambda node, _: loaded.get(node))
     back = schedule(replace(renumbered, saved_widths=widths))
     # In the replay, the states come after the backward loop's own, and what it saves is an output.
     first = len(backward.updates)

@@ -89,13 +89,13 @@ def test_narrow_kernels_for_neon_compile(plans):
         assert jit.machine_code(kernel.emit_kernel(program, NEON), NEON).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize(("steps", "reverse"), [(1, False), (62, True), (63, False), (150, True)])
+@pytest.mark.parametrize(("steps", "reverse"), [(1, False), (31, True), (32, False), (70, True)])
 def test_large_states_are_replayed(steps, reverse, plans):
     torch.manual_seed(0)
     made = problem(Memory(), 40, (40, 1600), steps, 3, reverse=reverse, **ragged(steps, 3))
     with guard_pages(True) as place:
         assert_close(made.on("cpu", place=place), made.expected())
-    assert {plan.interval for plan in plans if plan.replay} == {62}
+    assert {plan.interval for plan in plans if plan.replay} == {31}
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("selective-scan", (512, 16)), ("conv-lstm-2d", (16, 20, 20))])

@@ -63,6 +63,14 @@ def _split_exp(
 
 
 def exp(x: Floats) -> Floats:
+    if x.lanes == 16:  # so this is AVX-512, which can scale by any power of two
+        x = x.at_least(-104).at_most(89)
+        doublings = (x * (1 / _LN2) + _ROUNDER) - _ROUNDER
+        rest = x - doublings * _LN2_HIGH - doublings * (_LN2 - _LN2_HIGH)
+        near_one = ((_EXP_TAIL(rest) * rest + 1) * rest + 1).value
+        options = near_one, ir.IntType(16)(-1), ir.IntType(32)(4)  # all lanes, in the usual rounding mode
+        name = "llvm.x86.avx512.mask.scalef.ps.512"
+        return Floats(x.code, x.code.call(name, near_one, doublings.value, *options, returns=near_one.type))
     # Halving the power for large x lets it overflow only where the result does.
     large = x > 0
     rounder = large.select(x.same(_ROUNDER - 1), _ROUNDER)

@@ -309,9 +309,8 @@ def _nest(layout: Layout, sweep: plans.Sweep) -> Nest:
     loops = _loops(sweep.shape, [place.view for place in places], len(nodes), layout.lanes)
 
     def access(place: plans.Place) -> Access:
-        *outer, inner = (place.view.strides[axis] if sweep.shape else 1 for axis, _ in loops)
-        strides = (*(stride and Size(stride) for stride in outer), inner if inner in (0, 1) else Size(inner))
-        return Access(_address(layout, place), strides)
+        strides = (place.view.strides[axis] if sweep.shape else 1 for axis, _ in loops)
+        return Access(_address(layout, place), tuple(n if n in (0, 1) else Size(n) for n in strides))
 
     number = {node: index for index, node in enumerate(nodes)}
     operations = (

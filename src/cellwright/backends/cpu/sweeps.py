@@ -71,7 +71,12 @@ class _NestEmitter:
     """A reduction stays in registers across the innermost loops that it spans, and otherwise in memory."""
 
     def __init__(self, code: Function, nest: Nest, locate: Locate, lanes: int, kept: int) -> None:
-        self.code, self.nest, self.locate, self.kept = code, nest, locate, kept
+        self.code, self.nest, self.kept = code, nest, kept
+        accesses = [
+            *(attr for op, _, attr in nest.operations if op == "load"),
+            *(w.access for w in nest.writes),
+        ]
+        self.bases = {access.address: locate(access.address) for access in accesses}
         *outer, inner = nest.extents
         self.lanes = lanes if isinstance(inner, Int) else min(lanes, 1 << (inner - 1).bit_length())
         self.unrolled: list[_Index] = [()]  # the indices of the unrolled loops, for each copy of the body
@@ -202,7 +207,7 @@ class _NestEmitter:
             self._write(write, index, total)
 
     def _start(self, access: Access, index: _Index) -> Pointer:
-        start = self.locate(access.address)
+        start = self.bases[access.address]
         for each, stride in zip(index, access.strides, strict=True):
             if not _is_plain(stride, 0):
                 start += (each.start if isinstance(each, _Lanes) else each) * stride

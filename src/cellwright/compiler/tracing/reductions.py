@@ -59,8 +59,8 @@ def _amax(line: Line, x: Node) -> Node:
 
 def _argmax(line: Line, x: Node) -> Node:
     """The first of equal maxima, and NaN beats every number."""
-    losers = equal(x, x) - equal(x, line.max(x))
-    return 0 - line.max(where(losers, -math.inf, -line.positions()))
+    rank = -line.positions()
+    return 0 - line.max(where(equal(x, x), where(equal(x, line.max(x)), rank, -math.inf), rank))
 
 
 def _first_max(line: Line, x: Node) -> Node:
