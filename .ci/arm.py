@@ -20,7 +20,7 @@ ROOT, SITE, READY = FOLDER / "root", FOLDER / "site", FOLDER / "ready"
 PYTHON = "3.11"  # Debian 12's
 TORCH = "torch==2.10.0"  # PyPI's later wheels for Arm need CUDA's libraries
 PACKAGES = "llvmlite numpy filelock fsspec jinja2 networkx sympy typing-extensions typer pytest hypothesis"
-TESTS = "cpu_backend builtin_cells operations cross_entropy frozen"
+TESTS = "cpu_backend kinds_of_kernel builtin_cells operations cross_entropy frozen"
 
 
 def run(*command: object) -> None:

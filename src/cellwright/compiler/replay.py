@@ -60,7 +60,7 @@ def split_saves(forward: Recurrence) -> Split | None:
 
 
 def _costly_in_both(forward: Recurrence, backward: Recurrence, split: Split) -> tuple[Node, ...]:
-    """Large values, such as a decay for each element of the state, that are quicker to load than to compute."""
+    """Large values, such as a decay for each element of the state, that are quicker to load again."""
     size, again = min(node.size for node in split.replayed), set(graph.ordered(backward.roots()))
     nodes = graph.ordered((forward.updates[index] for index in split.states), split.kept.__contains__)
     costly = [node for node in nodes if node.op in _COSTLY and node.size >= size and not node.recurrent]
