@@ -36,6 +36,19 @@ def test_no_other_module_uses_a_private_name():
 @pytest.mark.newest
 def test_this_pytorch_has_every_name():
     assert internals.llvm_locks() and internals.MISSING == []
+    assert internals._TensorGuards and internals.DATA_PTR_FUNCTION
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("shortcuts", [True, False])
+def test_single_steps_with_and_without_the_shortcuts(shortcuts, monkeypatch):
+    if not shortcuts:
+        monkeypatch.setattr(internals, "_TensorGuards", None)
+        monkeypatch.setattr(internals, "DATA_PTR_FUNCTION", 0)
+    (ours, theirs), x = twins("LSTM", 4, 6), sequence(1, 2, 4)
+    with torch.no_grad(), cw.backend("cpu"):
+        for layer in [ours, cw.freeze(ours)] * 3:
+            assert_matches(layer(x), theirs(x))
 
 
 WITHOUT_A_NAME = """

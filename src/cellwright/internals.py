@@ -28,6 +28,14 @@ def find(path: str, stand_in: Any = None) -> Any:
         return stand_in
 
 
+def find_shortcut(path: str, stand_in: Any = None) -> Any:
+    """As `find`, for a name that only saves microseconds: kernels still run without it."""
+    try:
+        return find_now(path)
+    except LookupError:
+        return stand_in
+
+
 def find_now(path: str) -> Any:
     """As `find`, for a name that only some calls need, or that is slow to import. Raises LookupError."""
     module, _, names = path.partition(":")
@@ -91,13 +99,13 @@ _hooks_on = find("torch._C:_autograd._saved_tensors_hooks_enable")
 _hooks_off = find("torch._C:_autograd._saved_tensors_hooks_disable")
 _include_key = find("torch._C:_SetExcludeDispatchKeyGuard")
 _has_forward_levels = find("torch.autograd.forward_ad:_current_level") is not None
-_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards")
-empty_on_cpu = find(  # twice as quick, as it bypasses the dispatcher
+_TensorGuards = find_shortcut("torch._C:_dynamo.guards.TensorGuards")
+empty_on_cpu = find_shortcut(  # twice as quick, as it bypasses the dispatcher
     "torch._C:_dynamo.guards._empty_strided_cpu",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
 # The address of a C function from a tensor's Python object to its `data_ptr`, which Inductor's kernels call.
-DATA_PTR_FUNCTION = find("torch._C:_dynamo.guards._torchinductor_pyobject_tensor_data_ptr", 0)
+DATA_PTR_FUNCTION = find_shortcut("torch._C:_dynamo.guards._torchinductor_pyobject_tensor_data_ptr", 0)
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", {0: None}) for name in _HOOKS]
 GLOBAL_FORWARD_HOOKS = _GLOBAL_HOOKS[:2]

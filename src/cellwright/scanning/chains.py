@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cellwright import internals
 from cellwright.backends.failures import BuildError, building
 from cellwright.compiler.views import View
 from cellwright.scanning.choice import choose
@@ -73,7 +74,7 @@ class Chains:
     def _built(
         self, known: Any, key: Hashable, tensors: Sequence[Any], module: Any, hx: Any
     ) -> Chained | None:
-        if known is False or not are_plain(tensors):
+        if known is False or not internals.DATA_PTR_FUNCTION or not are_plain(tensors):
             return None
         if known is None and self._waits:
             self._memo.keep(key, tensors, _SEEN_ONCE)
