@@ -17,7 +17,7 @@ from cellwright import internals
 from cellwright.compiler.views import View
 
 _MIN_POOLED_FLOATS = 1 << 17
-_MIN_HUGE_FLOATS = 1 << 20
+_MIN_HUGE_FLOATS = 1 << 23  # 32 MB: from here on, glibc takes fresh pages for every allocation
 _MAX_IDLE_FLOATS = 1 << 27  # 512 MB
 _MAX_SCRATCH_FLOATS = 1 << 22  # kept by each thread, and resident only as far as it is used
 
