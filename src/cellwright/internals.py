@@ -245,6 +245,13 @@ def schema_of(operator: Any) -> Schema:
     )
 
 
+def out_of_place(func: Any) -> Any:
+    """The operation that returns what this one writes to its first argument, if there is one."""
+    name = func.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
+    return getattr(packet, func._overloadname, None)
+
+
 def decomposition_of(operator: Any) -> Any:
     """PyTorch's own definition of an ATen operation in terms of others, if it has one."""
     if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):

@@ -72,7 +72,9 @@ ACROSS_UNITS = """
 """
 # Expressions in finite rows x and y of 12 units, with i: three integers from 0 to 3 for each row.
 WITH_AXES = """
-    x.prod(1); x.view(-1, 3, 4).prod(2); x.cumprod(1); x.logcumsumexp(1); x.topk(3).values;
+    x.prod(1); x.view(-1, 3, 4).prod(2); x.cumprod(1); x.logcumsumexp(1);
+    x.repeat(1, 7).cumsum(1); (1 + x / 9).repeat(1, 6).cumprod(1); x.repeat(1, 90).logcumsumexp(1);
+    x.clone().index_add_(1, torch.tensor([5, 1, 5]), y[:, :3]); x.topk(3).values;
     x.topk(2, largest=False)[1];
     x.view(-1, 3, 4).tril(); x.view(-1, 3, 4).triu(1); x.diag_embed(); x.view(-1, 3, 4).flip(1, 2);
     F.embedding(i, w); F.embedding(i, w, 2); w[i]; w[i, i.flip(1)]; w[:, i].transpose(0, 1); v[i - 4];

@@ -205,6 +205,8 @@ def trace_open(
 ) -> tuple[Outcome, Reach, Family]:
     """Traces a cell that is not sealed. `originals` undoes `substitute`, by the id of what that gave."""
     cell, kind = with_weights(job.cell, job.weights), kind_of(job.cell)
+    if substitute is None:
+        substitute, originals = _without_inference_tensors()
     with COMPILING:
         scope = _scopes.get(kind, _EMPTY)
         traced, scope = trace(_step_function(job, cell), cell, scope, request, substitute, marks_batch)
@@ -217,6 +219,22 @@ def trace_open(
         return traced, reach, family
     traced = dataclasses.replace(traced, sources=[originals.get(id(each), each) for each in traced.sources])
     return *_found(traced, reach), family
+
+
+def _without_inference_tensors() -> tuple[Callable[[Tensor], Tensor], dict[int, Tensor]]:
+    """A trace runs under autograd, which refuses them; so it gets ordinary tensors on the same memory."""
+    aliases: dict[int, Tensor] = {}
+    originals: dict[int, Tensor] = {}
+
+    def substitute(tensor: Tensor) -> Tensor:
+        with internals.without_function_modes(), internals.without_dispatch_modes():
+            if id(tensor) not in aliases and tensor.layout is torch.strided and tensor.is_inference():
+                layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+                aliases[id(tensor)] = alias = tensor.new_empty(0).set_(tensor.untyped_storage(), *layout)
+                originals[id(alias)] = tensor
+        return aliases.get(id(tensor), tensor)
+
+    return substitute, originals
 
 
 def _found(traced: Trace, reach: Reach) -> tuple[Found, Reach]:

@@ -20,7 +20,8 @@ from cellwright.compiler.tracing.blockers import unsupported
 from cellwright.compiler.tracing.calls import Call
 from cellwright.compiler.tracing.linear_algebra import require
 
-_MAX_TOP = 16
+_MAX_TOP, _BLOCK = 16, 16
+_DRAW_COST = 30  # of a random number, in additions
 
 
 def _rows(table: Tensor, index: Tensor) -> Tensor:
@@ -126,13 +127,26 @@ def index_put(
     return (_scatter_add if accumulate else _scatter)(x, dim, where.expand(shape), values)
 
 
-def _running(reduce: Callable[[Tensor], Tensor], neutral: float) -> Callable[..., Tensor]:
+def _along_last(reduce: Callable[[Tensor], Tensor], neutral: float, lines: Tensor) -> Tensor:
     """Each element reduces those up to it. Selecting them keeps an infinity out of the earlier results."""
+    numbers = torch.arange(lines.shape[-1], device=lines.device)
+    return reduce(torch.where(numbers <= numbers[:, None], lines[..., None, :], neutral))
+
+
+def _running(reduce: Callable[[Tensor], Tensor], join: Callable, neutral: float) -> Callable[..., Tensor]:
+    """A long line is done in blocks, or the work would grow with the square of its length."""
+
+    def in_blocks(lines: Tensor) -> Tensor:
+        if (size := lines.shape[-1]) <= 4 * _BLOCK:
+            return _along_last(reduce, neutral, lines)
+        blocks = functional.pad(lines, (0, -size % _BLOCK), value=neutral).unflatten(-1, (-1, _BLOCK))
+        within = _along_last(reduce, neutral, blocks)
+        later = join(within[..., 1:, :], in_blocks(within[..., :-1, -1])[..., None])
+        return torch.cat([within[..., 0, :], later.flatten(-2)], -1)[..., :size]
 
     def running(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         lines = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)).movedim(dim, -1)
-        numbers = torch.arange(lines.shape[-1], device=x.device)
-        return reduce(torch.where(numbers <= numbers[:, None], lines[..., None, :], neutral)).movedim(-1, dim)
+        return in_blocks(lines).movedim(-1, dim)
 
     return running
 
@@ -315,9 +329,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "scatter_add": _scatter_add,
     "index_select": _index_select,
-    "cumsum": _running(lambda x: x.sum(-1), 0),
-    "cumprod": _running(lambda x: x.prod(-1), 1),
-    "logcumsumexp": _running(lambda x: x.logsumexp(-1), -math.inf),
+    "cumsum": _running(lambda x: x.sum(-1), torch.add, 0),
+    "cumprod": _running(lambda x: x.prod(-1), torch.mul, 1),
+    "logcumsumexp": _running(lambda x: x.logsumexp(-1), torch.logaddexp, -math.inf),
     "prod": _product,
     "topk": _top,
     "convolution": _convolution,
@@ -346,7 +360,8 @@ def decomposition_of(call: Call) -> Callable[..., Any] | None:
     if call.name in DECOMPOSITIONS or call.func.namespace != "aten":
         return DECOMPOSITIONS.get(call.name)
     is_draw = torch.Tag.nondeterministic_seeded in call.func.tags and "dropout" not in call.name
-    return None if is_draw or call.written else internals.decomposition_of(call.func)
+    func = internals.out_of_place(call.func) if call.written else call.func
+    return None if is_draw or func is None else internals.decomposition_of(func)
 
 
 # Gives noise shaped like a tensor: standard normal, or else uniform on [0, 1).
@@ -366,8 +381,12 @@ def _normal(noise: Noise, like: Tensor, named: dict[str, Any]) -> Tensor:
 def _categorical(noise: Noise, like: Tensor, named: dict[str, Any]) -> Tensor:
     """The winner of a race in which each class runs at its own rate."""
     require(((like >= 0) & (like < math.inf)).all(-1) & (like.sum(-1) > 0), "a probability is not valid")
-    if named["replacement"] and named["num_samples"] > 1:
-        like = like.unsqueeze(-2).expand(*like.shape[:-1], named["num_samples"], -1)
+    if named["replacement"] and (count := named["num_samples"]) > 1:
+        if count * _DRAW_COST > like.shape[-1]:  # then one draw each, placed among the running sums, is cheaper
+            sums = _along_last(lambda x: x.sum(-1), 0, like.float())
+            marks = (1 - noise(False, like[..., :1].expand(*like.shape[:-1], count))) * sums[..., -1:]
+            return (sums.unsqueeze(-2) < marks.unsqueeze(-1)).sum(-1)
+        like = like.unsqueeze(-2).expand(*like.shape[:-1], count, -1)
         return (like / _exponential(noise, like)).argmax(-1)
     speeds = like / _exponential(noise, like)
     return (

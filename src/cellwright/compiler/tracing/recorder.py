@@ -127,7 +127,8 @@ class Recorder(internals.TorchDispatchMode):
             if not self._is_supported(call):
                 raise unsupported()
         except Exception as error:
-            self.block(error, call.func.overloadpacket.__name__)
+            name = call.func.overloadpacket.__name__
+            self.block(error, name if call.schema.returns_tensors else "")
         return self._carry_on(call)
 
     def _spend(self) -> None:
@@ -147,9 +148,10 @@ class Recorder(internals.TorchDispatchMode):
         return bool(special or random or translation_of(call) or decompositions.decomposition_of(call))
 
     def _carry_on(self, call: Call) -> Any:
-        """A result of the right shape, without touching the user's tensors or PyTorch's generator."""
+        """A result of the right shape, without touching the user's tensors or any generator."""
         copies = {id(tensor): tensor.clone() for tensor in call.written}
         args, kwargs = map_tensors(lambda tensor: copies.get(id(tensor), tensor), (call.args, call.kwargs))
+        kwargs.pop("generator", None)
         with torch.random.fork_rng(devices=[]):
             result = call.func(*args, **kwargs)
         result = call.written[0] if len(call.written) == 1 and isinstance(result, Tensor) else result
