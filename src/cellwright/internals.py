@@ -82,6 +82,7 @@ UNPATCHED_ADDMM = find("torch._C:_VariableFunctions.addmm", torch.addmm)
 EXTENSION_FILE = find("torch._C:__file__", torch.__file__)
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 TENSOR_METHODS_MODULE = Tensor.split.__module__
+plain_attention = find("torch:ops.aten._scaled_dot_product_attention_math")
 safe_softmax = find("torch:ops.aten._safe_softmax")
 assert_operator = find("torch:ops.aten._assert_async.msg")
 
@@ -243,6 +244,13 @@ def schema_of(operator: Any) -> Schema:
         tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         any("Tensor" in str(result.type) for result in results),
     )
+
+
+def forget_plans(scripted: Any) -> None:
+    """Of a TorchScript function or module. Once it has run, it would keep to its fused plans."""
+    is_module = isinstance(scripted, torch.jit.ScriptModule)
+    for each in map(scripted._c._get_method, scripted._c._method_names()) if is_module else [scripted]:
+        each._debug_flush_compilation_cache()
 
 
 def out_of_place(func: Any) -> Any:

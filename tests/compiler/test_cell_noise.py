@@ -82,3 +82,16 @@ def test_distributions(draw, mean, deviation, backend):
     drawn = run(lambda x, state: (draw(x), x), backend)[0]
     assert drawn.mean() == pytest.approx(mean, abs=0.02 * deviation)
     assert drawn.std() == pytest.approx(deviation, rel=0.02)
+
+
+@pytest.mark.parametrize(("classes", "draws"), [(5, 8), (70, 2)])
+def test_many_draws_with_replacement(classes, draws, backend):
+    torch.manual_seed(0)
+    weights = torch.zeros(20, 40, classes, device=DEVICES[backend])
+    weights[..., 1], weights[..., 3] = 1, 3
+    with cw.backend(backend):
+        drawn = cw.scan(
+            lambda x, h: (torch.multinomial(x, draws, True), h), weights, weights[0], has_output=True
+        )[0]
+    assert drawn.unique().tolist() == [1, 3]
+    assert drawn.eq(3).float().mean().item() == pytest.approx(0.75, abs=0.03)

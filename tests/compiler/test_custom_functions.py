@@ -104,3 +104,51 @@ def test_gradients_are_the_loops(name):
 @pytest.mark.parametrize("name", ["plain", "setup_context"])
 def test_gradients_are_the_loops_in_an_exported_program(name):
     assert_equals_the_loop(name, lambda model, x: torch.export.export(model, (x,)).module())
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-3, 3)
+
+
+def rounded_in_place(y):
+    gate = y.sigmoid()
+    gate.data.round_()
+    return gate
+
+
+def gradients_both_ways(model, x):
+    h = torch.zeros_like(x[0])
+    both = model(x), torch.stack([h := model.step(each, h) for each in x])
+    return [torch.autograd.grad(y.sum(), model.gain) for y in both]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda y, gain: y + Clipped.apply(gain), "not linear"),
+        (lambda y, gain: rounded_in_place(y * gain), "backward pass needs"),
+    ],
+)
+def test_gradients_that_a_kernel_would_get_wrong_are_left_to_the_loop(change, reason):
+    with pytest.warns(cw.SlowCellWarning, match=reason):
+        torch.testing.assert_close(*gradients_both_ways(Model(change), torch.randn(30, 2, 4)))
+
+
+def force(y, gain):
+    return (y * gain).sin() * y.tanh() + gain
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_that_has_already_run_keeps_its_gradient():
+    scripted, x = torch.jit.script(force), torch.randn(30, 2, 4)
+    model = Model(lambda y, gain: y + gain + 0.005 * scripted(y, gain))
+    for _ in range(3):
+        scripted(x[0].clone().requires_grad_(), model.gain).sum().backward()
+    with cw.backend("cpu"):
+        torch.testing.assert_close(*gradients_both_ways(model, x))

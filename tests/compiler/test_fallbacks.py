@@ -389,3 +389,10 @@ def fills_new_tensors(self, y):
 def test_look_alikes_compile(change):
     made = Problem(unique_cell(change), torch.randn(4, 3, 4), torch.randn(3, 4).requires_grad_(), {})
     assert_close(made.on("cpu"), made.expected())
+
+
+def test_a_trace_leaves_a_steps_own_generator_alone():
+    generator, x = torch.Generator().manual_seed(1), torch.zeros(2, 3, 4)
+    with pytest.warns(cw.SlowCellWarning):
+        drawn = cw.scan(lambda x, h: torch.randn(h.shape, generator=generator), x, x[0])[0]
+    assert torch.equal(drawn[0], torch.randn(3, 4, generator=generator.manual_seed(1)))

@@ -1,7 +1,9 @@
 """The call: ranks, dtypes, nestings, closures and options, on kernels and on the plain loop alike."""
 
 import collections
+import gc
 import multiprocessing
+import weakref
 
 import pytest
 import torch
@@ -455,3 +457,41 @@ def test_a_packed_batch_is_never_padded():
     with Sizes(), torch.no_grad():
         layer(packed)
     assert max(sizes) == sum(lengths) * 16
+
+
+def test_a_closure_compiles_in_inference_mode():
+    model = LOOPS["additive-attention"]()
+    with torch.inference_mode(), cw.backend("cpu"):
+        arguments = model.inputs(4, 3)
+        assert_matches(model(cw.scan, *arguments), model(python_scan, *arguments))
+
+
+def test_a_trace_keeps_no_tensor_of_the_call_alive():
+    memory = torch.randn(3, 11, 4, requires_grad=True)
+    cw.scan(
+        lambda x, h, m=memory: (m * h[:, None]).tanh().sum(1) + x, torch.randn(2, 3, 4), torch.zeros(3, 4)
+    )
+    alive = weakref.ref(memory)
+    del memory
+    gc.collect()
+    assert alive() is None
+
+
+def test_what_only_an_unused_output_needs_gets_no_gradient():
+    inner, head, x = nn.Linear(4, 4), nn.Linear(4, 2), torch.randn(5, 3, 4)
+
+    def step(x, h):
+        h = inner(h + x).tanh()
+        return head(h), h
+
+    cw.scan(step, x, x[0], has_output=True)[1].sum().backward()
+    assert inner.weight.grad.any() and head.weight.grad is None and head.bias.grad is None
+
+
+def test_a_compiled_first_call_may_have_only_empty_sequences():
+    gain, x = torch.randn(5, 5), torch.randn(3, 2, 5)
+
+    def run(x):
+        return cw.scan(lambda x, h: (h @ gain + x).softmax(-1) / 7, x, x[0], lengths=torch.tensor([0, 0]))[1]
+
+    assert torch.equal(torch.compile(run, backend="aot_eager", fullgraph=True)(x), x[0])

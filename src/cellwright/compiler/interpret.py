@@ -59,12 +59,14 @@ def _operation(node: Node, args: list[Tensor], leaves: Any) -> Tensor:
         case "product":
             operand, transposed, height = node.attr
             matrix = leaves["parameter"][operand]
-            return (args[0].reshape(batch, height, -1) @ (matrix.t() if transposed else matrix)).flatten(1)
+            return (args[0].unflatten(1, (height, -1)) @ (matrix.t() if transposed else matrix)).flatten(1)
         case "sum" | "max":
             shaped, axes = args[0].reshape(batch, *node.args[0].shape), [1 + axis for axis in node.attr]
-            return (shaped.sum(axes) if node.op == "sum" else shaped.detach().amax(axes)).reshape(batch, -1)
+            return (shaped.sum(axes) if node.op == "sum" else shaped.detach().amax(axes)).reshape(
+                batch, node.size
+            )
         case "gather" | "scatter":
-            rows = args[0].reshape(batch, node.attr if node.op == "gather" else node.args[1].size, -1)
+            rows = args[0].unflatten(1, (node.attr if node.op == "gather" else node.args[1].size, -1))
             index = args[1].long().clamp(0, node.attr - 1)[..., None].expand(-1, -1, rows.shape[2])
             if node.op == "gather":
                 return rows.gather(1, index).flatten(1)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cellwright.compiler import graph
 from cellwright.compiler.graph import Node
 from cellwright.compiler.locks import cached_property
-from cellwright.compiler.primitives import verify
+from cellwright.compiler.primitives import differentiable_arguments, verify
 from cellwright.compiler.views import Shape, View, squeezed
 
 FORMAT = 2
@@ -51,6 +52,24 @@ class Step:
         roots = [[number[node] for node in group] for group in (self.updates, self.outputs)]
         fields = [self.input_shapes, self.operand_shapes, records, *roots, self.fixed_inputs, self.resizable]
         return json.dumps([FORMAT, *fields], separators=(",", ":"))
+
+    def reached_from(self, results: Iterable[int]) -> set[int]:
+        """The inputs, states and operands, numbered in that order, that get gradients from these results.
+
+        Those are numbered as the outputs, then the states.
+        """
+        first = {"input": 0, "state": len(self.input_shapes)}
+        operands, roots = first["state"] + len(self.updates), (*self.outputs, *self.updates)
+        pending, seen, found = [roots[index] for index in results], set[Node](), set[int]()
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += [self.updates[node.attr]] if node.op == "state" else differentiable_arguments(node)
+                if node.op == "product" or node.op in graph.LEAVES:
+                    found.add(
+                        first.get(node.op, operands) + (node.attr[0] if node.op == "product" else node.attr)
+                    )
+        return found
 
     def rewrite(self, rule: graph.Rule, **changes: Any) -> Step:
         return self.with_roots(graph.rewrite([*self.updates, *self.outputs], rule), **changes)

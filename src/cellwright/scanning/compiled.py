@@ -252,4 +252,15 @@ class _EagerScan(torch.autograd.Function):
             gradients = filled(bound.settings, tensors[0], given) + ctx.recalled
             return None, None, *backward_by_operator(bound.settings, tensors, ctx.lengths, saved, gradients)
         gradients = [zero if g is None else g for g, zero in zip(given, bound.zero_gradients, strict=True)]
-        return None, None, *bound.backward(tensors, gradients + ctx.recalled, ctx.lengths, saved)
+        found = bound.backward(tensors, gradients + ctx.recalled, ctx.lengths, saved)
+        for position in _unreached(bound.step, tuple([g is None for g in given])):
+            found[position] = None
+        return None, None, *found
+
+
+@functools.lru_cache(maxsize=1024)
+def _unreached(step: Step, is_unused: tuple[bool, ...]) -> list[int]:
+    """The inputs and operands that only unused results depend on. To an optimiser, None is not zero."""
+    reached = step.reached_from(index for index, unused in enumerate(is_unused) if not unused)
+    states = range(len(step.input_shapes), len(step.input_shapes) + len(step.updates))
+    return [i for i in range(states.stop + len(step.operand_shapes)) if i not in reached and i not in states]

@@ -21,6 +21,7 @@ class Blocker(NamedTuple):
     remedy: str = ""
     file: str | None = None
     line: int | None = None
+    mixes_rows: bool = False  # then another axis may be the batch, or the batch may run as one sequence
 
     def __str__(self) -> str:
         text = self.reason
@@ -45,10 +46,8 @@ def refusal(reason: str, remedy: str) -> Untraceable:
     return Untraceable(Blocker(reason, remedy))
 
 
-def mixes_rows() -> Untraceable:
-    return refusal(
-        "it mixes the rows of the batch", "Keep each sequence to itself, or give no lengths or resets."
-    )
+def mixes_rows(remedy: str = "Keep each sequence to itself, or give no lengths or resets.") -> Untraceable:
+    return Untraceable(Blocker("it mixes the rows of the batch", remedy, mixes_rows=True))
 
 
 def unsupported(what: str = "this operation") -> Untraceable:

@@ -382,7 +382,9 @@ def _categorical(noise: Noise, like: Tensor, named: dict[str, Any]) -> Tensor:
     """The winner of a race in which each class runs at its own rate."""
     require(((like >= 0) & (like < math.inf)).all(-1) & (like.sum(-1) > 0), "a probability is not valid")
     if named["replacement"] and (count := named["num_samples"]) > 1:
-        if count * _DRAW_COST > like.shape[-1]:  # then one draw each, placed among the running sums, is cheaper
+        if (
+            count * _DRAW_COST > like.shape[-1]
+        ):  # then one draw each, placed among the running sums, is cheaper
             sums = _along_last(lambda x: x.sum(-1), 0, like.float())
             marks = (1 - noise(False, like[..., :1].expand(*like.shape[:-1], count))) * sums[..., -1:]
             return (sums.unsqueeze(-2) < marks.unsqueeze(-1)).sum(-1)

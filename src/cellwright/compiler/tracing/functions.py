@@ -223,7 +223,7 @@ def _attention(
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **named)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
-    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *rest, **named)[0]
+    return internals.plain_attention(query, key, value, attn_mask, *rest, **named)[0]
 
 
 _LIBRARY_CALLS: dict[Any, Callable[..., Any]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cellwright import internals
 from cellwright.compiler import graph
-from cellwright.compiler.tracing.blockers import Untraceable, is_library, is_users, refusal
+from cellwright.compiler.tracing.blockers import Untraceable, is_library, is_users, mixes_rows, refusal
 from cellwright.compiler.tracing.calls import tensors_in
 from cellwright.compiler.tracing.fingerprint import Fingerprint, Scope
 from cellwright.compiler.tracing.native_apply import NativeApply
@@ -28,6 +28,7 @@ _IMPURE = frozenset(
     | {"queue", "select", "shutil", "tempfile", "sqlite3", "ctypes", "urllib", "resource"}
 )
 _SEEDING = frozenset({"manual_seed", "seed", "set_rng_state", "set_state"})
+_SCRIPTED = torch.jit.ScriptFunction, torch.jit.ScriptModule, torch.ScriptMethod
 _MODES = frozenset({"is_grad_enabled", "is_inference_mode_enabled"})
 _WATCHED_LIBRARIES = ("torch.nn.modules.", "torch.nn.functional", "cellwright.cells")
 
@@ -40,7 +41,8 @@ class Profiler:
     ) -> None:
         self.substituted = substituted
         self.step, self.scope, self.recorder, self.watch = step, scope, recorder, watch
-        self.asks_grad_mode = self.asks_settings = self.has_custom_function = False
+        self.asks_grad_mode = self.asks_settings = False
+        self._scripted: dict[int, Any] = {}
         self._seen: set[Any] = set()
         self._importing: FrameType | None = None
         self._native_apply = None if _APPLY else NativeApply(substituted)
@@ -58,6 +60,8 @@ class Profiler:
                 other.enable()
             if collects:
                 gc.enable()
+            for scripted in self._scripted.values():  # or it would keep the unfused plan of the trace
+                internals.forget_plans(scripted)
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         code = frame.f_code
@@ -87,7 +91,6 @@ class Profiler:
             raise Abandoned from None  # what was about to run must not
 
     def _applied(self, function: Any, args: tuple, result: Any) -> None:
-        self.has_custom_function = True
         try:
             sys.call_tracing(self._custom_function, (function, args, result))
         except Exception as error:
@@ -119,6 +122,9 @@ class Profiler:
         if fingerprint.blockers:
             raise Untraceable(*fingerprint.blockers)
         self.watch.include(fingerprint)
+        for each in fingerprint.objects:
+            if issubclass(type(each), _SCRIPTED) and id(each) not in self._scripted:
+                internals.forget_plans(self._scripted.setdefault(id(each), each))
 
     def _check_native(self, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
@@ -156,7 +162,17 @@ class Profiler:
                 return
             if any(each is argument for each in results for argument in given):
                 raise refusal(f"{function.__name__} overwrites its argument", "Return a new tensor.")
-            if not any(map(memory.varies, [*given, *results])):
+            varies = any(map(memory.varies, [*given, *results]))
+            # Its backward pass would run once for all steps, or for each sequence apart.
+            is_shared = not varies or (memory.batch > 1 and not memory.axis_of([*given, *results]))
+            if is_shared and not _is_additive(function, context, results):
+                reason = f"{function.__name__} is given no input or state, and its backward is not linear"
+                raise (
+                    mixes_rows()
+                    if varies
+                    else refusal(reason, "Apply it before the scan, if once is enough.")
+                )
+            if not varies:
                 memory.tape.record(function.apply, args, {}, result)
                 for each in results:
                     memory.note_made(each)
@@ -179,7 +195,7 @@ class Profiler:
             seed = memory.assign(
                 result.new_ones(result.shape).requires_grad_().clone(), graph.cotangent(value), axis
             )
-        backward: Callable = function.vjp if "vjp" in vars(function) else function.backward
+        backward = _backward_of(function)
         recorder.in_custom_backward = True
         try:
             # With gradients, for second derivatives; but not under a wrapper such as `once_differentiable`.
@@ -199,6 +215,31 @@ class Profiler:
                     own = memory.axis_of([gradient, argument], gradient.dim())
                     pairs.append((memory.read(argument, own, gradient.shape), memory.read(gradient, own)))
         return graph.surrogate(value, pairs), axis
+
+
+def _backward_of(function: Any) -> Callable:
+    return function.vjp if "vjp" in vars(function) else function.backward
+
+
+def _is_additive(function: Any, context: Any, results: list[Tensor]) -> bool:
+    """Whether the backward pass of a sum of gradients is the sum of theirs, be they tiny or huge."""
+    generator = torch.Generator(results[0].device).manual_seed(0)
+    dtype = next(each.dtype for each in results if each.requires_grad)
+
+    def backward(gradients: Iterable[Tensor]) -> Tensor:
+        given = [each.to(result.dtype, copy=True) for each, result in zip(gradients, results, strict=True)]
+        with torch.no_grad():
+            found = tensors_in(_backward_of(function)(context, *given))
+        flat = [each.flatten() for each in found or [torch.zeros(1)]]
+        return torch.cat(flat).double().nan_to_num(0, 0, 0)
+
+    for scale in (1.0, 2.0**8) if dtype is torch.float16 else (2.0**-20, 1.0, 2.0**20):
+        terms = [torch.randn(8, *r.shape, generator=generator, device=r.device) * scale for r in results]
+        apart = torch.stack(list(map(backward, zip(*terms, strict=True))))
+        together = backward(each.sum(0) for each in terms)
+        if (together - apart.sum(0)).norm() > max(1e-4, 8 * torch.finfo(dtype).eps) * apart.norm():
+            return False
+    return True
 
 
 def _as_tuple(value: Any) -> tuple:

@@ -19,7 +19,14 @@ from cellwright import internals
 from cellwright.compiler import graph
 from cellwright.compiler.graph import Node
 from cellwright.compiler.tracing import decompositions, rules
-from cellwright.compiler.tracing.blockers import Blocker, Untraceable, blockers_of, refusal, unsupported
+from cellwright.compiler.tracing.blockers import (
+    Blocker,
+    Untraceable,
+    blockers_of,
+    mixes_rows,
+    refusal,
+    unsupported,
+)
 from cellwright.compiler.tracing.calls import Call, map_tensors, tensors_in
 from cellwright.compiler.tracing.memory import Axis, Memory, Port, layout_of
 from cellwright.compiler.tracing.prelude import NARROW_DTYPES, Literal
@@ -51,8 +58,11 @@ def reads_value() -> Untraceable:
 class Recorder(internals.TorchDispatchMode):
     """`choose` picks one of several readings, where data flow has yet to show which is right."""
 
-    def __init__(self, memory: Memory, choose: Callable[[Sequence[Any]], Any], narrows: bool) -> None:
+    def __init__(
+        self, memory: Memory, choose: Callable[[Sequence[Any]], Any], narrows: bool, saved: list[Tensor]
+    ) -> None:
         super().__init__()
+        self.saved = saved  # by autograd
         self.memory, self.tape, self.choose, self.narrows = memory, memory.tape, choose, narrows
         self.blockers: list[Blocker] = []
         self.noise: list[Noise] = []
@@ -280,7 +290,7 @@ class Recorder(internals.TorchDispatchMode):
             return result
         if all(map(self.memory.varies, claimed)):
             return NotImplemented
-        raise refusal("it mixes the rows of the batch", "Give `all` and `any` a dimension.")
+        raise mixes_rows("Give `all` and `any` a dimension.")
 
     def _view(self, call: Call, varies: bool) -> Any:
         source, detaches = call.args[0], call.name == "detach" or not torch.is_grad_enabled()
@@ -423,6 +433,8 @@ class Recorder(internals.TorchDispatchMode):
         if not is_recorded and not self._depth:
             if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
                 raise refusal("it overwrites a tensor that it has detached", "Clone it first.")
+            if storage_of(target) in map(storage_of, self.saved):
+                raise refusal("it changes a value that the backward pass needs", "Clone it first.")
             with self._below_autograd():
                 node = rules.unrecorded_write(memory.read(target, axis), node)
         memory.write(target, node, axis)

@@ -16,7 +16,7 @@ from cellwright.compiler import graph
 from cellwright.compiler.fusion import push_views
 from cellwright.compiler.graph import Node
 from cellwright.compiler.step import Step, parse
-from cellwright.compiler.tracing.blockers import Blocker, Untraceable, blockers_of, mixes_rows, refusal
+from cellwright.compiler.tracing.blockers import Blocker, Untraceable, blockers_of, refusal
 from cellwright.compiler.tracing.fingerprint import Scope
 from cellwright.compiler.tracing.functions import FunctionGuard
 from cellwright.compiler.tracing.memory import Axis, Memory, Port
@@ -81,7 +81,6 @@ class Trace:
     narrow_products: torch.dtype | None  # only if all are
     values_read: tuple[Prelude, list[Tensor]]  # it holds while this prelude gives these
     narrows: bool = False  # whether anything is in narrow floats
-    has_custom_function: bool = False
     asks_settings: bool = False  # of PyTorch, which no fingerprint covers
     reads_batch: bool = False
     sizes_read: tuple = ()  # every shape, stride and count of elements that PyTorch told the step
@@ -94,18 +93,27 @@ StepFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Ten
 
 
 @contextlib.contextmanager
-def within_a_step() -> Iterator[None]:
-    """Sets aside what the caller has switched on. A scan within the block runs as a plain loop."""
-    token = _within_a_step.set(True)
+def within_a_step() -> Iterator[list[Tensor]]:
+    """Sets aside what the caller has switched on. A scan within the block runs as a plain loop.
+
+    Gives the tensors that autograd saves, which last only as long as the block.
+    """
+    token, saved = _within_a_step.set(True), list[Tensor]()
+
+    def save(tensor: Tensor) -> int:
+        saved.append(tensor)  # kept by its own graph, an output would never be freed
+        return len(saved) - 1
+
     try:
         with (
             internals.without_dispatch_modes(),
             internals.without_function_subclasses(),
             torch.inference_mode(False),
-            torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda packed: packed[0]),
+            torch.autograd.graph.saved_tensors_hooks(save, saved.__getitem__),
         ):
-            yield
+            yield saved
     finally:
+        saved.clear()
         _within_a_step.reset(token)
 
 
@@ -121,7 +129,7 @@ def trace(
     tracer = _Tracer(step, root, scope, request, substitute, marks_batch)
     wants_grad, kind = torch.is_grad_enabled(), request.device.type
     with (
-        within_a_step(),
+        within_a_step() as tracer.saved,
         torch.autocast(kind, request.autocast, enabled=request.autocast is not None, cache_enabled=False),
         torch.jit.optimized_execution(False),  # or TorchScript would fuse operations out of our sight
     ):
@@ -147,6 +155,7 @@ class _Tracer:
         self.substitute, self.marks_batch, self.asks_grad_mode = substitute, marks_batch, False
         self.choices: list[list[int]] = []  # for each, the option to take and the number of options
         self.chosen = 0
+        self.saved: list[Tensor] = []
 
     def choose(self, options: Sequence[Any]) -> Any:
         if self.chosen == len(self.choices):
@@ -156,12 +165,12 @@ class _Tracer:
 
     def try_each_reading(self) -> Trace | tuple[Blocker, ...]:
         """Where several axes have the batch's size, the right one is that by which no rows get mixed."""
-        self.choices, first, mixing = [], None, mixes_rows().blockers[0].reason
+        self.choices, first = [], None
         for _ in range(_MAX_READINGS):
             try:
                 return self._with_side_effects_undone()
             except Untraceable as error:
-                if not any(mixing in blocker.reason for blocker in error.blockers):
+                if not any(blocker.mixes_rows for blocker in error.blockers):
                     return error.blockers if first is None or len(error.blockers) <= len(first) else first
                 first = first or error.blockers
             while self.choices and self.choices[-1][0] + 1 == self.choices[-1][1]:
@@ -204,7 +213,7 @@ class _Tracer:
         narrows = request.autocast is not None or any(
             form.dtype in NARROW_DTYPES for form in (*request.inputs, *request.states)
         )
-        recorder = Recorder(memory, self.choose, narrows)
+        recorder = Recorder(memory, self.choose, narrows, self.saved)
         guard = FunctionGuard(recorder, self.substitute, self.marks_batch)
         profiler = Profiler(self.root, self.scope, recorder, watch, guard.substituted)
         first = Axis(0) if batch > 1 else None
@@ -238,7 +247,6 @@ class _Tracer:
         traced = replace(
             traced,
             narrows=narrows,
-            has_custom_function=profiler.has_custom_function,
             asks_settings=profiler.asks_settings or profiler.asks_grad_mode,
             reads_batch=guard.reads_batch,
             sizes_read=tuple(guard.sizes_read),
