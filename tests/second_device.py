@@ -118,7 +118,7 @@ def run_loops():
     import cellwright as cw
     from cellwright.backends.triton import launching
     from cellwright.compiler.tracing import fingerprint
-    from cellwright.scanning import choice, programs
+    from cellwright.scanning import binding, choice
 
     def launch(source, rows, arguments, launch=launching.launch):
         given = {name: arguments[name] for name in source.parameters}
@@ -137,11 +137,11 @@ def run_loops():
     makers = {name: functools.partial(LOOPS[name], *SMALL_SIZES.get(name, ())) for name in LOOPS}
     for name, make in (makers | {"fused-attention": FusedAttention}).items():
         torch.manual_seed(0)
-        model, checked = make(), len(programs.verdicts)
+        model, checked = make(), len(binding.verdicts)
         arguments = model.inputs(2, 2)
         with cw.backend("triton"):
             found = solve(model, arguments, cw.scan, device=DEVICE)
-        assert len(programs.verdicts) > checked, "its first run was not checked"
+        assert len(binding.verdicts) > checked, "its first run was not checked"
         assert_close(found, solve(model, arguments, python_scan, torch.float64))
         print(name, flush=True)
 
@@ -152,10 +152,10 @@ def run_loops():
         lambda: cw.scan(lambda x, h: gru(torch.dropout(x, 0.5, True)[None], h)[1], x, x[:2]),
         lambda: layer(x, lengths=[3, 1], resets=[[False, True], [True, False], [False, False]]),
     ):
-        checked = len(programs.verdicts)
+        checked = len(binding.verdicts)
         with cw.backend("triton"):
             run()[0].sum().backward()
-        assert len(programs.verdicts) > checked, "its first run was not checked"
+        assert len(binding.verdicts) > checked, "its first run was not checked"
 
 
 class FusedAttention(torch.nn.Module):

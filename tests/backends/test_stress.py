@@ -59,7 +59,7 @@ if __name__ == "__main__":
 FORK_WHILE_HELD = """
 import signal
 import llvmlite.binding as llvm
-from cellwright.scanning import programs
+from cellwright.scanning import binding
 
 torch.set_num_threads(1)
 check(cw.GRU(4, 9))
@@ -82,7 +82,7 @@ def fork_during(work, width):
     other.join()
 
 zeros, torch.zeros = torch.zeros, lambda *sizes, **options: stall() or zeros(*sizes, **options)
-gradients = programs.Bound.__new__(programs.Bound)
+gradients = binding.Bound.__new__(binding.Bound)
 gradients.result_shapes, gradients.device = [(1, 1)], "cpu"
 fork_during(lambda: gradients.zero_gradients, 5)
 llvm.ffi.register_lock_callback(stall, lambda: None)

@@ -21,8 +21,8 @@ from cellwright.compiler.step import Step
 from cellwright.compiler.views import View
 from cellwright.scanning.api import make_job
 from cellwright.scanning.choice import choose
-from cellwright.scanning.compiled import from_kernels, kernel_arguments, step_of
 from cellwright.scanning.job import pack
+from cellwright.scanning.kernel_calls import from_kernels, kernel_arguments, step_of
 from cellwright.scanning.running import prepared
 
 onnx = pytest.importorskip("onnx")

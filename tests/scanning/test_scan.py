@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellwright as cw
 from cellwright.backends.cpu import jit
-from cellwright.scanning import compiled
+from cellwright.scanning import kernel_calls
 
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
 on_both = pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -388,8 +388,8 @@ def test_second_derivatives_pass_through_lookups_and_custom_functions():
 
 
 def test_large_states_are_computed_again_rather_than_saved(monkeypatch):
-    monkeypatch.setattr(compiled, "_MAX_SAVED_FLOATS", 1000)
-    monkeypatch.setattr(compiled, "_SEGMENT_FLOATS", 1000)
+    monkeypatch.setattr(kernel_calls, "_MAX_SAVED_FLOATS", 1000)
+    monkeypatch.setattr(kernel_calls, "_SEGMENT_FLOATS", 1000)
     model, saved = SelectiveScan(64, 32), []
     assert_close(*both_ways(model, steps=17))
     with torch.autograd.graph.saved_tensors_hooks(
@@ -481,8 +481,7 @@ def test_what_only_an_unused_output_needs_gets_no_gradient():
     inner, head, x = nn.Linear(4, 4), nn.Linear(4, 2), torch.randn(5, 3, 4)
 
     def step(x, h):
-        h = inner(h + x).tanh()
-        return head(h), h
+        return head(h), (inner(h) + x).tanh()
 
     cw.scan(step, x, x[0], has_output=True)[1].sum().backward()
     assert inner.weight.grad.any() and head.weight.grad is None and head.bias.grad is None

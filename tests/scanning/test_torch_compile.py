@@ -13,7 +13,8 @@ from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cellwright as cw
-from cellwright.scanning import operation, programs
+from cellwright.scanning import binding
+from cellwright.scanning.torch_compile import operation
 
 SCAN = torch.ops.cellwright.scan.default
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
@@ -232,7 +233,7 @@ def test_an_exported_program_loads_in_a_fresh_process(tmp_path):
 def test_a_wrong_kernel_behind_the_operator_gives_way_to_the_loop(direction, monkeypatch):
     layer, x = cw.GRU(4, 6), sequence(5, 3, 4)
     expected, program = with_gradients(layer(x), x), torch.export.export(layer, (x,)).module()
-    checked_runner, warned = programs.checked_runner, []
+    checked_runner, warned = binding.checked_runner, []
 
     def faulty(prepare, *others):
         runner, factor = checked_runner(prepare, *others), 2 if prepare.func.__name__ == direction else 1
@@ -243,9 +244,9 @@ def test_a_wrong_kernel_behind_the_operator_gives_way_to_the_loop(direction, mon
 
         return run
 
-    monkeypatch.setattr(programs, "checked_runner", faulty)
-    monkeypatch.setattr(programs, "report_build_failure", warned.append)
-    for module, name in (programs, "_bound"), (programs, "_failures"), (operation, "verdicts"):
-        monkeypatch.setattr(module, name, programs.Memo())
+    monkeypatch.setattr(binding, "checked_runner", faulty)
+    monkeypatch.setattr(binding, "report_build_failure", warned.append)
+    for module, name in (binding, "_bound"), (binding, "_failures"), (operation, "verdicts"):
+        monkeypatch.setattr(module, name, binding.Memo())
     assert_matches(with_gradients(program(x), x), expected)
     assert {"forward": "result differs", "backward": "gradient differs"}[direction] in warned[0]

@@ -11,9 +11,9 @@ from torch import func, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellwright as cw
-from cellwright.scanning import members
+from cellwright.scanning.binding import Bound
 from cellwright.scanning.memos import Memo
-from cellwright.scanning.programs import Bound
+from cellwright.scanning.torch_func import members
 
 pytestmark = pytest.mark.filterwarnings("error::cellwright.SlowCellWarning")
 

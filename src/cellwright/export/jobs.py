@@ -15,11 +15,11 @@ from cellwright.export.primitives import INT64
 from cellwright.export.scans import write_scan
 from cellwright.export.splicing import Splices, Writer
 from cellwright.scanning import backend
+from cellwright.scanning.binding import result_shapes
 from cellwright.scanning.choice import choose
-from cellwright.scanning.compiled import from_kernels, kernel_arguments, step_of
 from cellwright.scanning.job import Job, Results
-from cellwright.scanning.looping import Run
-from cellwright.scanning.programs import result_shapes
+from cellwright.scanning.kernel_calls import from_kernels, kernel_arguments, step_of
+from cellwright.scanning.plain_loop import Run
 from cellwright.scanning.traces import Found, Reach
 
 

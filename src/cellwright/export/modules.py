@@ -22,7 +22,7 @@ from cellwright.export.jobs import as_loop, extent_of
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import Job, Results
-from cellwright.scanning.looping import Run, Watcher, watching
+from cellwright.scanning.plain_loop import Run, Watcher, watching
 
 
 class ModuleInterface(Interface):

@@ -23,7 +23,7 @@ from cellwright.export.jobs import as_loop, splice_scan
 from cellwright.export.operators import joinable, operator_for, splice_operator
 from cellwright.export.splicing import Splices, Writer
 from cellwright.scanning.job import Job, Results
-from cellwright.scanning.looping import Run, watching
+from cellwright.scanning.plain_loop import Run, watching
 from cellwright.version import __version__
 
 OPSET, ML_DOMAIN, ML_OPSET = 18, "ai.onnx.ml", 3

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cellwright.errors import InputError
 from cellwright.layers.snapshots import snapshot_of
 from cellwright.scanning.job import Job, Results
-from cellwright.scanning.looping import Run, watching
+from cellwright.scanning.plain_loop import Run, watching
 
 MOST_VALUES = 1 << 27  # of all states at all steps
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cellwright.scanning.checks import check_device
+from cellwright.scanning.arguments import check_device
 from cellwright.scanning.choice import COMPILED_DTYPES
 from cellwright.scanning.traces import autocast_dtype
 

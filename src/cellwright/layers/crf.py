@@ -13,7 +13,7 @@ from torch.nn import functional
 from cellwright import internals
 from cellwright.layers.arguments import checked_size
 from cellwright.scanning import scan
-from cellwright.scanning.checks import checked_lengths
+from cellwright.scanning.arguments import checked_lengths
 
 _LEAST_ACCURATE_SUM = 1e-30  # of probabilities in float32: a smaller one may have lost terms to underflow
 

@@ -14,10 +14,10 @@ from cellwright.internals import is_transformed
 from cellwright.layers.arguments import stock_arguments
 from cellwright.layers.forms import Batch
 from cellwright.layers.stack import Stack
+from cellwright.scanning.binding import gradients_by_running
 from cellwright.scanning.choice import forced
-from cellwright.scanning.compiled import widened
 from cellwright.scanning.job import pack, shallow_copy, unpack
-from cellwright.scanning.programs import gradients_by_running
+from cellwright.scanning.kernel_calls import widened
 from cellwright.scanning.reports import backend
 from cellwright.scanning.running import upload
 from cellwright.scanning.traces import autocast_dtype

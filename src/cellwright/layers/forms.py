@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from cellwright.layers.arguments import ShapeError
-from cellwright.scanning.checks import as_tensor, checked_lengths, checked_resets
+from cellwright.scanning.arguments import as_tensor, checked_lengths, checked_resets
 from cellwright.scanning.choice import is_plain_call
 
 

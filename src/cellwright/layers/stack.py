@@ -23,8 +23,8 @@ from cellwright.layers.arguments import (
 )
 from cellwright.layers.forms import Batch, as_rows, time_major
 from cellwright.layers.regularisers import regularised_step
-from cellwright.scanning.compiled import widened
 from cellwright.scanning.job import Job, Results, pack, unpack
+from cellwright.scanning.kernel_calls import widened
 from cellwright.scanning.running import run
 from cellwright.scanning.traces import autocast_dtype
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cellwright.scanning.checks import check_sequences, checked_count, checked_lengths, checked_resets
+from cellwright.scanning.arguments import check_sequences, checked_count, checked_lengths, checked_resets
 from cellwright.scanning.job import Job, call_step, pack, unpack, with_restarts
 from cellwright.scanning.running import run
 
@@ -101,8 +101,6 @@ def make_job(
         lengths,
         resets,
         bool(reverse),
-        {},
-        None,
-        None if inputs else count,
+        steps=None if inputs else count,
     )
     return with_restarts(job)

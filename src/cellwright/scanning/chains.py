@@ -16,11 +16,11 @@ from torch import Tensor
 from cellwright import internals
 from cellwright.backends.failures import BuildError, building
 from cellwright.compiler.views import View
+from cellwright.scanning.binding import dense_rows, load_backend, program
 from cellwright.scanning.choice import choose
+from cellwright.scanning.first_run import mismatch
 from cellwright.scanning.job import Job, pack
 from cellwright.scanning.memos import LayoutMemo, are_plain
-from cellwright.scanning.programs import dense_rows, load_backend, program
-from cellwright.scanning.verification import mismatch
 
 
 class Chained(NamedTuple):

@@ -15,10 +15,12 @@ from cellwright import internals
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.tracing import Blocker
 from cellwright.compiler.tracing.trace import is_within_a_step
-from cellwright.scanning import reports, symbolic, traces, transforms
+from cellwright.scanning import reports, traces
+from cellwright.scanning.binding import Bound, load_backend
 from cellwright.scanning.job import Job
 from cellwright.scanning.memos import Guard, LayoutMemo
-from cellwright.scanning.programs import Bound, load_backend
+from cellwright.scanning.torch_compile import symbolic
+from cellwright.scanning.torch_func import transforms
 from cellwright.scanning.traces import Found, Reach, autocast_dtype
 
 COMPILED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -129,7 +131,7 @@ def is_plain_call() -> bool:
 
 
 def dynamo_support() -> Any:
-    from cellwright.scanning import dynamo
+    from cellwright.scanning.torch_compile import dynamo
 
     return dynamo
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cellwright.compiler.graph import COMPARISONS
 from cellwright.compiler.step import Step
-from cellwright.scanning.programs import vector_jacobian
+from cellwright.scanning.binding import vector_jacobian
 from cellwright.scanning.reports import report_fall_back
 
 STEPS, ATTEMPTS = 2, 3

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from cellwright.backends.failures import BuildError, building
+from cellwright.scanning.binding import gradients_by_running, load_backend, needs_a_graph
 from cellwright.scanning.choice import is_plain_call
-from cellwright.scanning.programs import gradients_by_running, load_backend, needs_a_graph
 from cellwright.scanning.reports import report_build_failure
 
 IGNORED = -100  # as in F.cross_entropy

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from cellwright.backends.failures import BuildError
 from cellwright.compiler.schedule import schedule
 from cellwright.compiler.tracing import Blocker
+from cellwright.scanning.binding import derive, load_backend, program
 from cellwright.scanning.choice import choose
-from cellwright.scanning.compiled import precision_of, step_of
 from cellwright.scanning.job import Job
-from cellwright.scanning.programs import derive, load_backend, program
+from cellwright.scanning.kernel_calls import precision_of, step_of
 from cellwright.scanning.running import prepared
 
 

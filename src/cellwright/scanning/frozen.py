@@ -9,14 +9,20 @@ from torch import Tensor
 
 from cellwright.backends.failures import BuildError, building
 from cellwright.compiler.tracing.fingerprint import layouts
+from cellwright.scanning.binding import checked_runner, load_backend, program, tensor_shapes
 from cellwright.scanning.choice import choose, is_plain_call
-from cellwright.scanning.compiled import draw_noise, from_kernels, kernel_tensors, prelude_results, step_of
+from cellwright.scanning.first_run import mismatch
 from cellwright.scanning.job import Job, Results
+from cellwright.scanning.kernel_calls import (
+    draw_noise,
+    from_kernels,
+    kernel_tensors,
+    prelude_results,
+    step_of,
+)
 from cellwright.scanning.memos import Memo
-from cellwright.scanning.programs import checked_runner, load_backend, program, tensor_shapes
 from cellwright.scanning.running import prepared, run
 from cellwright.scanning.traces import Found, Reach
-from cellwright.scanning.verification import mismatch
 
 
 class Packed(NamedTuple):

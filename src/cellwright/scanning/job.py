@@ -46,7 +46,7 @@ class Job(NamedTuple):
         return self.steps, None if self.resets is None else self.resets.shape[1]
 
     def places(self) -> Tensor:
-        """Of a packed job's rows among the padded ones."""
+        """Where each row of a packed job would lie in the padded batch, flattened."""
         assert self.steps is not None and self.lengths is not None
         real = torch.arange(self.steps, device="cpu")[:, None] < self.lengths
         return real.flatten().nonzero()[:, 0].to(self.states[0].device)

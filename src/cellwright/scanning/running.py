@@ -6,13 +6,13 @@ import torch
 
 from cellwright import internals
 from cellwright.backends import is_capturing, upload
+from cellwright.scanning.binding import load_backend
 from cellwright.scanning.choice import Choice, choose, dynamo_support, is_plain_call, report
-from cellwright.scanning.compiled import run_compiled, widened
+from cellwright.scanning.first_run import mismatch
 from cellwright.scanning.job import Job, Results
-from cellwright.scanning.looping import run_loop, watched
-from cellwright.scanning.programs import load_backend
+from cellwright.scanning.kernel_calls import run_compiled, widened
+from cellwright.scanning.plain_loop import run_loop, watched
 from cellwright.scanning.traces import Reach, autocast_dtype
-from cellwright.scanning.verification import mismatch
 
 
 def run(job: Job, segment: int | None = None) -> Results:

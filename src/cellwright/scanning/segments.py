@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from cellwright import internals
-from cellwright.scanning.programs import gradients_by_running
+from cellwright.scanning.binding import gradients_by_running
 
 # From (tensors, lengths) to the outputs, then the final states.
 Runner = Callable[[Sequence[Tensor], Tensor | None], list[Tensor]]

@@ -23,10 +23,10 @@ from cellwright.backends.cpu.lowering import lower
 from cellwright.backends.cpu.precisions import Precision
 from cellwright.backends.cpu.target import NEON, host
 from cellwright.compiler.schedule import schedule
-from cellwright.scanning import choice, programs
+from cellwright.scanning import binding, choice
 from cellwright.scanning.api import make_job
+from cellwright.scanning.binding import derive
 from cellwright.scanning.choice import choose
-from cellwright.scanning.programs import derive
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def unprepared():
     """Calls are prepared anew, and so see what a test has patched."""
 
     def forget():
-        programs._bound.clear()
+        binding._bound.clear()
         choice._choices.clear()
 
     forget()
@@ -113,7 +113,7 @@ def test_many_rows_are_packed_even_if_only_block_by_block():
 def test_a_member_working_alone_gives_the_same_bits(monkeypatch, unprepared):
     problem, found = cell_problem("lstm-everything", units=70, steps=9, batch=7), []
     for shares in Shares(2, 2, 3, 3), Shares(2, 2, 1, 1):
-        programs._bound.clear()
+        binding._bound.clear()
         choice._choices.clear()
         monkeypatch.setattr(kernel, "divide", lambda *_, shares=shares: shares)
         found.append(problem.on("cpu"))

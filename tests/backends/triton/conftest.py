@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cellwright.scanning import programs, reports
+from cellwright.scanning import binding, reports
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +21,8 @@ def fresh_programs(monkeypatch):
     """No kernels, verdicts or warnings are shared with other tests."""
 
     def forget():
-        programs.program.cache_clear()
-        for memo in programs._bound, programs._failures, programs.verdicts:
+        binding.program.cache_clear()
+        for memo in binding._bound, binding._failures, binding.verdicts:
             memo.clear()
 
     monkeypatch.setattr(reports, "_warned", set())

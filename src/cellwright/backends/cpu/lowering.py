@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from cellwright.backends.cpu import narrow, sharing
 from cellwright.backends.cpu.layout import Layout
@@ -29,17 +29,21 @@ class TableEntry(NamedTuple):
     position: int
 
 
+# A number or a `Size`; in a resizable program a `TableEntry`, and while that is emitted, a kernel's `Int`.
+Count: TypeAlias = Any
+
+
 class Address(NamedTuple):
     """In a row of one of the kernel's records, or of one of the caller's tensors."""
 
     space: str
     tensor: int
-    offset: Any
+    offset: Count
 
 
 class Access(NamedTuple):
     address: Address
-    strides: tuple[Any, ...]  # for each loop; a plain 0 or 1 where the emitter may rely on that
+    strides: tuple[Count, ...]  # for each loop; a plain 0 or 1 where the emitter may rely on that
 
 
 class Operation(NamedTuple):
@@ -57,7 +61,7 @@ class Write(NamedTuple):
 class Nest(NamedTuple):
     """Loops, outermost first. The last one is vectorised."""
 
-    extents: tuple[Any, ...]
+    extents: tuple[Count, ...]
     operations: tuple[Operation, ...]
     writes: tuple[Write, ...]
     is_shared: bool = False  # whether threads may each take a part of the first loop
@@ -68,16 +72,16 @@ class Lookup(NamedTuple):
     target: Address
     source: Address
     indices: Address
-    height: Any
-    width: Any
-    pieces: Any
+    height: Count
+    width: Count
+    pieces: Count
 
 
 class Vectors(NamedTuple):
     """The vectors that a product reads or writes: in each row, some that lie `stride` apart."""
 
     address: Address
-    stride: Any
+    stride: Count
 
 
 class Multiply(NamedTuple):
@@ -85,11 +89,11 @@ class Multiply(NamedTuple):
     source: Vectors
     operand: int
     transposed: bool
-    packed_at: Any  # None if the matrix is packed block by block, as it is used
-    height: Any  # None for one vector in each row
-    room: Any  # floats of a target's vector that may be written
-    width: Any
-    depth: Any
+    packed_at: Count  # None if the matrix is packed block by block, as it is used
+    height: Count  # None for one vector in each row
+    room: Count  # floats of a target's vector that may be written
+    width: Count
+    depth: Count
 
 
 class Accumulate(NamedTuple):
@@ -98,9 +102,9 @@ class Accumulate(NamedTuple):
     gradient: int
     left: Vectors | None
     right: Vectors
-    height: Any
-    rows: Any
-    columns: Any
+    height: Count
+    rows: Count
+    columns: Count
 
 
 class Stage(NamedTuple):
@@ -110,28 +114,28 @@ class Stage(NamedTuple):
 
 class Phase(NamedTuple):
     stages: tuple[Stage, ...]
-    weight_words: Any
+    weight_words: Count
 
 
 class Packing(NamedTuple):
     operand: int
     transposed: bool
-    offset: Any
-    depth: Any
-    width: Any
+    offset: Count
+    depth: Count
+    width: Count
 
 
 class Span(NamedTuple):
-    offset: Any
-    floats: Any
+    offset: Count
+    floats: Count
 
 
 class Accumulator(NamedTuple):
     """A state that sums gradient number `gradient`."""
 
     gradient: int
-    offset: Any
-    floats: Any
+    offset: Count
+    floats: Count
 
 
 class Staged(NamedTuple):
@@ -146,10 +150,10 @@ class Staged(NamedTuple):
 class Strides(NamedTuple):
     """From one row to the next, in each of the kernel's records."""
 
-    state: Any
-    step: Any
-    chunk: Any
-    saved: Any
+    state: Count
+    step: Count
+    chunk: Count
+    saved: Count
 
 
 class Narrow(NamedTuple):
@@ -168,9 +172,9 @@ class Program(NamedTuple):
     accumulations: tuple[Accumulate, ...]
     packings: tuple[Packing, ...]
     states: tuple[Span, ...]
-    output_widths: tuple[Any, ...]
+    output_widths: tuple[Count, ...]
     partials: tuple[Span, ...]  # a group's sum of each gradient
-    partial_stride: Any
+    partial_stride: Count
     strides: Strides
     first_tensor: tuple[tuple[str, int], ...]
     keeps_denormals: bool

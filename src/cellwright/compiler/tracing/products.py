@@ -18,11 +18,11 @@ aten = torch.ops.aten
 
 
 def arrange_products(
-    roots: Sequence[Node], operands: Sequence[Tensor], tape: Tape
+    updates: Sequence[Node], outputs: Sequence[Node], operands: Sequence[Tensor], tape: Tape
 ) -> tuple[tuple[Node, ...], list[Tensor]]:
-    """The new roots, with the operands that they use, each once."""
+    """The new updates and outputs, with the operands that they use, each once."""
     matrices = list(operands)
-    roots = _lay_side_by_side(_renumber(roots, matrices, tape), matrices, tape)
+    roots = _lay_side_by_side(_renumber([*updates, *outputs], matrices, tape), len(updates), matrices, tape)
     return _renumber(_split_off_inputs(roots, matrices, tape), matrices, tape), matrices
 
 
@@ -46,16 +46,22 @@ def _renumber(roots: Sequence[Node], operands: list[Tensor], tape: Tape) -> tupl
     return roots
 
 
-def _lay_side_by_side(roots: Sequence[Node], operands: list[Tensor], tape: Tape) -> tuple[Node, ...]:
-    """Separate gate matrices that multiply the same rows become one."""
+def _lay_side_by_side(
+    roots: Sequence[Node], updates: int, operands: list[Tensor], tape: Tape
+) -> tuple[Node, ...]:
+    """Separate gate matrices that multiply the same rows become one.
+
+    Those that only an output needs stay apart: they can leave the loop, and may get no gradient at all.
+    """
     sharing: defaultdict[tuple, list[Node]] = defaultdict(list)
-    for node in graph.ordered(roots):
+    for node in graph.ordered(roots[:updates]):
         if node.op == "product":
             sharing[node.args[0], *node.attr[1:]].append(node)
     joined: dict[tuple[int, ...], int] = {}
 
     def rule(node: Node, args: list[Node]) -> Node | None:
-        if node.op != "product" or len(group := sharing[node.args[0], *node.attr[1:]]) == 1:
+        group = sharing[node.args[0], *node.attr[1:]] if node.op == "product" else []
+        if node not in group or len(group) == 1:
             return None
         _, transposed, height = node.attr
         members, widths = [member.attr[0] for member in group], [member.size // height for member in group]

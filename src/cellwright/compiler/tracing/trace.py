@@ -321,7 +321,7 @@ def _assembled(
             failed = graph.where(flag, number, failed)
         updates.append(graph.apply("detach", failed))
 
-    roots, operands = arrange_products([*updates, *(node for node, _ in outputs)], memory.operands, tape)
+    roots, operands = arrange_products(updates, [node for node, _ in outputs], memory.operands, tape)
     roots, shapes, fixed = _in_order_of_inputs(memory, inputs, push_views(roots))
     if len(graph.ordered(roots)) > MAX_NODES:
         raise refusal(f"it comes to over {MAX_NODES:,} operations", "Vectorise its inner loops.")

@@ -15,13 +15,8 @@ from cellwright.backends import is_capturing
 from cellwright.compiler.step import Step, with_resets
 from cellwright.compiler.tracing import Blocker, Trace
 from cellwright.compiler.tracing.side_effects import variables_of
-from cellwright.scanning import transforms
-from cellwright.scanning.checks import is_symbolic
-from cellwright.scanning.choice import COMPILED_DTYPES, Binding, Choice, dynamo_support
-from cellwright.scanning.job import Job, Results, first_dim
-from cellwright.scanning.memos import guard_of
-from cellwright.scanning.operation import backward_by_operator, filled
-from cellwright.scanning.programs import (
+from cellwright.scanning.arguments import is_symbolic
+from cellwright.scanning.binding import (
     Bound,
     Settings,
     backward_with_graph,
@@ -30,7 +25,12 @@ from cellwright.scanning.programs import (
     load_backend,
     needs_a_graph,
 )
+from cellwright.scanning.choice import COMPILED_DTYPES, Binding, Choice, dynamo_support
+from cellwright.scanning.job import Job, Results, first_dim
+from cellwright.scanning.memos import guard_of
 from cellwright.scanning.segments import run_in_segments
+from cellwright.scanning.torch_compile.operation import backward_by_operator, filled
+from cellwright.scanning.torch_func import transforms
 from cellwright.scanning.traces import Found, Reach, autocast_dtype
 
 # Saving a matrix state at every step is bound by memory traffic, and soon by memory. Past these limits, the

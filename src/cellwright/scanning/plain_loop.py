@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from cellwright.backends import reference
 from cellwright.compiler.tracing import Trace
-from cellwright.scanning.checks import has_values
-from cellwright.scanning.compiled import widened
+from cellwright.scanning.arguments import has_values
 from cellwright.scanning.job import Job, Results, first_dim, with_weights
+from cellwright.scanning.kernel_calls import widened
 from cellwright.scanning.reports import backend
 from cellwright.scanning.segments import run_in_segments
 from cellwright.scanning.traces import autocast_dtype

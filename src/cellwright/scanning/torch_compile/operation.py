@@ -16,8 +16,8 @@ from cellwright.backends.failures import BuildError
 from cellwright.compiler.step import parse
 from cellwright.compiler.tracing.trace import within_a_step
 from cellwright.scanning import comparison
-from cellwright.scanning.checks import check_range
-from cellwright.scanning.programs import (
+from cellwright.scanning.arguments import check_range
+from cellwright.scanning.binding import (
     Bound,
     Settings,
     backward_with_graph,

@@ -20,9 +20,10 @@ from cellwright.compiler.step import Step, parse, with_resets
 from cellwright.compiler.tracing import Blocker, Fingerprint, Request, Scope, Trace, Untraceable
 from cellwright.compiler.tracing.blockers import refusal
 from cellwright.compiler.tracing.recorder import reads_value
-from cellwright.scanning import reports, symbolic, traces
+from cellwright.scanning import reports, traces
 from cellwright.scanning.job import Job
-from cellwright.scanning.rebuilding import Rebuilder
+from cellwright.scanning.torch_compile import symbolic
+from cellwright.scanning.torch_compile.rebuilding import Rebuilder
 from cellwright.scanning.traces import Found, Outcome, Reach
 
 # Dynamo can call no method of a constant function's result, but it can of a module's attribute.

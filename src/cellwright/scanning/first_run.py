@@ -21,12 +21,13 @@ from cellwright.compiler.tracing.calls import Call
 from cellwright.compiler.tracing.decompositions import decomposition_of, draw
 from cellwright.compiler.tracing.functions import Substitution, WithoutLibraries
 from cellwright.compiler.tracing.trace import within_a_step
-from cellwright.scanning import comparison, transforms
+from cellwright.scanning import comparison
+from cellwright.scanning.binding import Bound, built_for, verdicts
 from cellwright.scanning.choice import Choice
-from cellwright.scanning.compiled import draw_noise, precision_of, run_compiled, step_of
 from cellwright.scanning.job import Job
-from cellwright.scanning.looping import run_loop
-from cellwright.scanning.programs import Bound, built_for, verdicts
+from cellwright.scanning.kernel_calls import draw_noise, precision_of, run_compiled, step_of
+from cellwright.scanning.plain_loop import run_loop
+from cellwright.scanning.torch_func import transforms
 from cellwright.scanning.traces import Reach
 
 

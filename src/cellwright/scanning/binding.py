@@ -23,7 +23,7 @@ from cellwright.compiler.interpret import interpret
 from cellwright.compiler.locks import cached_property, once
 from cellwright.compiler.step import Step, parse
 from cellwright.compiler.tracing.fingerprint import layouts
-from cellwright.scanning.checks import has_values
+from cellwright.scanning.arguments import has_values
 from cellwright.scanning.job import Job
 from cellwright.scanning.memos import MAX_REMEMBERED, LayoutMemo, Memo
 from cellwright.scanning.reports import report_build_failure, report_fall_back

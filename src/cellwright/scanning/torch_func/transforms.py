@@ -22,11 +22,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from cellwright import internals
 from cellwright.compiler.tracing import Blocker, Request
 from cellwright.compiler.tracing.functions import Substitution
-from cellwright.scanning import members, traces
-from cellwright.scanning.checks import has_values
+from cellwright.scanning import traces
+from cellwright.scanning.arguments import has_values
+from cellwright.scanning.binding import Settings, interpreted
 from cellwright.scanning.job import Job, Results
 from cellwright.scanning.memos import Memo
-from cellwright.scanning.programs import Settings, interpreted
+from cellwright.scanning.torch_func import members
 from cellwright.scanning.traces import Found, Outcome, Reach
 
 _outcomes = Memo()

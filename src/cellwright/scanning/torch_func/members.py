@@ -17,7 +17,7 @@ from cellwright.compiler import graph
 from cellwright.compiler.graph import Node
 from cellwright.compiler.step import Step, parse
 from cellwright.scanning import comparison
-from cellwright.scanning.programs import Bound, Settings, bind, verdicts
+from cellwright.scanning.binding import Bound, Settings, bind, verdicts
 
 # From this many sequences on, a launch uses its weights well enough that a larger batch would gain little.
 FULL_BATCH = 8

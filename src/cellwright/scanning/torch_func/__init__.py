@@ -1,0 +1,1 @@
+"""Scans under torch.func's transforms."""
