@@ -28,6 +28,7 @@ ELEMENTWISE = """
     x.asinh(); x.acosh(); x.asin(); x.acos(); x.nan_to_num(1, 2, 3).atan2(y.nan_to_num(1, 2, 3).sin() + 0.1);
     x % y; x.data // y.data; x.nan_to_num(0, 0, 0).long() * 3 // 2 % 5;
     x.logit(); x.logit(0.01); x.nan_to_num(); x.nan_to_num(1, 2, 3); x.isnan(); x.isinf(); x.isfinite();
+    x ** 1.5; x ** -0.25; x ** 2.75; x ** -3;
     x ** 0; x ** 3; x ** 5; x ** 0.5; x ** -1; x ** -2; x ** -0.5; x ** 1.7; 2 ** x; 3 - x; 3 / x; x % 2;
     x.fmod(-2); x.data // 2; x.div(2, rounding_mode="trunc"); x.bool(); x.detach() * x; x.data * x;
     x.clamp(-1, 2); x.clamp(min=0); x.clamp_min(0); x.clamp_max(1); x.clamp(2, 1); x.clone().zero_() + x;

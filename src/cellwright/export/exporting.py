@@ -25,6 +25,11 @@ from cellwright.layers.snapshots import snapshot_of
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import STOCK_CLASSES
 
+_FIXED_SIZE = (
+    "an axis that should take any size is fixed by the model. The sizes within a scan's step, such as the "
+    "length of an encoder's memory, always are: leave them out of dynamic_axes, and pad and mask such inputs"
+)
+
 
 def export(
     model: Any, path: str | os.PathLike[str], options: ExportOptions, inputs: Any, dynamic_axes: Axes | None
@@ -55,6 +60,8 @@ def export(
             raise
         except Exception as error:  # of the model's own code, torch.export, torch.onnx or onnxruntime
             reason = str(error).strip().partition("\n")[0]
+            if reason.startswith("Constraints violated"):
+                raise ExportError(_FIXED_SIZE) from error
             raise ExportError(f"{type(error).__name__}: {reason}") from error
     _write(target, content)
 

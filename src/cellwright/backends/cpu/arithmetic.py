@@ -140,8 +140,18 @@ def _sine(x: Floats, half_turns_ahead: float) -> Floats:
     return angle * _SIN_SERIES(angle * angle)
 
 
+def _by_roots(x: Floats, quarters: int) -> Floats:
+    """x to so many quarters, for x that is not negative."""
+    (whole, rest), root = divmod(abs(quarters), 4), x.intrinsic("sqrt")
+    factors = [x] * whole + [root] * (rest // 2) + [root.intrinsic("sqrt")] * (rest % 2)
+    product = functools.reduce(operator.mul, factors, x.same(1.0))
+    return 1 / product if quarters < 0 else product
+
+
 def power(x: Floats, y: Floats) -> Floats:
-    size = exp(y * log(x.intrinsic("fabs")))
+    size, known = x.intrinsic("fabs"), y.number
+    is_simple = known is not None and abs(known) <= 6 and (4 * known).is_integer()
+    size = _by_roots(size, int(4 * known)) if is_simple else exp(y * log(size))
     size = (x.equals(-1) & _is_whole(y)).select(1, size)
     signed = _is_whole(y * 0.5).select(size, size.intrinsic("copysign", x))
     fractional = ((x < 0) & (x > -math.inf)).select(math.nan, size)

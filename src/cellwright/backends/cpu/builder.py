@@ -158,6 +158,11 @@ class Floats(Number):
     def lanes(self) -> int:
         return self.value.type.count
 
+    @property
+    def number(self) -> Any:
+        """What every lane holds, if it is a constant; else None."""
+        return float(self.value.constant[0].constant) if isinstance(self.value, ir.Constant) else None
+
     def _binary(self, name: str, other: Value | float, **options: Any) -> Self:
         return super()._binary(name, other, flags=["contract"])
 
