@@ -69,7 +69,9 @@ ELEMENTWISE: dict[str, Primitive] = {
     "cos": _of(lambda g, y, a: -g * apply("sin", a)),
     "atan": _of(lambda g, y, a: g / (1 + a * a)),
     "pow": _of(
-        lambda g, y, a, b: where(equal(b, 0), 0, g * b * apply("pow", a, b.attr - 1 if b.op == "constant" else b - 1)),
+        lambda g, y, a, b: where(
+            equal(b, 0), 0, g * b * apply("pow", a, b.attr - 1 if b.op == "constant" else b - 1)
+        ),
         lambda g, y, a, b: where(equal(a, 0) * (b >= 0), 0, g * y * apply("log", a)),
     ),
     "maximum": _of(lambda g, y, a, b: _if_larger(g, a, b), lambda g, y, a, b: _if_larger(g, b, a)),

@@ -171,13 +171,24 @@ def maximum(a: Floats, b: Floats) -> Floats:
     return b.is_nan().select(b, a.at_least(b))
 
 
-def _flag(compare: Callable[[Floats, Floats], Condition]) -> Callable[[Floats, Floats], Floats]:
-    return lambda a, b: compare(a, b).select(a.same(1), 0)
+def _flag(condition: Condition, like: Floats) -> Floats:
+    """It remembers its condition, which LLVM would compare anew."""
+    flag = condition.select(like.same(1), 0)
+    flag.condition = condition
+    return flag
+
+
+def _equal(a: Floats, b: Floats) -> Floats:
+    return _flag(~a.condition if a.condition and b.number == 0 else a.equals(b), a)
+
+
+def _where(flag: Floats, a: Floats, b: Floats) -> Floats:
+    return (flag.condition or ~flag.equals(0)).select(a, b)
 
 
 PRIMITIVES: dict[str, Callable[..., Floats]] = {
     "add": operator.add,
-    "sub": operator.sub,
+    "sub": lambda a, b: _flag(~b.condition, a) if b.condition and a.number == 1 else a - b,
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
@@ -200,10 +211,10 @@ PRIMITIVES: dict[str, Callable[..., Floats]] = {
     "pow": power,
     "maximum": maximum,
     "minimum": lambda a, b: b.is_nan().select(b, a.at_most(b)),
-    "lt": _flag(operator.lt),
-    "le": _flag(operator.le),
-    "eq": _flag(Floats.equals),
-    "where": lambda condition, a, b: condition.equals(0).select(b, a),
+    "lt": lambda a, b: _flag(a < b, a),
+    "le": lambda a, b: _flag(a <= b, a),
+    "eq": _equal,
+    "where": _where,
 }
 
 _INSTRUCTIONS = {

@@ -153,6 +153,7 @@ class Floats(Number):
     """A vector of floats. Products and sums may fuse, but nothing is reordered: NaN and infinity survive."""
 
     _OPS = "fadd", "fsub", "fmul"
+    condition: Condition | None = None  # if it is 1 where this holds, and 0 elsewhere
 
     @property
     def lanes(self) -> int:

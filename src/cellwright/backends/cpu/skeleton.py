@@ -93,8 +93,10 @@ class Skeleton:
         with code.when(self.thread < self.threads):
             with code.when(header.packs > 0):
                 self._pack()
-            with code.loop(self.group, header.teams, header.groups) as team:
-                self._run_team(team)
+            # Neighbouring teams share cache lines of the results, so a group takes a run of them.
+            first, end = header.teams.share(self.group, header.groups)
+            with code.loop(first, end) as team:
+                self._run_team(team, team > first)
             if self.program.partials:
                 with code.when(header.groups > 1):
                     self._add_partials()
@@ -126,7 +128,7 @@ class Skeleton:
             total = self.tensor("gradient", number).start
             self.code.call("add_partials", total, *others, self.thread, self.threads)
 
-    def _run_team(self, team: Int) -> None:
+    def _run_team(self, team: Int, follows_another: Condition) -> None:
         code, header, program = self.code, self.header, self.program
         first, end = header.batch.share(team, header.teams)
         ragged = header.lengths.is_set()
@@ -155,7 +157,7 @@ class Skeleton:
         self._wait(header.members)
         if program.accumulators:
             for number, offset, floats in program.accumulators:
-                adds = (team > self.group).select(code.index(1), 0)
+                adds = follows_another.select(code.index(1), 0)
                 self.sum_accumulator(self._total(number), offset, floats, adds)
             self._wait(header.members)
 
