@@ -52,6 +52,20 @@ def test_matches_torch_even_backward_in_eval_mode(name, options, form):
     assert_matches(*found)
 
 
+def test_states_need_not_be_contiguous(monkeypatch):
+    def strict_lstm(x, hx, *rest, lstm=torch._VF.lstm):
+        assert all(state.is_contiguous() for state in hx)  # cuDNN insists, and the CPU's code does not
+        return lstm(x, hx, *rest)
+
+    monkeypatch.setattr(torch._VF, "lstm", strict_lstm)
+    layer, x, learned, found = cw.LSTM(4, 6, 2).to(DEVICE), sequence(5, 3, 4), sequence(2, 1, 6), []
+    for backend in "cudnn", "reference":
+        with cw.backend(backend):
+            results = leaves(layer(x, (learned.expand(2, 3, 6), sequence(3, 2, 6).transpose(0, 1))))
+        found.append([*results, *torch.autograd.grad(results[0].sin().sum(), learned)])
+    assert_matches(*found)
+
+
 def test_second_derivatives():
     layer, x, found = cw.LSTM(4, 6, 2).to(DEVICE), sequence(5, 3, 4), []
     for backend in "cudnn", "reference":

@@ -68,6 +68,7 @@ def run(layer: Any, input: Any, hx: Any) -> tuple[Any, Any]:
     """The layer has checked the call."""
     packed = isinstance(input, PackedSequence)
     container, states = (None, []) if hx is None else unpack(hx, "hx")
+    states = [state.contiguous() for state in states]  # cuDNN refuses any other, such as an expanded one
     weights = [weight for cell in layer.all_weights for weight in cell]
     sources = [input.data if packed else input, *states, *weights]
     differentiable = torch.is_grad_enabled() and any(source.requires_grad for source in sources)
