@@ -12,6 +12,7 @@ from cellwright.compiler import graph, primitives
 
 pytest.importorskip("triton")
 from cellwright.backends.triton import division, persistent, stepwise, sweeps
+from cellwright.backends.triton.target import Target
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked_first_run", "fresh_programs")]
 DEVICE = DEVICES["triton"]
@@ -103,6 +104,21 @@ def test_a_sweep_too_large_for_registers_is_looped(name, skeletons_run, monkeypa
     monkeypatch.setattr(persistent, "_MAX_TILE", 16)
     check(name, 7, steps=2)
     assert skeletons_run[0].skeleton == "per-sequence" and "barrier" in skeletons_run[0].loop.text
+
+
+@pytest.mark.parametrize(("padding", "runs_ahead"), [(0, True), (1, False)])
+def test_loads_run_ahead_only_of_a_loop_that_adds_to_no_memory(padding, runs_ahead, monkeypatch):
+    """The interpreter has no such loads, so this reads the code for a GPU."""
+
+    def step(x, h):
+        h = torch.tanh(x + h)
+        return torch.nn.functional.pad(h, (padding, padding)), h  # zeros, to which `h` is added
+
+    monkeypatch.setattr("cellwright.backends.triton.variant", lambda *_: Target("float32", 1 << 16))
+    x = torch.zeros(2, 2, 8, device=DEVICE)
+    with cw.backend("triton"):
+        forward, _ = cw.explain(step, x, x[0], has_output=True).code.split("backward code")
+    assert ("num_stages=4" in forward) == runs_ahead
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,8 @@ class _LoopWriter(SweepWriter):
             and held.key not in self.held
             and place.buffer not in self.written
         )
-        return 1 if products or self.in_memory or loaded > _MAX_PREFETCHED else 4
+        adds = any(store.combine == "add" for tiling in tilings for store in tiling.sweep.stores)
+        return 1 if products or adds or self.in_memory or loaded > _MAX_PREFETCHED else 4
 
     def _end_step(self, carried: Sequence[_Held]) -> None:
         new = [
