@@ -126,6 +126,17 @@ def test_a_chain_follows_every_change(change, converted):
     assert_same_thrice(ours, theirs, x)
 
 
+def test_a_subclass_may_compute_its_weights():
+    class Doubling(cw.GRU):
+        def weights(self, index):
+            return {name: 2 * weight for name, weight in super().weights(index).items()}
+
+    ours, theirs = seeded(Doubling, 6, 6), nn.GRU(6, 6)
+    theirs.load_state_dict(ours.state_dict())
+    _doubled(theirs)
+    assert_same_thrice(ours, theirs, data(3, 3, 6))
+
+
 def test_gradients_flow_after_calls_without_them():
     (ours, theirs), x = twins("GRU", 6, 6), data(1, 1, 6)
     assert_same_thrice(ours, theirs, x)

@@ -119,6 +119,28 @@ def test_new_weights_are_packed_again(kind, change):
     assert_matches(call(frozen), call(other))
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, cw.RNN])
+def test_an_assigned_weight_may_share_the_memory_of_the_old_one(kind):
+    layer = seeded(kind, 8, 8)
+    frozen = cw.freeze(layer)
+    for _ in range(2):  # the second new weight has the version of the first too
+        for each in layer, frozen:
+            each.weight_hh_l0 = nn.Parameter(each.weight_hh_l0.data.t())
+        assert_matches(frozen(X), layer(X))
+
+
+@pytest.mark.parametrize("calls_before", [0, 1])
+@pytest.mark.parametrize("kind", ["stock", "ours"])
+def test_a_wrapper_of_forward_runs(kind, calls_before):
+    layer = seeded(MAKERS[kind])
+    frozen = cw.freeze(layer)
+    for _ in range(calls_before):
+        frozen(X)
+    forward = frozen.forward
+    frozen.forward = lambda x: forward(2 * x)
+    assert_matches(frozen(X), layer(2 * X))
+
+
 @pytest.mark.parametrize("kind", [kind for kind in MAKERS if kind != "parametrized"])
 def test_copies_are_frozen_and_independent(kind):
     frozen = cw.freeze(seeded(MAKERS[kind]), "int8")

@@ -121,7 +121,8 @@ class BuiltIn(Stack):
         given = [x, *unpack(hx, "hx", may_be_empty=True)[1], *own.values()]
         computes_weights = any(full not in own for names in self._names for full in names.values())
         needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-        if computes_weights or needs_gradients or type(self).job is not Stack.job:
+        overrides = type(self).job is not Stack.job or type(self).weights is not BuiltIn.weights
+        if computes_weights or needs_gradients or overrides:
             return None
         weights = {name: stand_in(weight) for name, weight in own.items()}
 

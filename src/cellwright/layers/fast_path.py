@@ -165,7 +165,7 @@ class FastPath:
         def is_own(value: Any) -> bool:
             if not isinstance(value, MethodType):
                 return value is self
-            return value.__self__ is self or getattr(value.__func__, "__code__", None) is _forward.__code__
+            return value.__self__ is self or is_our_forward(value)
 
         # A wrapper of `forward` keeps ours under another name, and needs it still.
         return {name: value for name, value in state.items() if name not in _OWN_NAMES or not is_own(value)}
@@ -202,6 +202,11 @@ def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Uses no globals, as `_disguised` gives it another module's.
     path = self.__cellwright__
     return (path.forward if path.replaces_forward else path.subclass_forward)(*args, **kwargs)
+
+
+def is_our_forward(forward: Any) -> bool:
+    """Whether it is the one that `convert` gives a layer, and not a wrapper of that."""
+    return type(forward) is MethodType and getattr(forward.__func__, "__code__", None) is _forward.__code__
 
 
 @functools.lru_cache(256)

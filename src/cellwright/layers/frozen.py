@@ -22,7 +22,7 @@ from cellwright.internals import has_hooks
 from cellwright.layers.arguments import ShapeError
 from cellwright.layers.chains import chain_of_stack
 from cellwright.layers.convert import NotConvertedWarning, convert
-from cellwright.layers.fast_path import engine_of
+from cellwright.layers.fast_path import engine_of, is_our_forward
 from cellwright.layers.packed_weights import forget, packed_weights
 from cellwright.layers.snapshots import FROZEN, Module, snapshot_of, thaw
 from cellwright.layers.stack import Stack
@@ -162,7 +162,8 @@ def _run_layer(layer: nn.Module, precision: str, index: int, job: Job) -> Result
 def _call_layer(layer: Any, precision: str, /, *args: Any, **kwargs: Any) -> Any:
     x, hx = args if len(args) == 2 and not kwargs else _input_and_state(args, kwargs)
     own = layer.__dict__  # a module's attributes are slow to read
-    hooked = own["_forward_hooks"] or own["_forward_pre_hooks"]
+    wrapped = "forward" in own and not is_our_forward(own["forward"])
+    hooked = wrapped or own["_forward_hooks"] or own["_forward_pre_hooks"]
     needs_stock_dtypes = FAST_PATH in own and internals.is_any_autocast_enabled()
     if is_plain_call() and not (hooked or needs_stock_dtypes or any(internals.GLOBAL_FORWARD_HOOKS)):
         packed = packed_weights(layer, precision)
@@ -189,7 +190,7 @@ def _chain_of_layer(precision: str, layer: Any, x: Tensor, hx: Any) -> Chained |
     if is_converted(layer):
         is_plain = vars(layer)[FAST_PATH].replaces_forward
     else:
-        is_plain = type(layer).forward is Stack.forward and "forward" not in vars(layer)
+        is_plain = type(layer).forward is Stack.forward
     part_of = functools.partial(_part, layer, precision)
     return chain_of_stack(_stack_of(layer), x, hx, part_of) if is_plain else None
 

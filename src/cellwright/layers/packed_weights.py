@@ -23,7 +23,7 @@ class PackedWeights:
         self.precision = precision
         self.chains: Chains | None = None
         self._cells: dict[int, tuple[FrozenCell, dict[str, Tensor]]] = {}
-        self._watched: list[tuple[Any, str, int, Any]] = []
+        self._watched: list[tuple[Any, str, Tensor, int, Any]] = []
         self._kept: list[Tensor] = []  # so that no new tensor gets one of their addresses
         self._registered: set[int] = set()
         for table in [table for each in module.modules() for table in (each._parameters, each._buffers)]:
@@ -36,8 +36,8 @@ class PackedWeights:
             with torch.inference_mode(False):
                 twin = tensor.detach().clone()
                 tensor = table[name] = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
-        self._watched.append((table, name, tensor.data_ptr(), internals.version_of(tensor)))
-        self._kept += tensor, tensor.detach()
+        self._watched.append((table, name, tensor, tensor.data_ptr(), internals.version_of(tensor)))
+        self._kept.append(tensor.detach())
         self._registered.add(id(tensor))
 
     def cell(self, index: int, weights: Mapping[str, Tensor]) -> FrozenCell:
@@ -54,13 +54,13 @@ def packed_weights(module: nn.Module, precision: str) -> PackedWeights:
     """Starts afresh once any of the module's tensors has been replaced, moved or edited in place."""
     if packed := _by_module.get(id(module)):
         try:
-            for table, name, address, version in packed._watched:
-                tensor = table[name]
-                if internals.version_of(tensor) != version or tensor.data_ptr() != address:
+            for table, name, tensor, address, version in packed._watched:
+                replaced = table[name] is not tensor
+                if replaced or internals.version_of(tensor) != version or tensor.data_ptr() != address:
                     break
             else:
                 return packed
-        except (KeyError, AttributeError, RuntimeError):  # it is gone, None or an inference tensor
+        except (KeyError, RuntimeError):  # it is gone, or has become an inference tensor
             pass
     if id(module) not in _by_module:
         weakref.finalize(module, _by_module.pop, id(module), None)
