@@ -1,6 +1,7 @@
 """`cw.freeze` on whole models and cells, and a frozen layer as a drop-in."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -203,6 +204,36 @@ def test_a_cell_by_hand_and_in_a_scan(make):
     assert is_narrowed(cw.scan(narrow, X, state)[0], cw.scan(cell, X, state)[0]) == (
         narrow.precision == "int8"
     )
+
+
+class Batchwise(Minimal):
+    def __init__(self, input_size, hidden_size, change):
+        super().__init__(input_size, hidden_size)
+        self.change = change
+        self.register_buffer("scale", torch.rand(hidden_size) / 4)
+
+    def forward(self, x, state):
+        return self.change(super().forward(x, state), self.scale)
+
+
+BATCHWISE = {
+    "number": lambda h, scale: h / len(h),
+    "weight": lambda h, scale: h * (scale * len(h)),
+    "sum": lambda h, scale: h * scale.expand(len(h), -1).sum(0),
+    "mixing": lambda h, scale: h - h.mean(0),
+}
+
+
+@pytest.mark.parametrize("change", BATCHWISE)
+def test_a_cell_that_depends_on_the_batch(change):
+    make = functools.partial(Batchwise, change=BATCHWISE[change])
+    cell, layer = seeded(make, 8, 8), seeded(cw.Recurrent, make, 8, 8)
+    frozen_cell, frozen_layer = cw.freeze(cell), cw.freeze(layer)
+    for batch in 3, 5, 7, 5:
+        x = sequence(2, batch, 8).detach()
+        with cw.backend("reference"):
+            expected = cell(*x), cw.scan(cell, x, x[0]), layer(x)
+        assert_matches([frozen_cell(*x), cw.scan(frozen_cell, x, x[0]), frozen_layer(x)], expected)
 
 
 def test_calls_of_a_cell_that_no_kernel_takes():

@@ -16,6 +16,7 @@ from cellwright.scanning.job import Job, Results
 from cellwright.scanning.kernel_calls import (
     draw_noise,
     from_kernels,
+    kernel_sizes,
     kernel_tensors,
     prelude_results,
     step_of,
@@ -24,10 +25,18 @@ from cellwright.scanning.memos import Memo
 from cellwright.scanning.running import prepared, run
 from cellwright.scanning.traces import Found, Reach
 
+_MAX_PACKINGS = 16  # each is a copy of the weights
+
 
 class Packed(NamedTuple):
     found: Found
     kernel: Any  # the back end's `Frozen`
+
+
+class _Packing(NamedTuple):
+    origin: tuple  # what gave the operands
+    batch: int | None  # if they depend on it
+    kernel: Any
 
 
 class FrozenCell:
@@ -35,7 +44,8 @@ class FrozenCell:
 
     def __init__(self, precision: str) -> None:
         self.precision = precision
-        self._kernels, self._runners = Memo(), Memo()
+        self._packings: list[_Packing] = []  # the latest first
+        self._runners = Memo()
 
     def packed(self, job: Job) -> Packed | None:
         """None where the job must run as any other: with fixed inputs, which may change, or off the CPU."""
@@ -45,24 +55,26 @@ class FrozenCell:
         trace, step = found.trace, step_of(job, found.trace)
         if trace.step.fixed_inputs or trace.scratch:
             return None
-        if step not in self._kernels:
-            backend: Any = load_backend("cpu")
-            device = job.states[0].device
-            operands = [
-                operand.resolve_neg()
-                for operand in prelude_results(found, reach, device, job.size()[1] or trace.batch)
-            ]
-            if tuple(operand.shape for operand in operands) != step.operand_shapes:
-                raise ValueError(f"the cell needs weights of the shapes {step.operand_shapes}")
-            try:
-                kernels = program(step, "cpu", backend.variant(self.precision, device), None)
-                with building():
-                    self._kernels[step] = (
-                        None if mismatch(job, choice, reach) else backend.Frozen(kernels, operands)
-                    )
-            except BuildError:  # the ordinary path reports it
-                self._kernels[step] = None
-        return self._kernels[step] and Packed(found, self._kernels[step])
+        # One step serves many traces: a number that differs between them is among the prelude's results.
+        origin, batch = (step, trace.prelude, found.sources), kernel_sizes(job, trace)[1]
+        for packing in self._packings:
+            if packing.origin == origin and packing.batch in (None, batch):
+                return packing.kernel and Packed(found, packing.kernel)
+        backend: Any = load_backend("cpu")
+        device = job.states[0].device
+        operands = [operand.resolve_neg() for operand in prelude_results(found, reach, device, batch)]
+        if tuple(operand.shape for operand in operands) != step.operand_shapes:
+            raise ValueError(f"the cell needs weights of the shapes {step.operand_shapes}")
+        try:
+            kernels = program(step, "cpu", backend.variant(self.precision, device), None)
+            with building():
+                kernel = None if mismatch(job, choice, reach) else backend.Frozen(kernels, operands)
+        except BuildError:  # the ordinary path reports it
+            kernel = None
+        packing = _Packing(origin, batch if trace.prelude.uses_batch() else None, kernel)
+        self._packings = [packing, *self._packings[: _MAX_PACKINGS - 1]]
+        self._runners.clear()  # they would keep older packings alive
+        return kernel and Packed(found, kernel)
 
     def run(self, job: Job) -> Results:
         plain = is_plain_call() and all(type(t) is Tensor and t.numel() for t in (*job.inputs, *job.states))
@@ -75,7 +87,7 @@ class FrozenCell:
             runner := self._runners.get(key := (kernel, job.reverse, packed_steps, layouts(tensors)))
         ) is None:
             step = step_of(ready, found.trace)
-            shapes = tensor_shapes(step, tensors[0].shape[:2], job.size()[1] or found.trace.batch)
+            shapes = tensor_shapes(step, *kernel_sizes(ready, found.trace))
             prepare = functools.partial(kernel.forward, reverse=job.reverse, packed_steps=packed_steps)
             runner = self._runners.keep(key, checked_runner(prepare, tensors, shapes, step.fixed_inputs))
         results = from_kernels(ready, found, Reach(None, ()), runner(tensors, job.lengths, None)[0])

@@ -55,7 +55,7 @@ def precision_of(trace: Trace) -> str:
     return str(trace.narrow_products or torch.float32).removeprefix("torch.")
 
 
-def _sizes(job: Job, trace: Trace) -> tuple[Sequence[int], int]:
+def kernel_sizes(job: Job, trace: Trace) -> tuple[Sequence[int], int]:
     """The leading axes of the inputs, and the batch size."""
     steps, batch = job.size()
     if trace.mixing:
@@ -70,7 +70,7 @@ def _sizes(job: Job, trace: Trace) -> tuple[Sequence[int], int]:
 
 
 def draw_noise(job: Job, trace: Trace, generator: torch.Generator | None = None) -> list[Tensor]:
-    rows, noise = _sizes(job, trace)[0], []
+    rows, noise = kernel_sizes(job, trace)[0], []
     options: dict[str, Any] = {} if generator is None else {"generator": generator}
     for normal, port in trace.noise:
         shape = rows[0], rows[1] if port.axis else 1, math.prod(port.shape)
@@ -98,7 +98,7 @@ def prelude_results(found: Found, reach: Reach, device: torch.device, batch: int
 
 def kernel_tensors(job: Job, trace: Trace, given: Sequence[Tensor], noise: Sequence[Tensor]) -> list[Tensor]:
     """The inputs, states and operands of `step_of(job, trace)`. The prelude has `given` some."""
-    (rows, batch), fixed = _sizes(job, trace), len(trace.step.fixed_inputs)
+    (rows, batch), fixed = kernel_sizes(job, trace), len(trace.step.fixed_inputs)
     inputs = [port.to_rows(x, rows[1], 1) for port, x in zip(trace.inputs, job.inputs, strict=True)]
     states = [port.to_rows(state, batch) for port, state in zip(trace.states, job.states, strict=False)]
     states += [
@@ -118,7 +118,7 @@ def kernel_arguments(
 ) -> list[Tensor]:
     """Runs the prelude, and unless it is given, draws the noise."""
     trace = found.trace
-    given = prelude_results(found, reach, job.states[0].device, _sizes(job, trace)[1])
+    given = prelude_results(found, reach, job.states[0].device, kernel_sizes(job, trace)[1])
     return kernel_tensors(job, trace, given, draw_noise(job, trace) if noise is None else noise)
 
 

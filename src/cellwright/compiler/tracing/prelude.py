@@ -58,6 +58,14 @@ class Prelude:
     sources: tuple[int, ...]  # those that it reads
     made_dense: tuple[int, ...] = ()  # sources that were traced as contiguous, whatever their strides
 
+    def uses_batch(self) -> bool:
+        """Whether the results may depend on the `batch` that `run` is given."""
+
+        def holds(arg: Any) -> bool:
+            return any(map(holds, arg)) if isinstance(arg, (list, tuple)) else isinstance(arg, BatchMultiple)
+
+        return any(holds([each.args, *each.kwargs.values()]) for each in self.instructions.values())
+
     def run(self, sources: Mapping[int, Tensor], device: torch.device, batch: int = 0) -> list[Tensor]:
         values: dict[int, Any] = {}
         if self.made_dense:
