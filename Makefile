@@ -27,14 +27,14 @@ test-newest:
 test-arm: .venv/.installed
 	$(BIN)/python .ci/arm.py
 
-# With the Python that is there, and no install: the tests of GPU kernels, then the benchmark.
+# With the Python that is there, and no install: the tests of GPU kernels, then the benchmark even if one fails.
 gpu: export PYTHONPATH := $(CURDIR)/src
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA device'"
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n logical --maxprocesses 16 --dist worksteal \
-		tests/backends tests/cells tests/compiler tests/layers/test_cudnn.py
+		tests/backends tests/cells tests/compiler tests/layers/test_cudnn.py; tested=$$?; \
 	$(PYTHON) -m cellwright bench loops train resets cells elementwise --device cuda --no-memory \
-		--shape 256,16,64,64 --shape 256,64,256,256 --shape 1024,64,1024,1024
+		--shape 256,16,64,64 --shape 256,64,256,256 --shape 1024,64,1024,1024 && exit $$tested
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

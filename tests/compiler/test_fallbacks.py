@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import cellwright as cw
+from cellwright.compiler.tracing import rules
 
 CALLS = 0
 
@@ -396,3 +397,13 @@ def test_a_trace_leaves_a_steps_own_generator_alone():
     with pytest.warns(cw.SlowCellWarning):
         drawn = cw.scan(lambda x, h: torch.randn(h.shape, generator=generator), x, x[0])[0]
     assert torch.equal(drawn[0], torch.randn(3, 4, generator=generator.manual_seed(1)))
+
+
+def test_one_step_from_zeros_is_enough_to_catch_a_wrong_recurrence(monkeypatch):
+    monkeypatch.setitem(rules.ELEMENTWISE, "sinh", lambda x: x * 0)
+
+    def mistranslated(x, h):
+        return x + h.sinh()
+
+    with pytest.warns(cw.SlowCellWarning, match="differs from the plain loop"):
+        cw.scan(mistranslated, torch.ones(1, 3, 6), torch.zeros(3, 6))

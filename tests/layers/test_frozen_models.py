@@ -275,3 +275,18 @@ def test_a_frozen_stock_layer_keeps_its_dtypes_under_autocast(kind):
     frozen = cw.freeze(layer)
     with torch.autocast("cpu"), torch.no_grad():
         assert [each.dtype for each in leaves(frozen(X))] == [each.dtype for each in leaves(layer(X))]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_frozen_cell_follows_a_tensor_that_is_set_for_each_request(batch):
+    class Decoder(nn.GRUCell):
+        def forward(self, x, h):
+            return super().forward(x + self.context, h)
+
+    decoder = Decoder(4, 4)
+    frozen = cw.freeze(decoder)
+    for _ in range(3):
+        x, h, decoder.context = torch.randn(3, batch, 4)
+        frozen.context = decoder.context
+        torch.testing.assert_close(frozen(x, h), decoder(x, h).detach())
+        torch.testing.assert_close(cw.scan(frozen, x[None], h)[1], decoder(x, h).detach())

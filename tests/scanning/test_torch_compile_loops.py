@@ -76,7 +76,7 @@ def assert_equals_its_loop(program, loop, arguments, parameters=None):
 def test_a_loop_compiles_to_one_graph_for_all_times_and_batches(name):
     loop = seeded(LOOPS[name])
     program, calls = compiled(Scanning(loop), dynamic=True)
-    for steps, batch in (6, 9), (8, 10):
+    for steps, batch in (8, 9), (11, 10):  # PyTorch would tie a size to any other that equals it
         assert_equals_its_loop(program, loop, loop.inputs(steps, batch))
     assert calls == [1 + (name == "viterbi")]
 

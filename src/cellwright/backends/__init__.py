@@ -53,6 +53,9 @@ class Inference(Protocol):
 
 
 class Training(Inference, Protocol):
+    def build(self, batch: int) -> None:
+        """Builds what can be built without the tensors, so that a failure shows now."""
+
     def backward(self, example: Sequence[Tensor], reverse: bool, packed_steps: int | None) -> Runner:
         """`reverse` is the direction of the forward pass."""
 

@@ -204,7 +204,8 @@ def _run_cell(cell: nn.Module, precision: str, job: Job) -> Results:
 
 
 def _call_cell(cell: nn.Module, precision: str, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 2 and not kwargs and is_plain_call() and not has_hooks(cell):
+    needs_stock_dtypes = internals.is_any_autocast_enabled() and isinstance(cell, nn.RNNCellBase)
+    if len(args) == 2 and not kwargs and is_plain_call() and not (has_hooks(cell) or needs_stock_dtypes):
         packed = packed_weights(cell, precision)
         packed.chains = chains = packed.chains or Chains(functools.partial(_chain_of_cell, precision))
         result = chains.run(cell, *args)

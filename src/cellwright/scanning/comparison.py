@@ -42,6 +42,16 @@ def lasting_difference(compare: Callable[[int], str | None], fall_back: Callable
             return found
 
 
+def trial_steps(steps: int, lengths: Tensor | None) -> tuple[list[int], Tensor | None]:
+    """Which of a call's steps to compare on, and the lengths then.
+
+    A lone step is taken twice: from a zero state, it would not show a wrong recurrent product.
+    """
+    if (steps if lengths is None else int(lengths.max())) >= STEPS:
+        return list(range(STEPS)), None if lengths is None else lengths.clamp(max=STEPS)
+    return [0] * STEPS, None if lengths is None else lengths * STEPS
+
+
 def moved(tensor: Tensor, generator: torch.Generator) -> Tensor:
     """A little way off, so away from infinity and from any threshold that it lies on."""
     if not tensor.is_floating_point():

@@ -46,7 +46,7 @@ def explain_jobs(jobs: Sequence[Job]) -> Explanation:
     requires_grad = *of_inputs, *[True] * len(step.operand_shapes)
     try:
         variant = backend.variant(precision_of(trace), job.states[0].device)
-        program(step, choice.backend, variant, requires_grad)
+        program(step, choice.backend, variant, requires_grad).build(job.size()[1] or trace.batch)
     except BuildError as error:
         return Explanation("reference", f"its kernels cannot be built: {error}")
     named = list(zip(("forward", "backward"), derive(step, requires_grad), strict=True))

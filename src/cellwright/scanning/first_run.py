@@ -43,7 +43,8 @@ def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
     # On the CPU, one kernel serves all the sizes of a resizable step.
     kernel: Hashable = tuple([node.op for node in step.nodes]) if step.resizable and not target else step
     is_large = (job.size()[1] or trace.batch) >= LARGE_BATCH
-    key = kernel, choice.backend, precision_of(trace), flags, target, is_large
+    is_short = job.size()[0] < comparison.STEPS
+    key = kernel, choice.backend, precision_of(trace), flags, target, is_large, is_short
     if key in verdicts:
         return verdicts[key]
     if internals.is_transformed():
@@ -55,8 +56,8 @@ def mismatch(job: Job, choice: Choice, reach: Reach) -> Blocker | None:
             functools.partial(_compare, job, choice, reach, used),
             lambda backward: bool(used) and used[-1].fall_back(backward),
         )
-    except _Undecided:
-        return None
+    except _Undecided:  # a step may not bear being repeated, and must not be tried at every call
+        return verdicts.keep(key, None) if is_short else None
     reason = f"its kernel's {difference} differs from the plain loop's"
     return verdicts.keep(key, Blocker(reason, "Please report this.") if difference else None)
 
@@ -130,18 +131,19 @@ def _uncached_autocast(job: Job) -> dict[str, Any]:
 
 
 def _shortened(job: Job) -> Job:
-    steps = min(job.size()[0], comparison.STEPS)
-    lengths = None if job.lengths is None else job.lengths.clamp(max=steps)
-    if job.is_packed:
-        assert lengths is not None
-        packed, rows = job._replace(steps=steps, lengths=lengths), int(lengths.sum())
-        resets = None if job.resets is None else packed.pad(job.resets[:rows])
-        return job._replace(
-            inputs=[packed.pad(x[:rows]) for x in job.inputs], lengths=lengths, resets=resets, steps=None
-        )
-    resets = None if job.resets is None else job.resets[:steps]
+    first = job._replace(steps=min(job.size()[0], comparison.STEPS))
+    chosen, lengths = comparison.trial_steps(job.size()[0], job.lengths)
+    if job.is_packed and job.lengths is not None:
+        first = first._replace(lengths=job.lengths.clamp(max=first.steps))
+
+    def picked(x: Tensor) -> Tensor:
+        return (first.pad(x[: len(first.places())]) if job.is_packed else x)[chosen]
+
     return job._replace(
-        inputs=[x[:steps] for x in job.inputs], lengths=lengths, resets=resets, steps=job.steps and steps
+        inputs=list(map(picked, job.inputs)),
+        lengths=lengths,
+        resets=None if job.resets is None else picked(job.resets),
+        steps=None if job.inputs else len(chosen),
     )
 
 

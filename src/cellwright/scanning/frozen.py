@@ -48,7 +48,7 @@ class FrozenCell:
         self._runners = Memo()
 
     def packed(self, job: Job) -> Packed | None:
-        """None where the job must run as any other: with fixed inputs, which may change, or off the CPU."""
+        """None where the job must run as any other: off the CPU, or with tensors that may change."""
         choice, reach = choose(job)
         if (found := choice.found) is None or choice.backend != "cpu":
             return None
@@ -60,6 +60,9 @@ class FrozenCell:
         for packing in self._packings:
             if packing.origin == origin and packing.batch in (None, batch):
                 return packing.kernel and Packed(found, packing.kernel)
+        weights = {*map(id, (*job.cell.parameters(), *job.cell.buffers(), *job.weights.values()))}
+        if any(id(reach.tensors[found.sources[index]]) not in weights for index in trace.prelude.sources):
+            return None  # such as an encoder's output, set as an attribute for each request
         backend: Any = load_backend("cpu")
         device = job.states[0].device
         operands = [operand.resolve_neg() for operand in prelude_results(found, reach, device, batch)]

@@ -134,6 +134,9 @@ class Training:
             )
         self.kernels = _Kernels(schedule_training(forward, backward), variant)
 
+    def build(self, batch: int) -> None:
+        self.kernels.for_batch(batch)
+
     def fall_back(self, backward: bool = False) -> bool:
         return False
 

@@ -223,6 +223,9 @@ class Training:
         self.ahead, self.back = Inference(forward, target), Inference(backward, target)
         self.recurrence = forward
 
+    def build(self, batch: int) -> None:
+        """Triton compiles a kernel only at its first launch."""
+
     def fall_back(self, backward: bool = False) -> bool:
         return (self.back if backward else self.ahead).fall_back()
 

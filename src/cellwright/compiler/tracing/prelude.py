@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,13 @@ class BatchMultiple:
     factor: int
 
 
+@dataclass(frozen=True)
+class Spelled:
+    """A float as text, which torch.compile cannot take for a symbol."""
+
+    text: str
+
+
 class Instruction(NamedTuple):
     op: Any
     args: tuple
@@ -66,6 +73,22 @@ class Prelude:
 
         return any(holds([each.args, *each.kwargs.values()]) for each in self.instructions.values())
 
+    def with_spelled_floats(self) -> Prelude:
+        def spelled(arg: Any) -> Any:
+            if isinstance(arg, Literal):
+                return replace(arg, values=spelled(arg.values))
+            if isinstance(arg, (list, tuple)):
+                return tuple(map(spelled, arg))
+            return Spelled(repr(float(arg))) if isinstance(arg, float) else arg
+
+        instructions = {
+            index: each._replace(
+                args=spelled(each.args), kwargs={n: spelled(a) for n, a in each.kwargs.items()}
+            )
+            for index, each in self.instructions.items()
+        }
+        return replace(self, instructions=instructions, results=spelled(self.results))
+
     def run(self, sources: Mapping[int, Tensor], device: torch.device, batch: int = 0) -> list[Tensor]:
         values: dict[int, Any] = {}
         if self.made_dense:
@@ -77,9 +100,11 @@ class Prelude:
             if isinstance(arg, Slot):
                 return sources[arg.index] if arg.item is None else values[arg.index][arg.item]
             if isinstance(arg, Literal):
-                return torch.tensor(arg.values, dtype=arg.dtype, device=device).reshape(arg.shape)
+                return torch.tensor(fetch(arg.values), dtype=arg.dtype, device=device).reshape(arg.shape)
             if isinstance(arg, (list, tuple)):
                 return [fetch(item) for item in arg]
+            if isinstance(arg, Spelled):
+                return float(arg.text)
             if isinstance(arg, BatchMultiple):
                 return arg.factor * batch
             return device if isinstance(arg, torch.device) else arg

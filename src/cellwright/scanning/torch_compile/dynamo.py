@@ -7,6 +7,7 @@ fingerprint makes a compiled program notice the same changes as an eager call.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from types import ModuleType
@@ -104,7 +105,8 @@ def _trace(call: Any, options: tuple, counts: tuple, autocast: torch.dtype | Non
     )
     frame.symbolic_locals["held"].items.extend(held)
     _fill_caches(found.trace.step)
-    return found._replace(sources={index: n for n, index in enumerate(found.trace.prelude.sources)})
+    trace = dataclasses.replace(found.trace, prelude=found.trace.prelude.with_spelled_floats())
+    return found._replace(trace=trace, sources={index: n for n, index in enumerate(trace.prelude.sources)})
 
 
 def _key(scope: Scope, *values: Any) -> Hashable:

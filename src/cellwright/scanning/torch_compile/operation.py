@@ -103,11 +103,11 @@ def _difference(
     settings: Settings, tensors: list[Tensor], lengths: Tensor | None, attempt: int
 ) -> str | None:
     step, generator = parse(settings.step), torch.Generator(tensors[0].device).manual_seed(attempt)
-    lengths = None if lengths is None else lengths.clamp(max=comparison.STEPS)
+    chosen, lengths = comparison.trial_steps(tensors[0].shape[0], lengths)
     leaves, flags = [], settings.requires_grad or [False] * len(tensors)
     for index, (tensor, flag) in enumerate(zip(tensors, flags, strict=True)):
         if index < len(step.input_widths) and index not in step.fixed_inputs:
-            tensor = tensor.detach()[: comparison.STEPS]
+            tensor = tensor.detach()[chosen]
         # Integers travel as floats, and only they and other whole numbers must stay as they are.
         own = tensor.detach().clone()
         own = comparison.moved(own, generator).where(own != own.round(), own) if attempt else own
