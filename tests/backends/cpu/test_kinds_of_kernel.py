@@ -109,3 +109,17 @@ def test_threads_share_one_sequence_and_change_no_bit(name, sizes, monkeypatch):
         found.append(solve(model, arguments, cw.scan))
     assert all(torch.equal(found[0][name], found[1][name]) for name in found[0])
     assert_close(*both_ways(model, 3, 1))
+
+
+@pytest.mark.parametrize("shape", [(8, 9), (16, 16), (33, 20), (48, 300), (19, 263)])
+def test_transposed_accesses_stay_inside_their_buffers(shape):
+    class Turning(torch.nn.Module):
+        def forward(self, x, h):
+            both = (x.view(-1, *shape).mT + h.view(-1, *shape[::-1])).tanh()
+            return (both - both.mean(1, True)).mT.flatten(1)
+
+    torch.manual_seed(0)
+    made = problem(Turning(), shape[0] * shape[1], shape[0] * shape[1], 3, 2)
+    for at_end in True, False:
+        with guard_pages(at_end) as place:
+            assert_close(made.on("cpu", place=place), made.expected())

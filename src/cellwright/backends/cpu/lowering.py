@@ -16,6 +16,7 @@ from cellwright.backends.cpu.products import padded
 from cellwright.compiler import plan as plans
 from cellwright.compiler.views import View
 
+MAX_TRANSPOSED = 256  # floats in a row of a transposed tile
 _MAX_UNROLLED = 1500  # instructions of a narrow step
 
 
@@ -310,10 +311,13 @@ def _lookup(layout: Layout, task: plans.Lookup) -> Lookup:
 def _nest(layout: Layout, sweep: plans.Sweep) -> Nest:
     nodes = sweep.nodes()
     places = [*sweep.loads.values(), *(store.place for store in sweep.stores)]
-    loops = _loops(sweep.shape, [place.view for place in places], len(nodes), layout.lanes)
+    views = [place.view for place in places]
+    loops = _loops(sweep.shape, views, len(nodes), layout.lanes)
+    if sweep.shape and not layout.plan.recurrence.resizable:
+        loops = _in_tiles(loops, views, layout.lanes)
 
     def access(place: plans.Place) -> Access:
-        strides = (place.view.strides[axis] if sweep.shape else 1 for axis, _ in loops)
+        strides = (place.view.strides[axis] * pace if sweep.shape else 1 for axis, _, pace in loops)
         return Access(_address(layout, place), tuple(n if n in (0, 1) else Size(n) for n in strides))
 
     number = {node: index for index, node in enumerate(nodes)}
@@ -327,24 +331,48 @@ def _nest(layout: Layout, sweep: plans.Sweep) -> Nest:
     )
     writes = tuple(Write(number[node], access(place), combine) for node, place, combine in sweep.stores)
     is_shared = sharing.is_worth_sharing(layout.plan, sweep) and all(w.access.strides[0] for w in writes)
-    return Nest(tuple(Size(n) if n > 1 else 1 for _, n in loops), tuple(operations), writes, is_shared)
+    return Nest(tuple(Size(n) if n > 1 else 1 for _, n, _ in loops), tuple(operations), writes, is_shared)
 
 
-def _loops(shape: tuple[int, ...], views: list[View], work: int, lanes: int) -> list[tuple[int, int]]:
-    """For each loop, the axis that gives its strides, and its extent. Axes merge where every view allows."""
-    loops: list[tuple[int, int]] = []
+class _Loop(NamedTuple):
+    axis: int  # the one that gives its strides
+    extent: int
+    pace: int = 1  # elements of that axis in each turn
+
+    def split(self, inner: int) -> tuple[list[_Loop], _Loop]:
+        outer = [_Loop(self.axis, self.extent // inner, inner)] if inner < self.extent else []
+        return outer, _Loop(self.axis, inner)
+
+
+def _loops(shape: tuple[int, ...], views: list[View], work: int, lanes: int) -> list[_Loop]:
+    """Axes merge where every view allows."""
+    loops: list[_Loop] = []
     for axis, extent in enumerate(shape):
         if loops and all(view.strides[axis - 1] == extent * view.strides[axis] for view in views):
-            extent *= loops.pop()[1]
-        loops.append((axis, extent))
+            extent *= loops.pop().extent
+        loops.append(_Loop(axis, extent))
 
-    def cost(loop: tuple[int, int]) -> float:
+    def cost(loop: _Loop) -> float:
         """For one element. A strided access moves each lane by itself."""
-        axis, extent = loop
-        strided = sum(view.strides[axis] not in (0, 1) for view in views)
-        return (work + len(views)) * math.ceil(extent / lanes) / extent + 2 * strided
+        strided = sum(view.strides[loop.axis] not in (0, 1) for view in views)
+        return (work + len(views)) * math.ceil(loop.extent / lanes) / loop.extent + 2 * strided
 
     if not loops:
-        return [(0, 1)]
+        return [_Loop(0, 1)]
     vectorised = min(reversed(loops), key=cost)
     return [*(loop for loop in loops if loop != vectorised), vectorised]
+
+
+def _in_tiles(loops: list[_Loop], views: list[View], lanes: int) -> list[_Loop]:
+    """Puts the loop along which strided accesses are dense next to the last, so they can be transposed."""
+    *outer, last = loops
+    strided = [view for view in views if view.strides[last.axis] not in (0, 1)]
+    dense = [
+        loop for loop in outer if 2 * loop.extent >= lanes and any(v.strides[loop.axis] == 1 for v in strided)
+    ]
+    widths = [n for n in range(min(lanes, last.extent), MAX_TRANSPOSED + 1) if last.extent % n == 0]
+    if not dense or not widths:
+        return loops
+    blocks, across = dense[0].split(dense[0].extent if dense[0].extent % lanes else lanes)
+    runs, along = last.split(max(widths, key=lambda n: (n % lanes == 0, n)))
+    return [*(loop for loop in outer if loop != dense[0]), *blocks, *runs, across, along]

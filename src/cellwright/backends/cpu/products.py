@@ -25,7 +25,7 @@ LINE = 16  # floats in a cache line
 DEPTH = 1024  # words of the summed axis in one block, so that a panel's block stays in a near cache
 NEXT_PANEL = -1
 _STREAMS = 8  # rows of an unpacked matrix that are read side by side
-EXPORTS = ("pack", "multiply", "multiply_unpacked", "outer", "sum_rows", "add_partials")
+EXPORTS = ("pack", "multiply", "multiply_unpacked", "outer", "sum_rows", "add_partials", "transpose")
 
 
 def padded(floats: Any) -> Any:
@@ -381,6 +381,31 @@ class _Emitter:
                         vectors,
                         columns,
                     )
+
+    def transpose(self) -> None:
+        """c = a.T, or c += that, by square blocks turned in registers."""
+        lanes = self.lanes
+        with Function(self.module, "transpose", "pipiiii") as code:
+            c, c_stride, a, a_stride, height, width, accumulate = code.args
+            with code.loop(0, height, lanes) as top, code.loop(0, width, lanes) as left:
+                source, target = a + (top * a_stride + left), c + (left * c_stride + top)
+                rows, columns = height - top, width - left
+                with code.either((rows >= lanes) & (columns >= lanes) & accumulate.equals(0)) as (
+                    whole,
+                    part,
+                ):
+                    with whole:
+                        block = [(source + i * a_stride).load(lanes) for i in range(lanes)]
+                        for i, row in enumerate(_transposed(block)):
+                            (target + i * c_stride).store(row)
+                    with part:
+                        sources = [source + (rows - 1).at_most(i) * a_stride for i in range(lanes)]
+                        for i, row in enumerate(_transposed([s.load_first(lanes, columns) for s in sources])):
+                            with code.when(columns > i):
+                                place, new = target + i * c_stride, code.variable(row)
+                                with code.when(accumulate > 0):
+                                    new.set(place.load_first(lanes, rows) + row)
+                                place.store_first(new.get(), rows)
 
     def sum_rows(self) -> None:
         """c = the sum of `depth` rows, or c += that."""

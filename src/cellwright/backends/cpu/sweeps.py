@@ -12,11 +12,13 @@ from llvmlite import ir
 
 from cellwright.backends.cpu.arithmetic import PRIMITIVES, REDUCTIONS, instructions
 from cellwright.backends.cpu.builder import I64, Floats, Function, Int, Pointer, Variable, fold_each
-from cellwright.backends.cpu.lowering import Access, Address, Lookup, Nest, Write, mapped
+from cellwright.backends.cpu.lowering import MAX_TRANSPOSED, Access, Address, Lookup, Nest, Write, mapped
+from cellwright.backends.cpu.products import padded
 
 Locate = Callable[[Address], Pointer]
 # Unrolling stops at so many copies of the body, or instructions: the former need registers, the latter time.
 _MAX_COPIES, _MAX_INSTRUCTIONS = 8, 500
+_MAX_TILES = 6  # for loads, and for writes; they lie on the stack
 
 
 class _Lanes(NamedTuple):
@@ -89,6 +91,7 @@ class _NestEmitter:
             self.varies.append(own.union(*(self.varies[arg] for arg in args)))
         self.known: ChainMap[tuple, Floats] = ChainMap()
         self.totals: dict[tuple[Write, _Index], Variable[Floats]] = {}
+        self.staged: dict[Access | Write, Pointer] = {}  # the row of a transposed tile that stands for each
         self.unfolded: dict[Write, Pointer] = {}  # where a total goes whose lanes are combined later
 
     def _register_depth(self, write: Write) -> int:
@@ -126,23 +129,61 @@ class _NestEmitter:
             self._finish(write, (*outer, *[None] * (self.kept - len(outer)), *target), total.get())
 
     def _loop(self, outer: _Index) -> None:
-        """Where each turn ends in sums across lanes, it is cheaper to do those of many turns together."""
+        """Taking its turns in blocks makes two things cheaper: sums across lanes, and transposed accesses."""
         code, lanes, extent = self.code, self.lanes, self.nest.extents[len(outer)]
         writes = [w for w in self._reductions_at(len(outer) + 1) if max(_loops_of(w.access)) == len(outer)]
-        if not writes or lanes < 4 or (not isinstance(extent, Int) and 2 * extent < lanes):
+        loads, stores = self._transposed(len(outer))
+        if (
+            lanes < 4
+            or (not isinstance(extent, Int) and 2 * extent < lanes)
+            or not (writes or loads or stores)
+        ):
             with code.loop(0, extent) as index, self._scope():
                 return self.emit((*outer, index))
         blocks = {write: code.scratch(lanes * lanes) for write in writes}
+        width = self.nest.extents[-1]
+        read = {access: code.scratch(lanes * padded(width)) for access in loads}
+        written = {write: code.scratch(lanes * padded(width)) for write in stores}
         with code.loop(0, extent, lanes) as start:
-            count = (extent - start).at_most(lanes)
+            count, first = (extent - start).at_most(lanes), (*outer, start, _Lanes(0, width))
+            for access, tile in read.items():
+                code.call(
+                    "transpose",
+                    tile,
+                    padded(width),
+                    self._start(access, first),
+                    access.strides[-1],
+                    width,
+                    count,
+                    0,
+                )
             with code.loop(0, count) as row, self._scope():
                 self.unfolded |= {write: block + row * lanes for write, block in blocks.items()}
+                self.staged |= {access: tile + row * padded(width) for access, tile in read.items()}
+                self.staged |= {write: tile + row * padded(width) for write, tile in written.items()}
                 self.emit((*outer, start + row))
+            for write, tile in written.items():
+                target = self._start(write.access, first), write.access.strides[-1]
+                code.call("transpose", *target, tile, padded(width), count, width, write.combine == "add")
             for write, block in blocks.items():
                 rows = [(block + row * lanes).load(lanes) for row in range(lanes)]
                 access = write.access._replace(strides=write.access.strides[: len(outer) + 1])
                 results = fold_each(rows, REDUCTIONS[write.combine][0])
                 self._write(write._replace(access=access), (*outer, _Lanes(start, count)), results)
+
+    def _transposed(self, loop: int) -> tuple[list[Access], list[Write]]:
+        """The loads and writes that are dense along this loop, and not along the vectorised one within it."""
+        width = self.nest.extents[-1]
+        if loop != len(self.nest.extents) - 2 or isinstance(width, Int) or width > MAX_TRANSPOSED:
+            return [], []
+
+        def crosses(access: Access) -> bool:
+            *_, own, inner = access.strides
+            return _is_plain(own, 1) and not (_is_plain(inner, 0) or _is_plain(inner, 1))
+
+        loads = [attr for op, _, attr in self.nest.operations if op == "load" and crosses(attr)]
+        writes = [w for w in self.nest.writes if w.combine not in REDUCTIONS and crosses(w.access)]
+        return loads[:_MAX_TILES], writes[:_MAX_TILES]
 
     def _vector_loop(self, outer: _Index) -> None:
         code, extent = self.code, self.nest.extents[-1]
@@ -214,6 +255,8 @@ class _NestEmitter:
         return start
 
     def _load(self, access: Access, index: _Index) -> Floats:
+        if access in self.staged:
+            return (self.staged[access] + index[-1].start).load(self.lanes)
         start, stride = self._start(access, index), access.strides[-1]
         if _is_plain(stride, 0):
             return start.load(1).splat(self.lanes)
@@ -226,6 +269,8 @@ class _NestEmitter:
 
     def _write(self, write: Write, index: _Index, value: Floats) -> None:
         """Touches no other elements. A reduction joins what earlier turns of the outer loops have left."""
+        if write in self.staged:
+            return (self.staged[write] + index[-1].start).store(value)
         access, count = write.access, index[-1].count
         reduced = [
             i for i, s in zip(index, access.strides, strict=True) if isinstance(i, Int) and _is_plain(s, 0)
