@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from cellwright.backends.cpu.arithmetic import maximum
 from cellwright.backends.cpu.builder import I32, I64, Condition, Floats, Function, Int, Pointer
 from cellwright.backends.cpu.target import Target
 
@@ -146,32 +145,40 @@ class Int8(Precision):
         self, code: Function, target: Pointer, source: Pointer, count: Int, lanes: int, appendix: Pointer
     ) -> None:
         def scaled(start: Int) -> Floats:
-            value, size = ((place + start).load_first(lanes, count - start) for place in (source, appendix))
-            return value * size
+            product = code.variable(code.floats(0, lanes))
+            with code.either(start + lanes <= count) as (whole, part):
+                with whole:
+                    product.set((source + start).load(lanes) * (appendix + start).load(lanes))
+                with part:
+                    value, size = (
+                        (at + start).load_masked(lanes, count - start) for at in (source, appendix)
+                    )
+                    product.set(value * size)
+            return product.get()
 
         trailer, floor = target + self.words(count), code.floats(1e-30, lanes)
         largest, total = code.variable(floor), code.variable(floor)
         with code.loop(0, count, lanes) as start:
             magnitude = scaled(start).intrinsic("fabs")
-            largest.set(maximum(largest.get(), magnitude))
+            largest.set(_larger(largest.get(), magnitude))
             total.set(total.get() + magnitude.at_most(self._GREATEST_LIMIT))
         ratio = self._OUTLIER_RATIO / _as_word(count).as_ints().to_floats()
         limit = total.get().fold(operator.add) * ratio
         limit = limit.at_least(self._LEAST_LIMIT).at_most(self._GREATEST_LIMIT).splat(lanes)
 
-        peak, found = code.variable(largest.get().fold(maximum)), code.variable(code.index(0))
+        peak, found = code.variable(largest.get().fold(_larger)), code.variable(code.index(0))
         with code.when(_lane_bits(largest.get() > limit) > 0):
             largest.set(floor)
             with code.loop(0, count, lanes) as start:
                 magnitude = scaled(start).intrinsic("fabs")
-                largest.set(maximum(largest.get(), (magnitude > limit).select(0, magnitude)))
+                largest.set(_larger(largest.get(), (magnitude > limit).select(0, magnitude)))
                 bits = code.variable(_lane_bits(magnitude > limit))
                 with code.repeat_while(lambda: bits.get() > 0):
                     lane = Int(code, code.ir.cttz(bits.get().value, ir.IntType(1)(1)))
                     (trailer + self._POSITIONS + found.get()).store(_as_word(start + lane))
                     found.set(found.get() + 1)
                     bits.set(bits.get() & (bits.get() - 1))
-            peak.set(largest.get().fold(maximum))
+            peak.set(largest.get().fold(_larger))
 
         scale = peak.get() * (1 / 127)
         inverse = (1 / scale).splat(lanes)
@@ -211,6 +218,11 @@ class Int8(Precision):
     def finish(self, sums: Floats, row_trailer: Pointer, column_trailer: Pointer, stride: int) -> Floats:
         exact = sums.as_ints() - (column_trailer + stride).load(sums.lanes).as_ints()
         return exact.to_floats() * column_trailer.load(sums.lanes) * row_trailer.load(1).splat(sums.lanes)
+
+
+def _larger(a: Floats, b: Floats) -> Floats:
+    """Of two magnitudes. As integers they are quicker to compare, and NaN is the largest."""
+    return a.as_ints().at_least(b.as_ints()).as_floats()
 
 
 def _feature_sizes(rows: torch.Tensor) -> torch.Tensor:
