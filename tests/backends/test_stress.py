@@ -110,6 +110,8 @@ torch.ones(1 << 20).exp()
 assert torch.get_num_threads() == 2
 """
 
+pytestmark = pytest.mark.slow
+
 
 def start(tmp_path, program, **environment):
     (tmp_path / "program.py").write_text(PRELUDE + program)
@@ -121,13 +123,11 @@ def test_eight_threads_race_to_compile_and_then_share_one_layer(tmp_path):
     assert start(tmp_path, EIGHT_THREADS).wait(120) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
 def test_spawned_and_forked_workers(tmp_path):
     assert start(tmp_path, WORKERS).wait(200) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
 def test_a_fork_inherits_no_lock_of_another_thread(tmp_path):
     assert start(tmp_path, FORK_WHILE_HELD).wait(200) == 0
@@ -140,7 +140,6 @@ def test_a_fork_after_the_parent_used_threads(first, threads):
     subprocess.run([sys.executable, "-c", program], check=True, timeout=200)
 
 
-@pytest.mark.slow
 def test_two_processes_fill_an_empty_cache_and_then_mend_truncated_files(tmp_path):
     program = "check(cw.GRU(4, 9))"
     assert [process.wait(120) for process in [start(tmp_path, program) for _ in range(2)]] == [0, 0]
@@ -151,7 +150,6 @@ def test_two_processes_fill_an_empty_cache_and_then_mend_truncated_files(tmp_pat
     assert {path: path.read_bytes() for path in (tmp_path / "cache").iterdir()} == files
 
 
-@pytest.mark.slow
 def test_training_needs_no_writable_home(tmp_path, animals):
     (tmp_path / "home").write_text("a file, under which even the superuser can create nothing")
     program = (

@@ -12,6 +12,8 @@ from cellwright.experiments.settings.trials import MnistSettings
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
+pytestmark = pytest.mark.slow
+
 
 def idx(array):
     return bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()

@@ -28,6 +28,8 @@ from cellwright.experiments.variants.space import Space
 SMALL = "--min-width 8 --max-width 8 --epochs 2 --cell lstm-vanilla --cell lstm-nfg"
 DONE = {"diverged": False, "objective": 1.0}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def scales(tmp_path_factory):
@@ -154,7 +156,6 @@ def test_what_makes_trials_diverge_is_important():
     assert space.importance(points, scores)["learning_rate"] > 0.5  # among the survivors, it explains nothing
 
 
-@pytest.mark.slow
 def test_two_workers_share_a_study_and_find_what_one_would(cellwright, scales, undrawn):
     command = f"experiment variants jsb {scales} {SMALL} --json --trials 3"
     alone = json.loads(cellwright(f"{command} --out alone")[1])

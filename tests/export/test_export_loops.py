@@ -12,6 +12,8 @@ import cellwright as cw
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
 
+pytestmark = pytest.mark.slow
+
 
 def exported(module, folder, inputs, **options):
     """A function that runs the file, and the shapes of its inputs."""
@@ -61,7 +63,6 @@ class Translator(nn.Module):
         return self.decoder(cw.scan, tokens, self.encoder(source)[0], source[..., 0] < 1e3)
 
 
-@pytest.mark.slow
 def test_a_source_keeps_its_length_and_an_index_out_of_range_fails(tmp_path):
     model = seeded(Translator)
     run, shapes = exported(model, tmp_path, (torch.randn(2, 5, 3), torch.randint(11, (5, 2))))
@@ -94,7 +95,6 @@ class Sampler(nn.Module):
         return cw.scan(step, logits, logits[0].argmax(-1))[0]
 
 
-@pytest.mark.slow
 def test_draws_from_a_categorical_distribution(tmp_path):
     run, _ = exported(Sampler(), tmp_path, torch.randn(4, 2, 3))
     shares = torch.tensor([0.1, 0.3, 0.6])

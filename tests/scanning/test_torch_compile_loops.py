@@ -17,13 +17,14 @@ from torch.export import Dim
 
 import cellwright as cw
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::cellwright.SlowCellWarning", "ignore:The tensor attributes .*_flat_weights"
-)
-QUICK = "additive-attention", "spiking", "greedy-decoder"
-NAMES = [
-    pytest.param(name, marks=pytest.mark.newest if name in QUICK else pytest.mark.slow) for name in LOOPS
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "error::cellwright.SlowCellWarning", "ignore:The tensor attributes .*_flat_weights"
+    ),
 ]
+QUICK = "additive-attention", "spiking", "greedy-decoder"
+NAMES = [pytest.param(name, marks=pytest.mark.newest if name in QUICK else ()) for name in LOOPS]
 # They call `len` on a tensor, which fixes its size in any program that is exported without `strict`.
 WITH_LEN = "selective-scan", "greedy-decoder", "filter", "stepped-gru"
 GAIN, BIAS = 1.0, torch.ones(4)
@@ -105,7 +106,6 @@ def test_a_loop_exports_and_trains_at_other_shapes(name, strict):
     assert_equals_its_loop(module, loop, arguments, dict(module.named_parameters()))
 
 
-@pytest.mark.slow
 def test_an_exported_closure_loads_in_a_fresh_process(tmp_path):
     loop = LOOPS["additive-attention"]()
     torch.export.save(exported(loop, strict=False), tmp_path / "loop.pt2")
@@ -118,7 +118,6 @@ def test_an_exported_closure_loads_in_a_fresh_process(tmp_path):
     assert_matches(torch.load(tmp_path / "output.pt"), loop(python_scan, *arguments))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_a_closure_under_inductor():
     loop = seeded(LOOPS["additive-attention"])
@@ -129,7 +128,6 @@ def test_a_closure_under_inductor():
         program(tokens + 30, *others)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_the_source_length_may_change(dynamic):
     loop = seeded(LOOPS["additive-attention"])
@@ -139,7 +137,6 @@ def test_the_source_length_may_change(dynamic):
     assert set(calls) == {1}
 
 
-@pytest.mark.slow
 def test_many_source_lengths_need_few_graphs_where_the_graph_may_break():
     loop = seeded(LOOPS["additive-attention"])
     program = compiled(Scanning(loop), fullgraph=False)[0]
@@ -242,7 +239,6 @@ CALLS = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["compile", "export"])
 @pytest.mark.parametrize("call", CALLS)
 def test_each_form_of_call_is_one_operator(call, how):
@@ -382,7 +378,6 @@ class Awkward(nn.Module):
         return results
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, fullgraph",
     [

@@ -87,7 +87,8 @@ def _compare(job: Job, choice: Choice, reach: Reach, used: list[Bound], attempt:
             states=[leaf(state, True) for state in short.states],
             restarts=short.restarts and [leaf(start) for start in short.restarts],
         )
-        sources = [*short.inputs, *short.states, *copies.values()]
+        # Such a function is handed the user's own tensors, so its gradients of them go elsewhere.
+        sources = [*short.inputs, *short.states, *([] if trace.has_opaque_function else copies.values())]
         noise = draw_noise(short, trace, generator)
         own_reach = Reach(None, [copies.get(id(tensor), tensor) for tensor in reach.tensors], reach.objects)
         own_choice = Choice(choice.backend, choice.reason, (), choice.found)
@@ -104,26 +105,12 @@ def _compare(job: Job, choice: Choice, reach: Reach, used: list[Bound], attempt:
                 replay,
             ):
                 theirs = run_loop(short, None, trace)
-            # Custom functions and TorchScript get the user's own tensors, whose gradients go elsewhere.
-            if not _depend_only_on([*theirs.outputs, *theirs.states], [*sources, *(short.restarts or ())]):
-                sources = [*short.inputs, *short.states]
             expected = comparison.with_gradients([*theirs.outputs, *theirs.states], sources, attempt)
         except Exception as error:
             raise _Undecided from error
         actual = comparison.with_gradients([*ours.outputs, *ours.states], sources, attempt)
     tolerance = comparison.tolerance_of(trace.step, trace.narrows, used[-1].variant if used else None)
     return comparison.difference(actual, expected, tolerance)
-
-
-def _depend_only_on(results: list[Tensor], leaves: list[Tensor]) -> bool:
-    pending, seen, known = [each.grad_fn for each in results], set[Any](), set(map(id, leaves))
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable") and id(node.variable) not in known:
-                return False
-            pending += [earlier for earlier, _ in node.next_functions]
-    return True
 
 
 def _uncached_autocast(job: Job) -> dict[str, Any]:

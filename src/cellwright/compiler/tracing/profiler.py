@@ -41,7 +41,7 @@ class Profiler:
     ) -> None:
         self.substituted = substituted
         self.step, self.scope, self.recorder, self.watch = step, scope, recorder, watch
-        self.asks_grad_mode = self.asks_settings = False
+        self.asks_grad_mode = self.asks_settings = self.has_opaque_function = False
         self._scripted: dict[int, Any] = {}
         self._seen: set[Any] = set()
         self._importing: FrameType | None = None
@@ -91,6 +91,7 @@ class Profiler:
             raise Abandoned from None  # what was about to run must not
 
     def _applied(self, function: Any, args: tuple, result: Any) -> None:
+        self.has_opaque_function = True
         try:
             sys.call_tracing(self._custom_function, (function, args, result))
         except Exception as error:
@@ -124,6 +125,7 @@ class Profiler:
         self.watch.include(fingerprint)
         for each in fingerprint.objects:
             if issubclass(type(each), _SCRIPTED) and id(each) not in self._scripted:
+                self.has_opaque_function = True
                 internals.forget_plans(self._scripted.setdefault(id(each), each))
 
     def _check_native(self, function: Any) -> None:

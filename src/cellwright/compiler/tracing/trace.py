@@ -81,6 +81,7 @@ class Trace:
     narrow_products: torch.dtype | None  # only if all are
     values_read: tuple[Prelude, list[Tensor]]  # it holds while this prelude gives these
     narrows: bool = False  # whether anything is in narrow floats
+    has_opaque_function: bool = False  # a custom or scripted one, whose arguments no function mode sees
     asks_settings: bool = False  # of PyTorch, which no fingerprint covers
     reads_batch: bool = False
     sizes_read: tuple = ()  # every shape, stride and count of elements that PyTorch told the step
@@ -247,6 +248,7 @@ class _Tracer:
         traced = replace(
             traced,
             narrows=narrows,
+            has_opaque_function=profiler.has_opaque_function,
             asks_settings=profiler.asks_settings or profiler.asks_grad_mode,
             reads_batch=guard.reads_batch,
             sizes_read=tuple(guard.sizes_read),
