@@ -32,6 +32,16 @@ def like(form, tensors):
     return tensors[0] if isinstance(form, torch.Tensor) else tuple(tensors)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 def plain_loop(
     cell, x, state, *, lengths=None, resets=None, reverse=False, all_states=False, has_output=False
 ):

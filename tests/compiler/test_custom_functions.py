@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from cell_checks import Reversed
 from torch import nn
 
 import cellwright as cw
@@ -36,16 +37,6 @@ class Scaled(torch.autograd.Function):
     def backward(ctx, gradient):
         x, gain, output = ctx.saved_tensors
         return gradient * gain.cos(), gradient * (x + output)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 class Decorated(torch.autograd.Function):

@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from cell_checks import Problem, assert_close
+from cell_checks import Problem, Reversed, assert_close
 from torch import nn
 from torch.nn import functional as F
 
@@ -34,16 +34,6 @@ class Custom(nn.Module):
 
     def forward(self, x, h):
         return self.change(self, torch.tanh(x + self.linear(h)))
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 @torch.library.custom_op("cellwright_tests::sigmoid", mutates_args=())

@@ -118,10 +118,9 @@ class Layout:
 
     def saved_floats(self, steps: int, batch: int, rows: int) -> int:
         """The checkpoints of each sequence, then the rows that are not padding."""
-        checkpoint = sum(padded(buffer.width) for buffer in self.plan.checkpointed)
-        return (
-            checkpoint * batch * -(-steps // (self.plan.interval or 1)) + rows * self.records["saved"].stride
-        )
+        widths = [buffer.width for buffer in self.plan.checkpointed]
+        checkpoints = checkpoint_floats(widths, self.plan.interval or 1, steps, batch)
+        return checkpoints + rows * self.records["saved"].stride
 
     def group_floats(self, slots: int, chunk_steps: int) -> int:
         strides = [self.records[space].stride for space in ("state", "step", "chunk")]
@@ -138,6 +137,11 @@ class Layout:
             for p in self.plan.products()
         ]
         return max(needs, default=0)
+
+
+def checkpoint_floats(widths: Iterable[int], interval: int, steps: int, batch: int) -> int:
+    """For states of these widths, saved every `interval` steps. Steps and batch may be symbolic."""
+    return sum(map(padded, widths)) * batch * ((steps + interval - 1) // interval)
 
 
 def group_scratch(strides: Sequence[Any], slots: Any, chunk_steps: Any) -> dict[str, Any]:

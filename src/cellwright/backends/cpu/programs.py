@@ -12,10 +12,10 @@ from torch import Tensor
 from cellwright.backends import LARGE_BATCH, Runner
 from cellwright.backends.cpu import jit, memory, narrow, sharing
 from cellwright.backends.cpu.kernel import Kernel, PreparedCall, emit_kernel
-from cellwright.backends.cpu.layout import Layout, Record
+from cellwright.backends.cpu.layout import Layout, Record, checkpoint_floats
 from cellwright.backends.cpu.lowering import lower
 from cellwright.backends.cpu.precisions import Precision, available_precision
-from cellwright.backends.cpu.products import LINE, padded
+from cellwright.backends.cpu.products import LINE
 from cellwright.backends.cpu.target import Target, host
 from cellwright.backends.failures import building
 from cellwright.compiler import graph
@@ -53,8 +53,8 @@ def saved_floats(forward: Recurrence, steps: int, batch: int) -> int:
     widths, checkpoints = forward.saved_widths, 0
     if split := split_saves(forward):
         widths = tuple(node.size for node in split.kept)
-        each = sum(padded(forward.updates[index].size) for index in split.states)
-        checkpoints = each * batch * ((steps + split.interval - 1) // split.interval)
+        states = [forward.updates[index].size for index in split.states]
+        checkpoints = checkpoint_floats(states, split.interval, steps, batch)
     return LINE + checkpoints + steps * batch * Record(enumerate(widths)).stride
 
 
