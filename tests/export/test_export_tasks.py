@@ -17,8 +17,8 @@ from onnx_tools import quick_exporter  # noqa: F401
 import cellwright as cw
 from cellwright.cli import main
 from cellwright.data.spans import SCHEMES
-from cellwright.export.interface import ExportOptions
-from cellwright.export.tasks.tag import TagInterface
+from cellwright.interface import ExportOptions
+from cellwright.tasks.tag.interface import TagInterface
 from cellwright.training.run import BEST, Run
 
 pytest.importorskip("onnxscript")

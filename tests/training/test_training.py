@@ -308,8 +308,8 @@ def test_resuming_refuses_other_data_and_other_settings(animals, tmp_path, unbro
 
 def test_an_unknown_format_version_is_refused(run, unbroken):
     shutil.copytree(unbroken, run)
-    (run / "run.json").write_text('{"format_version": 2}')
-    with pytest.raises(RunError, match=r"format version 2.*upgrade"):
+    (run / "run.json").write_text('{"format_version": 99}')
+    with pytest.raises(RunError, match=r"format version 99.*upgrade"):
         load(run)
 
 

@@ -28,6 +28,9 @@ def evaluate(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw confusions or forecasts: .png, .svg or .pdf.")
     ] = None,
+    history: Annotated[
+        Path | None, Option(metavar="FILE", help="Series: the earlier rows, which FILE continues.")
+    ] = None,
     batch_size: Annotated[
         int | None, Option(help="Language models: score the file in this many pieces side by side.")
     ] = None,
@@ -39,7 +42,9 @@ def evaluate(
         plots.check_path(plot)
     model = load(run, cell)
     scores = model.evaluate(
-        file, encoding=encoding, **_accepted(model.evaluate, plot=plot, batch_size=batch_size)
+        file,
+        encoding=encoding,
+        **_accepted(model.evaluate, plot=plot, history=history, batch_size=batch_size),
     )
     if as_json:
         show(json.dumps(scores))
@@ -59,6 +64,9 @@ def predict(
     run: RunFolder,
     file: DataFile,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write to this new file, plain or .gz.")] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Copy this column to the output. Repeatable.")
+    ] = None,
     plain: Annotated[
         bool | None,
         Option(
@@ -74,7 +82,9 @@ def predict(
     if out:
         _check_new(out)
     model = load(run, cell)
-    lines = model.predict_file(file, encoding=encoding, **_accepted(model.predict_file, plain=plain))
+    lines = model.predict_file(
+        file, encoding=encoding, **_accepted(model.predict_file, plain=plain, keep=keep)
+    )
     if out is None:
         show_lines(lines)
     else:

@@ -27,6 +27,9 @@ def _add_command(task: str) -> None:
         out: Annotated[Path, Option(metavar="RUN", help="The folder to write the run to.")],
         valid: Valid = None,
         preset: Annotated[str | None, preset_option] = None,
+        start_from: Annotated[
+            Path | None, Option("--from", metavar="RUN", help="Start from that run's weights, on new data.")
+        ] = None,
         config: Config = None,
         encoding: Annotated[
             str | None, Option(metavar="NAME", help="The encoding of TRAIN and --valid.  [default: utf-8]")
@@ -42,6 +45,7 @@ def _add_command(task: str) -> None:
             out,
             valid=valid,
             preset=preset,
+            start_from=start_from,
             encoding=encoding,
             max_steps=max_steps,
             resume=resume,

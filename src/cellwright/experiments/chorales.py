@@ -16,7 +16,7 @@ from cellwright.data.spool import Sequences
 from cellwright.data.text import digest
 from cellwright.experiments.settings.variants import ChoraleSettings
 from cellwright.tasks.examples import ExampleTask
-from cellwright.tasks.model import Files, PathLike, Prepared
+from cellwright.tasks.model import Earlier, Files, PathLike, Prepared
 from cellwright.tasks.recurrent import keep_one_bias, recurrent_layers
 from cellwright.training.task import Outcome, State, to_device
 
@@ -103,7 +103,9 @@ class Chorales:
         self.network = Network(settings, schema)
 
     @classmethod
-    def prepare(cls, files: Files, settings: ChoraleSettings, given: set[str]) -> Prepared:
+    def prepare(
+        cls, files: Files, settings: ChoraleSettings, given: set[str], earlier: Earlier | None = None
+    ) -> Prepared:
         splits = _read(files.train, files.encoding)
         task = ChoraleTask(settings, splits["train"], splits["valid"])
         summary = ", ".join(f"{len(pieces):,} {split} pieces" for split, pieces in splits.items())

@@ -45,7 +45,7 @@ def export_onnx(
     """
     _require_extra()
     from cellwright.export.exporting import export
-    from cellwright.export.interface import ExportOptions
+    from cellwright.interface import ExportOptions
 
     export(layer, path, ExportOptions(states, lengths, resets, optional), inputs, dynamic_axes)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cellwright.errors import ExportError
-from cellwright.export.interface import FINAL, INITIAL, LENGTHS, Interface
+from cellwright.interface import FINAL, INITIAL, LENGTHS, Interface
 from cellwright.scanning import backend
 
 TOLERANCE = 1e-3  # of each value; a tenth as much of the output's largest is allowed besides

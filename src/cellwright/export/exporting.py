@@ -16,14 +16,16 @@ from torch import nn
 from cellwright.errors import ExportError
 from cellwright.export.axes import Axes
 from cellwright.export.checking import check
-from cellwright.export.interface import ExportOptions, Interface
 from cellwright.export.layers import RecurrentInterface, layer_interface
 from cellwright.export.modules import ModuleInterface
 from cellwright.export.translating import translate
+from cellwright.interface import ExportOptions, Interface
 from cellwright.layers.convert import as_stack, convert
 from cellwright.layers.snapshots import snapshot_of
 from cellwright.layers.stack import Stack
 from cellwright.layers.stock import STOCK_CLASSES
+
+METADATA_FORMAT = 1
 
 _FIXED_SIZE = (
     "an axis that should take any size is fixed by the model. The sizes within a scan's step, such as the "
@@ -71,9 +73,9 @@ def _interface(model: Any, options: ExportOptions) -> Interface:
         return layer_interface(as_stack(convert(snapshot_of(model))), options)
     if isinstance(model, nn.Module) or not hasattr(model, "task"):
         return layer_interface(model, options)
-    from cellwright.export.tasks import task_interface  # tasks load pandas and more
-
-    return task_interface(model, options)
+    interface = model.interface(options)
+    interface.metadata = {"format": METADATA_FORMAT, "task": model.task, **interface.metadata}
+    return interface
 
 
 def _write(path: Path, content: bytes) -> None:

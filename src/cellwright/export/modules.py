@@ -17,8 +17,8 @@ from torch.nn.utils.rnn import PackedSequence
 from cellwright import internals
 from cellwright.errors import ExportError
 from cellwright.export.axes import Arrays, Axes, Extents, find_axes, resized
-from cellwright.export.interface import Caller, ExportOptions, Input, Interface
 from cellwright.export.jobs import as_loop, extent_of
+from cellwright.interface import Caller, ExportOptions, Input, Interface
 from cellwright.layers.convert import NotConvertedWarning, convert
 from cellwright.layers.stack import Stack
 from cellwright.scanning.job import Job, Results

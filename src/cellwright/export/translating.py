@@ -18,10 +18,10 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, IdentityEliminationPass, NameFixPass
 from torch import Tensor, nn
 
-from cellwright.export.interface import Interface
 from cellwright.export.jobs import as_loop, splice_scan
 from cellwright.export.operators import joinable, operator_for, splice_operator
 from cellwright.export.splicing import Splices, Writer
+from cellwright.interface import Interface
 from cellwright.scanning.job import Job, Results
 from cellwright.scanning.plain_loop import Run, watching
 from cellwright.version import __version__

@@ -14,15 +14,16 @@ import torch
 from torch import nn
 
 from cellwright.data.text import digest
-from cellwright.errors import Diverged, InputError, RunError, flag
+from cellwright.errors import Diverged, ExportError, InputError, RunError, flag
+from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.naive_dropout import stored_cell
 from cellwright.tasks.settings import cells
 from cellwright.tasks.settings.base import Settings
 from cellwright.training.display import note
 from cellwright.training.loop import Loop
-from cellwright.training.options import POSITIVE, check, declared, refuse_unknown
+from cellwright.training.options import POSITIVE, as_lists, check, declared, refuse_unknown
 from cellwright.training.process_group import ProcessGroup
-from cellwright.training.run import Run
+from cellwright.training.run import BEST, FORMAT_VERSION, LAST, Run
 from cellwright.training.task import Task
 
 PathLike = str | os.PathLike[str]
@@ -34,6 +35,14 @@ class Files(NamedTuple):
     train: Path
     valid: Path | None
     encoding: str
+
+
+class Earlier(NamedTuple):
+    """The run that training goes on from, in today's format."""
+
+    settings: Any
+    schema: Any
+    resuming: bool  # on the same data, which is read by that schema; otherwise new data may extend it
 
 
 class Prepared(NamedTuple):
@@ -60,7 +69,9 @@ class Model(ABC):
 
     @classmethod
     @abstractmethod
-    def prepare(cls, files: Files, settings: Any, given: set[str]) -> Prepared:
+    def prepare(
+        cls, files: Files, settings: Any, given: set[str], earlier: Earlier | None = None
+    ) -> Prepared:
         """Read the files. Settings named in `given` were asked for, and must not be fitted to the data."""
 
     @abstractmethod
@@ -71,10 +82,22 @@ class Model(ABC):
     def predict_file(self, file: PathLike, *, encoding: str = "utf-8") -> Iterator[str]:
         """The lines that `cellwright predict` prints."""
 
+    def interface(self, options: ExportOptions) -> Interface:
+        """What its ONNX file takes and returns."""
+        raise ExportError(f"a model of {self.task} has no ONNX form")
+
+    @classmethod
+    def migrated(cls, version: int, settings: dict[str, Any], schema: Any) -> tuple[dict[str, Any], Any]:
+        """A run's settings and schema, as JSON, from an older format version to today's."""
+        return settings, schema
+
+    def inherit(self, earlier: Self) -> None:
+        """Take an earlier model's weights. A task whose schema can grow matches rows by their names."""
+        self.network.load_state_dict(earlier.network.state_dict())
+
     @classmethod
     def open(cls, run: Run, cell: cells.Cell | None = None) -> Self:
-        settings = cls._stored_settings(run, run.read_record(), None if cell is None else cells.resolve(cell))
-        schema = run.read_task_file(cls.schema_file)
+        settings, schema = cls._stored(run, run.read_record(), None if cell is None else cells.resolve(cell))
         with run.reading(cls.schema_file):
             model = cls._untrained(settings, schema)
         run.load_weights(model.network)
@@ -88,6 +111,7 @@ class Model(ABC):
         *,
         valid: PathLike | None = None,
         preset: str | None = None,
+        start_from: PathLike | None = None,
         encoding: str | None = None,
         max_steps: int | None = None,
         resume: bool = False,
@@ -113,19 +137,29 @@ class Model(ABC):
         options, run, group = cls._checked(options), Run(out), ProcessGroup(device)
         group.by_leader(lambda: run.check_free(resume or overwrite))  # before the slow reading
         record = group.by_leader(lambda: run.read_record() if resume and run.exists() else None)
+        earlier, origin = None, None
         if record:
-            settings = cls._resumed_settings(run, record, preset, options)
+            stored, schema = group.by_leader(lambda: cls._stored(run, record, options.get("cell")))
+            settings = cls._resumed_settings(run, stored, preset, options)
+            earlier = None if schema is None else Earlier(stored, schema, True)
             with run.reading():
                 encoding = encoding or record["data"]["train"].get("encoding")
+        elif start_from is not None:
+            source = Run(start_from)
+            earlier = Earlier(*cls._stored(source, source.read_record(), options.get("cell")), False)
+            origin = cls.open(source, options.get("cell"))
+            settings = replace(earlier.settings, **{**earlier.settings.of_preset(preset), **options})
         else:
             settings = cls.settings_type.choose(preset, options)
         given = {*(declared(cls.settings_type) if record else options), *settings.of_preset(preset)}
 
         files = Files(Path(file), None if valid is None else Path(valid), encoding or "utf-8")
-        prepared = cls.prepare(files, settings, given)
+        prepared = cls.prepare(files, settings, given, earlier)
         if not record:
             refuse_unused(options, prepared)
         model = cls._untrained(prepared.settings, prepared.schema)  # a faulty cell fails before any writing
+        if origin is not None:
+            model.inherit(origin)
         sources = _describe_data(files, prepared)
         if len({json.dumps([role["sha256"] for role in own.values()]) for own in group.gather(sources)}) > 1:
             raise InputError(f"{file}: the processes read different data; give each machine the same files")
@@ -138,6 +172,9 @@ class Model(ABC):
 
             group.by_leader(begin)
             loop = Loop(prepared.task, prepared.settings, run, quiet, group)
+            if origin is not None:
+                for network in loop.learner.model, loop.learner.result:
+                    network.load_state_dict(model.network.state_dict())
             try:
                 loop.train(max_steps)
             except (KeyboardInterrupt, Diverged):
@@ -160,7 +197,7 @@ class Model(ABC):
     @classmethod
     def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
         refuse_unknown(options, cls.settings_type, f"train {cls.task}")
-        options = {name: _plain(value) for name, value in options.items()}
+        options = as_lists({name: _plain(value) for name, value in options.items()}, cls.settings_type)
         cell = options.pop("cell", None)
         return options if cell is None else options | {"cell": cells.resolve(cell)}
 
@@ -168,28 +205,31 @@ class Model(ABC):
     def _write_record(cls, run: Run, prepared: Prepared, data: dict[str, Any], resuming: bool) -> None:
         if resuming:
             run.check_same_data(data)
-            run.check_same_task_file(cls.schema_file, prepared.schema)
             run.checkpoint_to_resume()  # a run that cannot go on keeps its record as it is
+        if resuming and run.has(cls.schema_file):
+            run.amend_record({name: getattr(prepared.settings, name, None) for name in _CHANGEABLE}, data)
         else:
             run.clear(cls.schema_file)
-        run.write_record(
-            cls.task, asdict(prepared.settings), data, {cls.schema_file: prepared.schema}, resuming
-        )
+            run.write_record(cls.task, asdict(prepared.settings), data, {cls.schema_file: prepared.schema})
 
     @classmethod
-    def _stored_settings(cls, run: Run, record: dict[str, Any], cell: str | None) -> Settings:
+    def _stored(cls, run: Run, record: dict[str, Any], cell: str | None) -> tuple[Settings, Any]:
         with run.reading():
             if record["task"] != cls.task:
                 raise RunError(f"{run.folder}: holds a run of `train {record['task']}`; change --out")
-            stored = cls.settings_type(**record["settings"])
-        return replace(stored, cell=stored_cell(run.folder, stored.cell, cell, stored.dropout))
+            # A run that was killed as it began has neither a schema nor a checkpoint.
+            has_begun = any(map(run.has, (cls.schema_file, LAST, BEST)))
+            fields, schema = record["settings"], run.read_task_file(cls.schema_file) if has_begun else None
+            if has_begun and record["format_version"] < FORMAT_VERSION:
+                fields, schema = cls.migrated(record["format_version"], fields, schema)
+            stored = cls.settings_type(**fields)
+        return replace(stored, cell=stored_cell(run.folder, stored.cell, cell, stored.dropout)), schema
 
     @classmethod
     def _resumed_settings(
-        cls, run: Run, record: dict[str, Any], preset: str | None, options: dict[str, Any]
+        cls, run: Run, stored: Settings, preset: str | None, options: dict[str, Any]
     ) -> Settings:
         """The run's own settings. Only how long it goes on, and where its files are, may change."""
-        stored = cls._stored_settings(run, record, options.get("cell"))
         for name, value in {**stored.of_preset(preset), **options}.items():
             if name not in (*_CHANGEABLE, "cell") and value != getattr(stored, name):
                 raise InputError(

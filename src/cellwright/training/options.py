@@ -2,7 +2,7 @@
 
 import math
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -61,6 +61,21 @@ def refuse_unknown(options: Iterable[str], settings: type, command: str, fixed: 
     for name in options:
         if name not in known or name in fixed:
             raise InputError(f"{flag(name)}: is no option of `{command}`; see its --help")
+
+
+def as_lists(options: Mapping[str, Any], settings: type) -> dict[str, Any]:
+    """A repeatable option also takes one value alone, a tuple, and numbers for its texts."""
+
+    def listed(value: Any) -> list[str]:
+        return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+    lists = {name for name, field in declared(settings).items() if get_origin(field.kind) is list}
+    return {
+        name: listed(value)
+        if name in lists and isinstance(value, str | int | float | list | tuple)
+        else value
+        for name, value in options.items()
+    }
 
 
 def check_fields(settings: Any) -> None:

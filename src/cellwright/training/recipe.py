@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, SHARE, About, check_fields
+from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, SHARE, About, as_lists, check_fields
 
 
 @dataclass(frozen=True)
@@ -36,4 +36,6 @@ class Recipe:
     seed: Annotated[int, About("The same seed gives the same run.", SEED)] = 0
 
     def __post_init__(self) -> None:
+        for name, value in as_lists(vars(self), type(self)).items():
+            object.__setattr__(self, name, value)
         check_fields(self)

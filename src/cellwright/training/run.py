@@ -20,7 +20,7 @@ import torch
 from cellwright.errors import CellError, RunError
 from cellwright.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 BEST, LAST, CURVE = "best.safetensors", "last.safetensors", "curve.png"
 _RECORD, _METRICS = "run.json", "metrics.jsonl"
@@ -79,14 +79,13 @@ class Run:
             (self.folder / name).unlink(missing_ok=True)
 
     def write_record(
-        self, task: str, settings: dict[str, Any], data: dict[str, Any], files: dict[str, Any], resumed: bool
+        self, task: str, settings: dict[str, Any], data: dict[str, Any], files: dict[str, Any]
     ) -> None:
         """`files` are the task's own, as JSON values by name."""
-        earlier_commands = self.read_record()["commands"] if resumed else []
         record = {
             "format_version": FORMAT_VERSION,
             "task": task,
-            "commands": [*earlier_commands, shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])],
+            "commands": [_command()],
             "versions": {"cellwright": __version__, "torch": torch.__version__},
             "settings": settings,
             "data": data,
@@ -95,15 +94,23 @@ class Run:
         for name, value in ({_RECORD: record} | files).items():
             self.write_json(name, value)
 
+    def amend_record(self, settings: dict[str, Any], data: dict[str, Any]) -> None:
+        """For a resumed run. It keeps its format, since a kill could part a new record from new task files."""
+        record = self.read_record()
+        with self.reading(_RECORD):
+            record["settings"] |= {name: settings[name] for name in settings.keys() & record["settings"]}
+            record["commands"].append(_command())
+        self.write_json(_RECORD, record | {"data": data})
+
     def read_record(self) -> dict[str, Any]:
         if not self.exists():
             raise RunError(f"{self.folder}: has no {_RECORD}; give a folder made by `cellwright train --out`")
         with self.reading(_RECORD):
             record = self.read_json(_RECORD)
-            if record["format_version"] != FORMAT_VERSION:
+            if record["format_version"] not in range(1, FORMAT_VERSION + 1):
                 raise RunError(
                     f"{self.folder / _RECORD}: has format version {record['format_version']}, and this "
-                    f"release reads version {FORMAT_VERSION}; upgrade cellwright"
+                    f"release reads up to version {FORMAT_VERSION}; upgrade cellwright"
                 )
         return record
 
@@ -118,18 +125,6 @@ class Run:
                         f"{self.folder}: the {role} data ({now}) differs from what the run began with "
                         f"({then}); resume with the original data, or start a new run"
                     )
-
-    def check_same_task_file(self, name: str, value: Any) -> None:
-        """The checkpoints fit no other vocabulary or labels. Fractions may differ between processors."""
-
-        def outline(value: Any) -> Any:
-            return json.loads(json.dumps(value), parse_float=lambda _: None)
-
-        if self.has(name) and outline(self.read_json(name)) != outline(value):
-            raise RunError(
-                f"{self.folder}: the data now gives another {name} than the run began with; "
-                "resume with the original --encoding and release, or start a new run"
-            )
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, (json.dumps(value, indent=1) + "\n").encode())
@@ -239,6 +234,10 @@ class Run:
             ) from error
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _command() -> str:
+    return shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])
 
 
 def _cause(error: Exception) -> str:

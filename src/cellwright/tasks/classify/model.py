@@ -12,12 +12,14 @@ from cellwright.data.labelled import Example, open_source
 from cellwright.data.labelled.sequences import checked
 from cellwright.data.table import csv_line
 from cellwright.errors import InputError
+from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.classify import preparation, texts
+from cellwright.tasks.classify.interface import class_interface
 from cellwright.tasks.classify.network import Network
 from cellwright.tasks.classify.schema import Schema
 from cellwright.tasks.classify.sequences import SequenceCoding
 from cellwright.tasks.confusion import Confusion
-from cellwright.tasks.model import Files, Model, PathLike, Prepared
+from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.classify import Settings
 from cellwright.training.display import note
 
@@ -36,8 +38,13 @@ class Classifier(Model):
         self.network = Network(settings, self.schema.coding, len(self.classes))
 
     @classmethod
-    def prepare(cls, files: Files, settings: Settings, given: set[str]) -> Prepared:
+    def prepare(
+        cls, files: Files, settings: Settings, given: set[str], earlier: Earlier | None = None
+    ) -> Prepared:
         return preparation.prepare(files, settings, given)
+
+    def interface(self, options: ExportOptions) -> Interface:
+        return class_interface(self, options)
 
     def predict(self, examples: Any) -> Any:
         """The label of a text or of an array (time, channels), or a list of labels for several."""

@@ -13,14 +13,16 @@ from cellwright.data.steps import Step
 from cellwright.data.table import csv_line, find_column
 from cellwright.data.table_columns import Columns
 from cellwright.errors import InputError
+from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.forecast import picture, preparation
 from cellwright.tasks.forecast.features import Features
+from cellwright.tasks.forecast.interface import ForecastInterface
 from cellwright.tasks.forecast.linear import Fit
 from cellwright.tasks.forecast.network import Network
 from cellwright.tasks.forecast.scoring import Errors
 from cellwright.tasks.forecast.series import ColumnRoles, Series
 from cellwright.tasks.forecast.windows import Windows
-from cellwright.tasks.model import Files, Model, PathLike, Prepared
+from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.forecast import Settings
 
 # A file, a DataFrame, or the target's values alone.
@@ -41,8 +43,13 @@ class Forecaster(Model):
         self.network = Network(settings, self.features, Fit(**schema["fit"]))
 
     @classmethod
-    def prepare(cls, files: Files, settings: Settings, given: set[str]) -> Prepared:
+    def prepare(
+        cls, files: Files, settings: Settings, given: set[str], earlier: Earlier | None = None
+    ) -> Prepared:
         return preparation.prepare(files, settings)
+
+    def interface(self, options: ExportOptions) -> Interface:
+        return ForecastInterface(self, options)
 
     def evaluate(
         self, file: Data, *, encoding: str = "utf-8", plot: PathLike | None = None

@@ -17,10 +17,12 @@ from cellwright.data.corpus import LINE_END, Corpus, detokenize, tokenize
 from cellwright.data.spool import TokenSequences
 from cellwright.data.streams import Window
 from cellwright.data.text import read_lines
+from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.lm import preparation
+from cellwright.tasks.lm.interface import LanguageInterface
 from cellwright.tasks.lm.lexicon import Lexicon, Reader
 from cellwright.tasks.lm.network import Network, advance, perplexity
-from cellwright.tasks.model import Files, Model, PathLike, Prepared
+from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, check
 from cellwright.training.task import State, to_device
@@ -51,8 +53,13 @@ class LanguageModel(Model):
         self.vocabulary, self.network = self.lexicon.vocabulary, Network(settings, self.lexicon)
 
     @classmethod
-    def prepare(cls, files: Files, settings: Settings, given: set[str]) -> Prepared:
+    def prepare(
+        cls, files: Files, settings: Settings, given: set[str], earlier: Earlier | None = None
+    ) -> Prepared:
         return preparation.prepare(files, settings, given)
+
+    def interface(self, options: ExportOptions) -> Interface:
+        return LanguageInterface(self, options)
 
     def evaluate(self, file: PathLike, *, encoding: str = "utf-8", batch_size: int = 1) -> dict[str, float]:
         """Score every token of a file.

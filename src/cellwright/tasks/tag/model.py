@@ -15,9 +15,11 @@ from cellwright.data.columns import LONGEST_SENTENCE, ColumnFile, Sentence
 from cellwright.data.sentences import split_sentences, tokenize
 from cellwright.data.spool import Numbering
 from cellwright.errors import InputError
-from cellwright.tasks.model import Files, Model, PathLike, Prepared
+from cellwright.interface import ExportOptions, Interface
+from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.tag import Settings
 from cellwright.tasks.tag import placement, preparation
+from cellwright.tasks.tag.interface import TagInterface
 from cellwright.tasks.tag.lexicon import Lexicon
 from cellwright.tasks.tag.network import Network
 from cellwright.tasks.tag.scoring import Tally
@@ -39,8 +41,13 @@ class Tagger(Model):
         self.tags, self.network = self.tagset.tags, Network(settings, self.lexicon, self.tagset)
 
     @classmethod
-    def prepare(cls, files: Files, settings: Settings, given: set[str]) -> Prepared:
+    def prepare(
+        cls, files: Files, settings: Settings, given: set[str], earlier: Earlier | None = None
+    ) -> Prepared:
         return preparation.prepare(files, settings, given)
+
+    def interface(self, options: ExportOptions) -> Interface:
+        return TagInterface(self, options)
 
     def tokenize(self, text: str) -> list[str]:
         return tokenize(unicodedata.normalize("NFC", text), self.lexicon)

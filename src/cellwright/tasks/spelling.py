@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cellwright.data.spelling import END, LONGEST_WORD, START, Alphabet, Spelled
-from cellwright.export.interface import Input
+from cellwright.interface import Input
 
 
 class Speller(nn.Module):

@@ -1,14 +1,20 @@
 """From words to tags."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from cellwright.data import sentences
 from cellwright.data.spans import BEGIN, END, SCHEMES, SINGLE
-from cellwright.export.interface import Caller, ExportOptions, Input, Interface
-from cellwright.export.tasks.spelling import Speller
-from cellwright.tasks.tag import Tagger
+from cellwright.interface import Caller, ExportOptions, Input, Interface
+from cellwright.tasks.spelling import Speller
+
+if TYPE_CHECKING:
+    from cellwright.tasks.tag.model import Tagger
 
 _AT_SEAMS = {"IOB1": "B", "IOE1": "E"}  # the letter that these schemes keep for spans of a type that touch
 

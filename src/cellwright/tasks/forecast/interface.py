@@ -1,15 +1,20 @@
 """From the last rows of a table to the forecast."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cellwright.export.interface import Caller, ExportOptions, Input, Interface
-from cellwright.export.tasks.gaps import bridged, held
-from cellwright.tasks.forecast import Forecaster
+from cellwright.interface import Caller, ExportOptions, Input, Interface
 from cellwright.tasks.forecast.windows import MOST_DEVIATIONS
+from cellwright.tasks.gaps import bridged, held
+
+if TYPE_CHECKING:
+    from cellwright.tasks.forecast.model import Forecaster
 
 
 class ForecastInterface(Interface):

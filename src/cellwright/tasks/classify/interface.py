@@ -1,16 +1,21 @@
 """From a text or a numeric sequence to its class."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cellwright.data.spelling import Alphabet
-from cellwright.export.interface import Caller, ExportOptions, Input, Interface
-from cellwright.export.tasks.gaps import bridged
-from cellwright.export.tasks.spelling import Speller
-from cellwright.tasks.classify import Classifier, sequences, texts
+from cellwright.interface import Caller, ExportOptions, Input, Interface
+from cellwright.tasks.classify import sequences, texts
+from cellwright.tasks.gaps import bridged
+from cellwright.tasks.spelling import Speller
+
+if TYPE_CHECKING:
+    from cellwright.tasks.classify.model import Classifier
 
 
 class _ClassInterface(Interface):

@@ -1,14 +1,17 @@
 """From tokens to the log-probabilities of the next one."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from cellwright.data.corpus import LINE_END, WORD_OR_LINE_END
-from cellwright.export.interface import Caller, ExportOptions, Input, Interface
-from cellwright.export.layers import call_recurrent
-from cellwright.export.tasks.spelling import Speller
-from cellwright.tasks.lm import LanguageModel
+from cellwright.interface import Caller, ExportOptions, Input, Interface, call_recurrent
+from cellwright.tasks.spelling import Speller
+
+if TYPE_CHECKING:
+    from cellwright.tasks.lm.model import LanguageModel
 
 
 class LanguageInterface(Interface):
