@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from cellwright.data import spool
 from cellwright.data import text as text_module
-from cellwright.data.batching import hold_out, scoring_batches, shuffled_batches
+from cellwright.data.batching import fingerprint, hold_out, scoring_batches, shuffled_batches
 from cellwright.data.corpus import Corpus
 from cellwright.data.spelling import END, PADDING, START, UNKNOWN, Alphabet
 from cellwright.data.streams import Streams
@@ -177,6 +177,17 @@ def test_held_out_examples_follow_the_classes_and_leave_each_one_to_train_on():
     train, valid = hold_out(classes, seed=0)
     assert sorted([*train, *valid]) == list(range(1000))
     assert np.bincount(classes[valid], minlength=3).tolist() == [70, 30, 0]
+
+
+def test_copies_are_held_out_together_and_a_very_common_one_is_trained_on():
+    texts = [f"text {n % 200}" for n in range(600)] + [""] * 400
+    groups, classes = np.array([*map(fingerprint, texts)]), np.random.default_rng(0).integers(0, 2, 1000)
+    classes[[5, 207]] = 2, 3  # rare classes among the copies of other classes' texts
+    for seed in range(20):
+        train, valid = hold_out(classes, seed, groups)
+        assert (len(train), len(valid)) == (937, 63)
+        assert not set(groups[train]) & set(groups[valid])
+        assert set(classes[train]) == {0, 1, 2, 3}
 
 
 def test_spelling_marks_ends_and_rare_characters_and_keeps_both_ends_of_a_long_word():

@@ -1,5 +1,6 @@
 """Which examples go together. Each function returns their indices."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 
@@ -29,16 +30,38 @@ def scoring_batches(lengths: np.ndarray, most_steps: int = 4096) -> Iterator[np.
         order = order[size:]
 
 
-def hold_out(classes: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def fingerprint(content: str | bytes) -> int:
+    """A 64-bit hash, the same in every process, by which copies of an example are found."""
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), signed=True)
+
+
+def hold_out(
+    classes: np.ndarray, seed: int, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Training and validation examples, given the class of each; pass zeros where there are no classes.
 
-    A random tenth is held out, at most 10,000, evenly over the classes. Every class keeps an example to
-    train on, so validation is empty only if no class has two.
+    A random tenth is held out, about 10,000 at most, evenly over the classes. Examples that are equal in
+    `groups`, such as copies with one `fingerprint`, stay on one side. Every class keeps an example to train
+    on, so validation is empty if no class has two groups.
     """
-    order = np.random.default_rng(seed).permutation(len(classes))
+    count = len(classes)
+    _, firsts, groups, sizes = np.unique(
+        np.arange(count) if groups is None else groups,
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+    )
+    order = np.random.default_rng(seed).permutation(count)
     order = order[np.argsort(classes[order], kind="stable")]
-    spare = order[1:][classes[order[1:]] == classes[order[:-1]]]
-    count = min(math.ceil(len(classes) * _HELD_OUT_SHARE), _MOST_HELD_OUT, len(spare))
-    held = np.zeros(len(classes), bool)
-    held[spare[((np.arange(count) + 0.5) * len(spare) / max(count, 1)).astype(int)]] = True
+    is_spare = np.ones(len(sizes), bool)
+    is_spare[groups[order[np.unique(classes[order], return_index=True)[1]]]] = False
+    # One text that fills much of a file, such as the empty one, would be most of the validation part.
+    is_small = sizes <= max(count * _HELD_OUT_SHARE / 2, 1)
+    if (is_spare & is_small).any():
+        is_spare &= is_small
+    spare = groups[order[is_spare[groups[order]] & (firsts[groups[order]] == order)]]
+    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / max(count, 1))
+    chosen = min(math.ceil(len(sizes) * share), _MOST_HELD_OUT, len(spare))
+    held = np.isin(groups, spare[((np.arange(chosen) + 0.5) * len(spare) / max(chosen, 1)).astype(int)])
     return np.flatnonzero(~held), np.flatnonzero(held)
