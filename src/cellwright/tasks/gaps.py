@@ -1,4 +1,4 @@
-"""Fills the gaps of series, shaped (time, batch, channels) with NaN for a missing value."""
+"""Fills the gaps of series, shaped (time, batch, ...) with NaN for a missing value."""
 
 import torch
 from torch import Tensor, nn
@@ -6,26 +6,42 @@ from torch import Tensor, nn
 from cellwright.scanning import scan
 
 
-class _Latest(nn.Module):
-    def forward(self, step: Tensor, latest: Tensor) -> Tensor:
-        return step.where(step >= 0, latest)
-
-
-def _nearest(values: Tensor, later: bool) -> tuple[Tensor, Tensor]:
-    """The step and value of the nearest known one, at each step or to one side. Without one, -1 and NaN."""
-    steps = torch.arange(values.shape[0]).float()[:, None, None].where(~values.isnan(), -1.0)
-    found = scan(_Latest(), steps, torch.full_like(steps[0], -1), reverse=later)[0].long()
-    return found, values.gather(0, found.clamp(min=0)).where(found >= 0, torch.nan)
-
-
 def held(values: Tensor) -> Tensor:
-    """A gap holds the last value before it."""
-    return _nearest(values, later=False)[1]
+    """A gap holds the last value before it. One at the start stays NaN."""
+    if _has_no_gaps(values):
+        return values
+    return values.gather(0, _last_known(values))
 
 
 def bridged(values: Tensor) -> Tensor:
     """As `numpy.interp`: a straight line through each gap, and the nearest value at either end."""
-    (start, before), (end, after) = _nearest(values, later=False), _nearest(values, later=True)
-    share = (torch.arange(values.shape[0])[:, None, None] - start).to(values) / (end - start).clamp(min=1)
-    line = before + (after - before) * share
-    return line.where(start >= 0, after).where(end >= 0, before)
+    if _has_no_gaps(values):
+        return values
+    start, end = _last_known(values), values.shape[0] - 1 - _last_known(values.flip(0)).flip(0)
+    before, after = values.gather(0, start), values.gather(0, end)
+    line = before + (after - before) * (
+        (_steps(values) - start).to(values.dtype) / (end - start).clamp(min=1)
+    )
+    return line.where(~before.isnan(), after).where(~after.isnan(), before)
+
+
+def _has_no_gaps(values: Tensor) -> bool:
+    return not torch.compiler.is_exporting() and not values.sum().isnan()
+
+
+def _steps(values: Tensor) -> Tensor:
+    return torch.arange(values.shape[0], device=values.device).view(-1, *[1] * (values.ndim - 1))
+
+
+class _RunningMaximum(nn.Module):
+    def forward(self, step: Tensor, greatest: Tensor) -> Tensor:
+        return step.maximum(greatest)
+
+
+def _last_known(values: Tensor) -> Tensor:
+    """For each step, the latest one up to it that has a value, or else 0."""
+    steps = _steps(values) * ~values.isnan()
+    if torch.compiler.is_exporting():  # ONNX has no running maximum
+        rows = steps.float().reshape(values.shape[0], values.shape[1], -1)
+        return scan(_RunningMaximum(), rows, torch.zeros_like(rows[0]))[0].long().reshape(values.shape)
+    return steps.cummax(0).values
