@@ -17,7 +17,7 @@ from cellwright.data.columns import ColumnFile
 from cellwright.data.spelling import Spelled
 from cellwright.data.spool import TokenSequences
 from cellwright.tasks.tag import Settings, network, train
-from cellwright.tasks.tag.lexicon import Lexicon
+from cellwright.tasks.tag.lexicon import Lexicon, Preprocessing
 from cellwright.tasks.tag.tagset import Tagset
 from cellwright.tasks.tag.task import TaggedText
 from cellwright.training import curve
@@ -89,7 +89,7 @@ def plain_train(file, out, batch_size):
     tagset = Tagset.build(names, (block[1:] for block in text.blocks(everything)))
     words = text.words.numbering.types()
     lexicon = Lexicon.build(words, text.words.counts(validation), S.min_count, S.max_vocabulary)
-    types, encode, lengths = lexicon.read(words), tagset.encoder(names), text.words.lengths()
+    types, encode, lengths = Preprocessing(lexicon).read(words), tagset.encoder(names), text.words.lengths()
 
     def batch(indices):
         padded, sizes = text.words.padded(indices)
@@ -133,7 +133,7 @@ def plain_predict(model, file):
     sentences, column = list(source.tagged()), source.tag_index()
     for sentence in sentences:
         text.add(sentence.words)
-    types, lengths, paths = model.lexicon.read(text.numbering.types()), text.lengths(), {}
+    types, lengths, paths = Preprocessing(model.lexicon).read(text.numbering.types()), text.lengths(), {}
     for chosen in scoring_batches(lengths):
         padded, sizes = text.padded(chosen)
         best = model.decode(

@@ -12,7 +12,7 @@ from seqeval.metrics import accuracy_score, classification_report
 from cellwright.data import columns
 from cellwright.data.columns import ColumnFile
 from cellwright.data.sentences import split_sentences
-from cellwright.data.spans import mark_spans
+from cellwright.data.spans import mark_spans, outside_tag
 from cellwright.data.spool import Numbering
 from cellwright.errors import InputError
 from cellwright.tasks.tag.scoring import Tally
@@ -186,6 +186,12 @@ def test_each_scheme_is_recognised_and_written_back(scheme, text):
 
 def test_letters_alone_do_not_make_spans():
     assert not any(map(mark_spans, ["LU", "BS", "SO", ["S-BAR", "NP"], ["B-X", "N", "V", "A"]]))
+
+
+def test_parts_of_speech_have_no_outside_tag():
+    assert outside_tag({"N": 40, "V": 30, "O": 7, "D": 23}) is None  # O for pronouns
+    assert outside_tag({"0": 20, "1": 18, "2": 17, "3": 16, "4": 15}) is None
+    assert outside_tag({"STREET": 50, "CITY": 30, "O": 20}) == "O"
 
 
 @pytest.mark.parametrize("letters", ["BI", "BIES"])

@@ -78,6 +78,7 @@ def served(expression, given):
 @pytest.mark.slow
 def test_from_text_to_the_next_tokens_scores(options, deploy, animals):
     model = deploy("lm", animals, options)
+    model.lexicon = model.lexicon._replace(charges_unknown=False)  # the file scores <unk> as a whole
     texts = [model._tokens(text) for text in TEXTS]
     joint = " " * ("char" not in options)
     prefixes = [joint.join(tokens[:end]) for tokens in texts for end in range(len(tokens) + 1)]

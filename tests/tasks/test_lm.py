@@ -1,5 +1,6 @@
 import copy
 import math
+import random
 import re
 import shutil
 import string
@@ -24,6 +25,7 @@ from cellwright.tasks.lm.lexicon import Lexicon, Reader, Text
 from cellwright.tasks.lm.network import Network
 from cellwright.tasks.lm.softmax import TwoLevelSoftmax
 from cellwright.tasks.lm.task import LanguageTask
+from cellwright.tasks.lm.unknown import SpellingModel
 from cellwright.tasks.settings.cells import BUILT_IN, resolve
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.learner import Learner
@@ -198,13 +200,68 @@ def test_each_sentence_is_scored_on_its_own(trained, monkeypatch):
     monkeypatch.setattr(preparation, "SCORED_AT_ONCE", 9)
     sentences = ["owl sees the red owl", "", "fox yak", "owl sees " * 7, "owl sees the red fox"]
     scores = trained.predict(sentences)
+    (spelling,) = SpellingModel(trained.vocabulary.tokens[2:]).log_probabilities(["yak"])
     for sentence, score in zip(sentences, scores, strict=True):
         tokens = [*sentence.replace("yak", "<unk>").split(), "\n"]
         expected = plain_log_probabilities(trained, tokens)[
             range(len(tokens)), trained.vocabulary.encode(tokens)
         ]
-        assert score == pytest.approx((expected.sum().item(), len(tokens), sentence.count("yak")), rel=1e-4)
+        total = expected.sum().item() + spelling * sentence.count("yak")
+        assert score == pytest.approx((total, len(tokens), sentence.count("yak")), rel=1e-4)
     assert trained.predict(sentences[0]).perplexity < scores[-1].perplexity
+
+
+def test_the_spelling_model_is_witten_bell_smoothing():
+    known = ["the", "then", "other", "a", "caf\xe9", "\U0001f600"]
+    seen = Counter(f"  {w} "[i - n : i + 1] for w in known for i in range(2, len(w) + 3) for n in range(3))
+
+    def chance(gram):
+        if not gram:
+            return 1 / 0x110000
+        others = [count for other, count in seen.items() if other[:-1] == gram[:-1]]
+        lower = chance(gram[1:])
+        return (seen[gram] + len(others) * lower) / (sum(others) + len(others)) if others else lower
+
+    words = ["there", "x", "xqz", "\U0001f600\ud800", "at"]
+    expected = [sum(math.log(chance(f"  {w} "[i : i + 3])) for i in range(len(w) + 1)) for w in words]
+    assert SpellingModel(known).log_probabilities(words) == pytest.approx(expected)
+
+
+def test_gibberish_is_less_likely_than_sentences_even_where_most_words_are_new(tmp_path):
+    draw = random.Random(0)
+    names = ["".join(draw.choices(["an", "to", "mi", "ra", "el", "su"], k=5)) for _ in range(1200)]
+    lines = [" ".join(draw.choice([name, name, name[:4]]) for name in names[n::300]) for n in range(300)]
+    (tmp_path / "text.txt").write_text("\n".join(lines))
+    learned = train(tmp_path / "text.txt", tmp_path / "run", hidden_size=16, max_steps=30, quiet=True)
+    gibberish, *real = learned.predict(["xqz vbn plk wrt", "anto mira elsu toan", "mitoan rael suan anra"])
+    assert gibberish.unknown_tokens == 4 and real[1].unknown_tokens == 1
+    assert all(gibberish.log_probability < each.log_probability for each in real)
+    assert learned.predict("<unk> <unk> <unk> <unk>").log_probability > real[0].log_probability
+
+
+def test_an_unknown_character_is_one_of_unicodes():
+    untrained = model.LanguageModel(Settings(unit="char", hidden_size=8), lexicon_of(12).as_json())
+    untrained.network.eval()
+    charged = untrained.predict("1x2y").log_probability
+    untrained.lexicon = untrained.lexicon._replace(charges_unknown=False)
+    assert charged == pytest.approx(untrained.predict("1x2y").log_probability - 2 * math.log(0x110000))
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 3}])
+def test_generation_refuses_logits_that_are_not_finite(trained, options):
+    for value in math.nan, math.inf:
+        broken = copy.deepcopy(trained)
+        broken.network.output_bias.data[3] = value
+        with pytest.raises(RunError, match="logits are not finite"):
+            broken.generate(length=5, **options)
+
+
+@pytest.mark.parametrize("name", ["length", "top_k", "seed"])
+def test_generation_takes_only_whole_numbers(trained, name):
+    for value in 2.5, 3.0, "3", True, math.nan:
+        with pytest.raises(InputError, match="a whole number"):
+            trained.generate(**{name: value})
+    assert trained.generate(**{"seed": 1, name: np.int64(3)}) == trained.generate(**{"seed": 1, name: 3})
 
 
 @pytest.mark.parametrize("tokens", [3, 10, 16, 17])

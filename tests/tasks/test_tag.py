@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,30 @@ def test_iob1_is_learned_scored_and_written_as_iob1(file, tmp_path):
     assert list(tagger.predict_file(data)) == (sentence * 20).splitlines()
 
 
+@pytest.mark.parametrize("outside", ["O", "0", "keins"])
+def test_entity_tags_without_letters_are_judged_by_f1(outside, file, tmp_path, monkeypatch):
+    bare = re.sub(r"\t[BI]-", "\t", TEXT).replace("\n\n", "\nso\tO\nto\tO\nsay\tO\n\n")
+    data = file(bare.replace("\tO", f"\t{outside}"))
+    tagger = train(data, tmp_path / "run", epochs=2, learning_rate=0.03, **SMALL)
+    row = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    assert row["valid_error"] == 1 - row["valid_f1"]
+    true, said = (
+        [["O" if tag == outside else f"I-{tag}" for tag in tags] for tags in tags_of(text)]
+        for text in (data.read_text(), "\n".join(tagger.predict_file(data)))
+    )
+    assert tagger.evaluate(data)["f1"] == pytest.approx(f1_score(true, said)) != 0
+    monkeypatch.setattr(tagger, "_tag", lambda sentences: [outside] * sum(map(len, sentences)))
+    scores = tagger.evaluate(data)
+    assert scores["f1"] == 0 and scores["accuracy"] > 0.7 and list(scores["type"]) == ["LOC", "PER"]
+
+
+def test_copies_of_a_sentence_stay_on_one_side(file):
+    sentences = [rows("{} {}", [f"w{n}", "and", f"v{n}"], "XYX") for n in range(50)]
+    text = "".join(sentences + [each.upper() for each in sentences] + sentences)
+    task = Tagger.prepare(Files(file(text), None, "utf-8"), Settings(), set()).task
+    assert len(task._valid) == 15 and not set(task._valid % 50) & set(task._train % 50)
+
+
 def test_a_header_that_passes_for_a_token_is_pointed_out(file):
     def summary(text, **columns):
         return Tagger.prepare(Files(file(text), None, "utf-8"), Settings(**columns), set()).summary
@@ -194,7 +219,9 @@ def test_pretrained_vectors_serve_words_that_training_never_shows(file, tmp_path
     vectors = file(f"oslo{' 1' * 16}\nBergen{' 2' * 16}\n", "vectors.txt")
     train(NAMES, tmp_path / "run", vectors=vectors, max_steps=1, **SMALL)
     tagger = cw.load(tmp_path / "run")
-    embedded = tagger.network.embedding(torch.from_numpy(tagger.lexicon.read(["Oslo", "Bergen"]).numbers))
+    embedded = tagger.network.embedding(
+        torch.from_numpy(tagger.preprocessing.read(["Oslo", "Bergen"]).numbers)
+    )
     assert embedded.mean(1).tolist() == pytest.approx([1, 2], abs=0.01)
 
 

@@ -9,8 +9,9 @@ import torch
 from cellwright.bench.on_torch import without_onednn
 from cellwright.bench.problem import Contender, Problem, product_flops
 from cellwright.data.corpus import LINE_END
-from cellwright.data.vocabulary import UNKNOWN
+from cellwright.data.vocabulary import UNKNOWN, Vocabulary
 from cellwright.tasks.lm import LanguageModel
+from cellwright.tasks.lm.lexicon import Lexicon
 from cellwright.tasks.lm.network import Network
 from cellwright.tasks.settings.lm import Settings
 
@@ -44,7 +45,9 @@ def _model(problem: Problem) -> LanguageModel:
     case = problem.case
     unit, count = ("char", 65) if case.work == "characters" else ("word", 10_000)
     tokens = [UNKNOWN, LINE_END, *[chr(ord("一") + number) for number in range(count - 2)]]
-    model = LanguageModel(Settings.choose(None, {"unit": unit, "cell": case.cell}), tokens)
+    model = LanguageModel(
+        Settings.choose(None, {"unit": unit, "cell": case.cell}), Lexicon(Vocabulary(tokens)).as_json()
+    )
     model.network.eval()
     return model
 

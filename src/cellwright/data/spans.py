@@ -1,8 +1,8 @@
 """Tags that mark spans, such as B-PER. Sentences lie end to end in one array, with their lengths."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,13 @@ SCHEMES = {
     "IOE2": "IIEE",
     "IOE1": "IIII",
 }
+AT_SEAMS = {"IOB1": "B", "IOE1": "E"}
+
 _PLACES = {"B": BEGIN, "I": INSIDE, "M": INSIDE, "E": END, "L": END, "S": SINGLE, "U": SINGLE}
 _SPAN_TAG = re.compile(r"([BIMELSU])(?:[-_](.+))?", re.IGNORECASE)
+# The share of all tokens from which a tag means "no entity". O is also a pronoun's tag, and 0 a noun's.
+_OUTSIDE_SHARES = {"o": 0.15} | dict.fromkeys(["0", "_", "-", "none", "other", "outside"], 0.35)
+_OVERWHELMING = 0.7
 
 
 def split_tag(tag: str) -> tuple[str, str]:
@@ -37,6 +42,19 @@ def mark_spans(tags: Sequence[str]) -> bool:
     if typed:
         return 2 * len(typed) >= len(parts) and not {"B", "I"}.isdisjoint(typed)
     return {letter for letter, _ in parts} in [set(letters) for letters in SCHEMES.values() if "B" in letters]
+
+
+def outside_tag(counts: Mapping[str, int]) -> str | None:
+    """Among tags without letters, such as O, PER and LOC, the one for tokens that are in no entity."""
+    total = sum(counts.values())
+    found = [tag for tag, n in counts.items() if n >= total * _OUTSIDE_SHARES.get(tag.lower(), _OVERWHELMING)]
+    return max(found, key=counts.__getitem__, default=None)
+
+
+def touching(places: Any, types: Any) -> Any:
+    """After each token but the last, whether two spans of a type meet. For arrays or tensors."""
+    ends, begins = ((places == place) | (places == SINGLE) for place in (END, BEGIN))
+    return ends[:-1] & begins[1:] & (types[:-1] == types[1:])
 
 
 class Marks(NamedTuple):
@@ -71,11 +89,9 @@ class Marks(NamedTuple):
     def letters(self, scheme: str, lengths: np.ndarray) -> np.ndarray:
         """Each token's letter in a scheme; empty outside spans."""
         letters = np.array([*SCHEMES[scheme], ""])[self.places]
-        if scheme in ("IOB1", "IOE1"):
-            first, last = self.spans()
-            touch = (first[1:] == last[:-1] + 1) & (self.types[first[1:]] == self.types[last[:-1]])
-            seams = np.setdiff1d(first[1:][touch], np.cumsum(lengths))
-            letters[seams if scheme == "IOB1" else seams - 1] = "B" if scheme == "IOB1" else "E"
+        if scheme in AT_SEAMS:
+            seams = np.setdiff1d(np.flatnonzero(touching(self.places, self.types)) + 1, np.cumsum(lengths))
+            letters[seams if scheme == "IOB1" else seams - 1] = AT_SEAMS[scheme]
         return letters
 
 

@@ -28,6 +28,14 @@ class Alphabet:
         seen = Counter("".join(word * min(count, 2) for word, count in zip(words, counts, strict=True)))
         return cls("".join(sorted(c for c, count in seen.most_common(_MOST_CHARACTERS) if count > 1)))
 
+    def joined(self, other: "Alphabet") -> Self:
+        return type(self)("".join(sorted({*self.characters, *other.characters})))
+
+    def numbers_in(self, other: "Alphabet") -> np.ndarray:
+        """For each of our numbers, that of the same mark or character in another alphabet, or UNKNOWN."""
+        points = np.array([*map(ord, self.characters)], int)
+        return np.concatenate([np.arange(UNKNOWN + 1), other.numbers.take(points, mode="clip")])
+
     def __len__(self) -> int:
         return UNKNOWN + 1 + len(self.characters)
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from cellwright import plots
 from cellwright.errors import InputError
 from cellwright.tasks.lm import LanguageModel
+from cellwright.tasks.lm.lexicon import Preprocessing
 from cellwright.training.options import between, check
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def neighbours(model: LanguageModel, words: str | Sequence[str], count: int = 5)
     def pooled(words: list[str]) -> Tensor:
         assert alphabet
         return model.network.encoder.pool(
-            torch.from_numpy(alphabet.spell(words)).long().to(model.network.device)
+            torch.from_numpy(Preprocessing(model.lexicon).read(words)).long().to(model.network.device)
         )
 
     stages = (

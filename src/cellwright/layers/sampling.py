@@ -40,6 +40,9 @@ def sample_tokens(
         banned: for each token, whether it must never be drawn.
         temperature: 0 takes the likeliest token.
         top_k: draw only from this many of the likeliest tokens, and any that tie with the last of them.
+
+    Raises:
+        FloatingPointError: if logits are NaN or infinite, so that they give no distribution.
     """
     scale = count = None
     if temperature and top_k != 1:
@@ -55,6 +58,8 @@ def sample_tokens(
         )
         noise = uniform.clamp_(min=1e-30).log_().neg_().to(x.device)
         drawn, carried = scan(step, noise, carried, has_output=True)
+        if (drawn < 0).any():
+            raise FloatingPointError("its logits are not finite")
         tokens += drawn.flatten().tolist()
     return tokens
 
@@ -71,14 +76,16 @@ class _Step(NamedTuple):
     def __call__(self, noise: Tensor, carried: tuple[Tensor, Any]) -> tuple[Tensor, tuple[Tensor, Any]]:
         logits, state = self.predict(*carried)
         logits = logits.masked_fill(self.banned, -math.inf)
+        highest = logits.amax(-1, True)  # NaN if any is
         if self.scale is None:
             token = logits.argmax(-1)
         else:
-            weights = ((logits - logits.amax(-1, True)) * self.scale).exp()
+            weights = ((logits - highest) * self.scale).exp()
             if self.top_k is not None:
                 weights = weights.masked_fill(logits < _kth_largest(logits, self.top_k), 0)
             token = _draw(weights, noise)
-        return token, (self.embed(token), state)
+        is_drawn = highest[:, 0].isfinite()
+        return token.where(is_drawn, -1), (self.embed(token.where(is_drawn, 0)), state)
 
 
 def _square(count: int) -> tuple[int, int]:

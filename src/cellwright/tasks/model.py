@@ -29,6 +29,7 @@ from cellwright.training.task import Task
 PathLike = str | os.PathLike[str]
 
 _CHANGEABLE = "epochs", "patience", "vectors"  # when a run is resumed; a file may move, but not change
+_NOT_INHERITED = "epochs", "patience", "batch_size", "vectors", "sheet"  # by --from: they suited other data
 
 
 class Files(NamedTuple):
@@ -60,6 +61,8 @@ class Model(ABC):
     task: ClassVar[str]
     settings_type: ClassVar[type[Settings]]
     schema_file: ClassVar[str] = "schema.json"
+    # The settings that give the weights their shape or meaning, and so cannot change with --from.
+    architecture: ClassVar[tuple[str, ...]] = ("layers", "hidden_size", "embedding_size")
 
     network: nn.Module
 
@@ -97,7 +100,7 @@ class Model(ABC):
 
     @classmethod
     def open(cls, run: Run, cell: cells.Cell | None = None) -> Self:
-        settings, schema = cls._stored(run, run.read_record(), None if cell is None else cells.resolve(cell))
+        settings, schema = cls._stored(run, *cls._read_run(run), None if cell is None else cells.resolve(cell))
         with run.reading(cls.schema_file):
             model = cls._untrained(settings, schema)
         run.load_weights(model.network)
@@ -124,8 +127,9 @@ class Model(ABC):
 
         `options` are fields of the task's `Settings`, and override the preset; `cell` may also be a class.
         Without `valid`, part of `file` is held out. `resume` continues the run in `out`, or begins it if
-        there is none. `encoding` is UTF-8 by default, or that of the resumed run. `device` is "cpu" or
-        "cuda"; by default a GPU is used if there is one.
+        there is none. `start_from` names a run whose weights and settings the new one begins with.
+        `encoding` is UTF-8 by default, or that of the resumed run. `device` is "cpu" or "cuda"; by default
+        a GPU is used if there is one.
         """
         for data in file, "" if valid is None else valid:
             if not isinstance(data, str | os.PathLike):
@@ -135,20 +139,21 @@ class Model(ABC):
         if resume and overwrite:
             raise InputError("--resume keeps a run and --overwrite discards it: give only one of them")
         options, run, group = cls._checked(options), Run(out), ProcessGroup(device)
+        source = None if start_from is None else Run(start_from)
+        if source and source.folder.resolve() == run.folder.resolve():
+            raise InputError(f"--out {out}: would replace the run that --from reads; give a new folder")
         group.by_leader(lambda: run.check_free(resume or overwrite))  # before the slow reading
-        record = group.by_leader(lambda: run.read_record() if resume and run.exists() else None)
+        record, schema = group.by_leader(lambda: cls._to_resume(run, source) if resume else (None, None))
         earlier, origin = None, None
         if record:
-            stored, schema = group.by_leader(lambda: cls._stored(run, record, options.get("cell")))
+            stored, schema = cls._stored(run, record, schema, options.get("cell"))
             settings = cls._resumed_settings(run, stored, preset, options)
             earlier = None if schema is None else Earlier(stored, schema, True)
             with run.reading():
                 encoding = encoding or record["data"]["train"].get("encoding")
-        elif start_from is not None:
-            source = Run(start_from)
-            earlier = Earlier(*cls._stored(source, source.read_record(), options.get("cell")), False)
-            origin = cls.open(source, options.get("cell"))
-            settings = replace(earlier.settings, **{**earlier.settings.of_preset(preset), **options})
+        elif source:
+            earlier, origin = cls._open_origin(source, options.get("cell"), group)
+            settings = cls._inherited_settings(source, earlier.settings, preset, options)
         else:
             settings = cls.settings_type.choose(preset, options)
         given = {*(declared(cls.settings_type) if record else options), *settings.of_preset(preset)}
@@ -158,8 +163,8 @@ class Model(ABC):
         if not record:
             refuse_unused(options, prepared)
         model = cls._untrained(prepared.settings, prepared.schema)  # a faulty cell fails before any writing
-        if origin is not None:
-            model.inherit(origin)
+        if earlier and origin:
+            model._start_from(origin, prepared, earlier.settings, given)
         sources = _describe_data(files, prepared)
         if len({json.dumps([role["sha256"] for role in own.values()]) for own in group.gather(sources)}) > 1:
             raise InputError(f"{file}: the processes read different data; give each machine the same files")
@@ -167,14 +172,13 @@ class Model(ABC):
         with torch.random.fork_rng(devices=[]), ExitStack() as held:
 
             def begin() -> None:
-                held.enter_context(run.writing(bool(record) or overwrite))
-                cls._write_record(run, prepared, sources, resuming=bool(record))
+                held.enter_context(run.writing(resume or overwrite))
+                cls._write_record(run, prepared, sources, source, resuming=bool(record))
 
             group.by_leader(begin)
             loop = Loop(prepared.task, prepared.settings, run, quiet, group)
             if origin is not None:
-                for network in loop.learner.model, loop.learner.result:
-                    network.load_state_dict(model.network.state_dict())
+                loop.learner.start_from(model.network.state_dict())
             try:
                 loop.train(max_steps)
             except (KeyboardInterrupt, Diverged):
@@ -183,8 +187,7 @@ class Model(ABC):
                 raise
             group.by_leader(loop.draw_curve)
             group.by_leader(lambda: run.load_weights(model.network))
-        if group.size > 1:
-            model.network.load_state_dict(group.by_leader(model.network.state_dict))
+        model._share_weights(group)
         return model
 
     @classmethod
@@ -202,28 +205,105 @@ class Model(ABC):
         return options if cell is None else options | {"cell": cells.resolve(cell)}
 
     @classmethod
-    def _write_record(cls, run: Run, prepared: Prepared, data: dict[str, Any], resuming: bool) -> None:
+    def _write_record(
+        cls, run: Run, prepared: Prepared, data: dict[str, Any], source: Run | None, resuming: bool
+    ) -> None:
         if resuming:
-            run.check_same_data(data)
+            run.check_same_data(data, hashed_as_bytes=prepared.digests is None)
             run.checkpoint_to_resume()  # a run that cannot go on keeps its record as it is
         if resuming and run.has(cls.schema_file):
             run.amend_record({name: getattr(prepared.settings, name, None) for name in _CHANGEABLE}, data)
         else:
             run.clear(cls.schema_file)
-            run.write_record(cls.task, asdict(prepared.settings), data, {cls.schema_file: prepared.schema})
+            files = {cls.schema_file: prepared.schema}
+            run.write_record(cls.task, asdict(prepared.settings), data, files, source)
 
     @classmethod
-    def _stored(cls, run: Run, record: dict[str, Any], cell: str | None) -> tuple[Settings, Any]:
+    def _read_run(cls, run: Run, cure: str = "give a run of this task") -> tuple[dict[str, Any], Any]:
+        """Its record and schema, as stored. A run that was killed as it began has no schema."""
+        record = run.read_record()
         with run.reading():
             if record["task"] != cls.task:
-                raise RunError(f"{run.folder}: holds a run of `train {record['task']}`; change --out")
-            # A run that was killed as it began has neither a schema nor a checkpoint.
-            has_begun = any(map(run.has, (cls.schema_file, LAST, BEST)))
-            fields, schema = record["settings"], run.read_task_file(cls.schema_file) if has_begun else None
-            if has_begun and record["format_version"] < FORMAT_VERSION:
+                raise RunError(f"{run.folder}: holds a run of `train {record['task']}`; {cure}")
+        has_begun = any(map(run.has, (cls.schema_file, LAST, BEST)))
+        return record, run.read_task_file(cls.schema_file) if has_begun else None
+
+    @classmethod
+    def _stored(cls, run: Run, record: dict[str, Any], schema: Any, cell: str | None) -> tuple[Settings, Any]:
+        """Its settings and schema in today's format."""
+        with run.reading():
+            fields = record["settings"]
+            if schema is not None and record["format_version"] < FORMAT_VERSION:
                 fields, schema = cls.migrated(record["format_version"], fields, schema)
             stored = cls.settings_type(**fields)
         return replace(stored, cell=stored_cell(run.folder, stored.cell, cell, stored.dropout)), schema
+
+    @classmethod
+    def _to_resume(cls, run: Run, source: Run | None) -> tuple[dict[str, Any] | None, Any]:
+        """As `_read_run`, or two Nones if the run is to be begun."""
+        if not run.exists():
+            return None, None
+        record, schema = cls._read_run(run, "change --out")
+        if source and not record.get("from"):
+            raise RunError(f"{run.folder}: did not begin from another run; leave out --from, or change --out")
+        if record.get("from") and not run.has(LAST) and run.checkpoint_to_resume() is None:
+            if source is None:
+                raise RunError(f"{run.folder}: has no checkpoint yet; repeat its command, with --from")
+            return None, None
+        return record, schema
+
+    @classmethod
+    def _open_origin(cls, source: Run, cell: str | None, group: ProcessGroup) -> tuple[Earlier, Self]:
+        """The run that --from names, and its model. Only the first process needs its folder."""
+        record, schema = group.by_leader(lambda: cls._read_run(source, f"give --from one of `train {cls.task}`"))
+        settings, schema = cls._stored(source, record, schema, cell)
+        with source.reading(cls.schema_file):
+            model = cls._untrained(settings, schema)
+        group.by_leader(lambda: source.load_weights(model.network))
+        model._share_weights(group)
+        return Earlier(settings, schema, False), model
+
+    def _share_weights(self, group: ProcessGroup) -> None:
+        if group.size > 1:
+            self.network.load_state_dict(group.by_leader(self.network.state_dict))
+
+    def _start_from(self, origin: Self, prepared: Prepared, stored: Settings, given: set[str]) -> None:
+        """What is not inherited begins as in any run with this seed."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(prepared.settings.seed)
+            self.network.load_state_dict(prepared.task.build_model().state_dict())
+            try:
+                self.inherit(origin)
+            except RuntimeError as error:  # PyTorch's word for weights of another shape
+                changed = [
+                    name for name in given if getattr(prepared.settings, name) != getattr(stored, name)
+                ]
+                cure = (
+                    f"check {', '.join(map(flag, sorted(changed)))}" if changed else "give data of its kind"
+                )
+                raise InputError(f"--from: that run's weights do not fit this model; {cure}") from error
+
+    @classmethod
+    def _inherited_settings(
+        cls, source: Run, stored: Settings, preset: str | None, options: dict[str, Any]
+    ) -> Settings:
+        asked = {**stored.of_preset(preset), **options}
+        asked.pop("cell", None)  # `stored` has it
+        if asked.get("vectors"):
+            raise InputError(
+                f"--vectors: has no effect, as {source.folder} gives the embedding; leave it out"
+            )
+        for name in cls.architecture:
+            if name in asked and asked[name] != (value := getattr(stored, name)):
+                own = f"the default {flag(name)}" if value is None else f"{flag(name)} {value}"
+                raise InputError(
+                    f"{flag(name)} {asked[name]}: the network comes from {source.folder}, which has {own}; "
+                    "leave out the option, or --from"
+                )
+        fields = declared(cls.settings_type)
+        return replace(
+            stored, **{name: fields[name].default for name in _NOT_INHERITED if name in fields} | asked
+        )
 
     @classmethod
     def _resumed_settings(

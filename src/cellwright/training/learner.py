@@ -29,6 +29,10 @@ class Learner:
         self.steps = 0
         self._optimizer = Optimizer(self.model, recipe)
 
+    def start_from(self, weights: Tensors) -> None:
+        for network in self.model, self.result:
+            network.load_state_dict(weights)
+
     def step(self, batch: Any, learning_rate: float) -> tuple[float, int]:
         """Learn from one batch, and return its summed loss and its number of items, over all processes.
 

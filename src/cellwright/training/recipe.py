@@ -3,7 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, SHARE, About, as_lists, check_fields
+from cellwright.training.options import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SHARE,
+    About,
+    Allowed,
+    as_lists,
+    check_fields,
+)
+
+_DIVISOR = Allowed(lambda value: 1 <= value <= 1e9, "1 or more, as the rate is divided by it")
 
 
 @dataclass(frozen=True)
@@ -19,7 +30,7 @@ class Recipe:
         Literal["steps", "linear"],
         About("steps divides the rate by --decay; linear warms up, then falls to zero at the last epoch."),
     ] = "steps"
-    decay: Annotated[float, About("Divides the rate after an epoch without a gain.", POSITIVE)] = 2.0
+    decay: Annotated[float, About("Divides the rate after an epoch without a gain.", _DIVISOR)] = 2.0
     decay_after: Annotated[
         int | None, About("Divide the rate for every epoch after this many, gain or none.", POSITIVE)
     ] = None

@@ -1,5 +1,6 @@
 """A run folder: JSON and safetensors files, each replaced atomically."""
 
+import codecs
 import json
 import os
 import shlex
@@ -79,14 +80,20 @@ class Run:
             (self.folder / name).unlink(missing_ok=True)
 
     def write_record(
-        self, task: str, settings: dict[str, Any], data: dict[str, Any], files: dict[str, Any]
+        self,
+        task: str,
+        settings: dict[str, Any],
+        data: dict[str, Any],
+        files: dict[str, Any],
+        source: "Run | None",
     ) -> None:
-        """`files` are the task's own, as JSON values by name."""
+        """`files` are the task's own, as JSON values by name. `source` gave the first weights."""
         record = {
             "format_version": FORMAT_VERSION,
             "task": task,
             "commands": [_command()],
             "versions": {"cellwright": __version__, "torch": torch.__version__},
+            "from": source and str(source.folder),
             "settings": settings,
             "data": data,
             "crc32": {name: _json_checksum(value) for name, value in files.items()},
@@ -95,7 +102,7 @@ class Run:
             self.write_json(name, value)
 
     def amend_record(self, settings: dict[str, Any], data: dict[str, Any]) -> None:
-        """For a resumed run. It keeps its format, since a kill could part a new record from new task files."""
+        """A resumed run keeps its format, since a kill could part a new record from new task files."""
         record = self.read_record()
         with self.reading(_RECORD):
             record["settings"] |= {name: settings[name] for name in settings.keys() & record["settings"]}
@@ -114,7 +121,7 @@ class Run:
                 )
         return record
 
-    def check_same_data(self, data: dict[str, Any]) -> None:
+    def check_same_data(self, data: dict[str, Any], hashed_as_bytes: bool) -> None:
         """`data` maps each role, such as "train", to the `path` and `sha256` of its file."""
         with self.reading(_RECORD):
             stored = self.read_record()["data"]
@@ -125,6 +132,9 @@ class Run:
                         f"{self.folder}: the {role} data ({now}) differs from what the run began with "
                         f"({then}); resume with the original data, or start a new run"
                     )
+            then, now = (files["train"].get("encoding", "utf-8") for files in (stored, data))
+            if hashed_as_bytes and codecs.lookup(then).name != codecs.lookup(now).name:
+                raise RunError(f"{self.folder}: began with --encoding {then}, not {now}; resume without it")
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, (json.dumps(value, indent=1) + "\n").encode())

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from cellwright.data.corpus import LINE_END, WORD_OR_LINE_END
-from cellwright.interface import Caller, ExportOptions, Input, Interface, call_recurrent
-from cellwright.tasks.spelling import Speller
+from cellwright.interface import Caller, ExportOptions, Interface, call_recurrent
+from cellwright.tasks.lm.lexicon import Preprocessing
 
 if TYPE_CHECKING:
     from cellwright.tasks.lm.model import LanguageModel
@@ -16,14 +16,10 @@ if TYPE_CHECKING:
 
 class LanguageInterface(Interface):
     def __init__(self, model: LanguageModel, options: ExportOptions) -> None:
-        super().__init__(options)
-        vocabulary, alphabet = model.lexicon
+        vocabulary, preprocessing = model.vocabulary, Preprocessing(model.lexicon)
+        super().__init__(options, **preprocessing.inputs())
+        self.preprocessing = preprocessing
         self.network: Any = model.network
-        if alphabet:
-            self.speller = Speller(alphabet)
-            self.inputs["code_points"] = self.speller.input
-        else:
-            self.inputs["tokens"] = Input.of_strings(vocabulary.tokens, 0, vocabulary.unknown)
         pattern = WORD_OR_LINE_END.pattern if model.settings.unit == "word" else "(?s)."
         self.metadata = {
             "tokenizer": {"normal_form": "NFC", "casefold": False, "pattern": pattern},
@@ -33,8 +29,6 @@ class LanguageInterface(Interface):
         }
 
     def forward(self, caller: Caller, **inputs: Tensor) -> dict[str, Tensor]:
-        x = self.network.embed(
-            inputs["tokens"] if "tokens" in inputs else self.speller(inputs["code_points"])
-        )
+        x = self.network.embed(self.preprocessing(*inputs.values()))
         hidden, finals = call_recurrent(self, self.network.recurrent, caller, x)
         return {"log_probabilities": self.network.logits(hidden).log_softmax(-1), **finals}

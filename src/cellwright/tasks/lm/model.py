@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import math
+import numbers
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,11 +19,14 @@ from cellwright.data.corpus import LINE_END, Corpus, detokenize, tokenize
 from cellwright.data.spool import TokenSequences
 from cellwright.data.streams import Window
 from cellwright.data.text import read_lines
+from cellwright.data.vocabulary import UNKNOWN
+from cellwright.errors import RunError, require
 from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.lm import preparation
 from cellwright.tasks.lm.interface import LanguageInterface
-from cellwright.tasks.lm.lexicon import Lexicon, Reader
+from cellwright.tasks.lm.lexicon import Lexicon, Preprocessing, Reader
 from cellwright.tasks.lm.network import Network, advance, perplexity
+from cellwright.tasks.lm.unknown import UNKNOWN_CHARACTER, SpellingModel
 from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, check
@@ -31,7 +36,10 @@ _LINES_AT_ONCE = 4096
 
 
 class Score(NamedTuple):
-    """Of one sentence, read from a fresh state. Its line end counts as a token."""
+    """Of one sentence, read from a fresh state. Its line end counts as a token.
+
+    An unknown token has the probability of <unk> times that of its spelling.
+    """
 
     log_probability: float  # in nats
     tokens: int
@@ -46,6 +54,16 @@ class LanguageModel(Model):
     """Scores and continues text."""
 
     task, settings_type, schema_file = "lm", Settings, "vocabulary.json"
+    architecture = (
+        *Model.architecture,
+        "unit",
+        "tied",
+        "softmax",
+        "spelling",
+        "filters",
+        "widest_filter",
+        "highway_layers",
+    )
     network: Network
 
     def __init__(self, settings: Settings, schema: Any) -> None:
@@ -53,10 +71,37 @@ class LanguageModel(Model):
         self.vocabulary, self.network = self.lexicon.vocabulary, Network(settings, self.lexicon)
 
     @classmethod
+    def migrated(cls, version: int, settings: dict[str, Any], schema: Any) -> tuple[dict[str, Any], Any]:
+        """A run of format 1 keeps its sentence scores, and the split that its validation scores are of."""
+        stored = {"tokens": schema} if isinstance(schema, list) else schema
+        return settings, {
+            "characters": None,
+            "clusters": None,
+            "charges_unknown": False,
+            "groups_copies": False,
+        } | stored
+
+    @classmethod
     def prepare(
         cls, files: Files, settings: Settings, given: set[str], earlier: Earlier | None = None
     ) -> Prepared:
-        return preparation.prepare(files, settings, given)
+        return preparation.prepare(files, settings, given, earlier)
+
+    def inherit(self, earlier: Self) -> None:
+        """A new token or character begins as the unknown one, and new tokens share its probability."""
+        weights, rows = earlier.network.state_dict(), earlier.vocabulary.encode(self.vocabulary.tokens)
+        for name in weights.keys() & {"embedding.weight", "untied_weight", "output_bias"}:
+            weights[name] = weights[name][rows]
+        if self.lexicon.alphabet and earlier.lexicon.alphabet:
+            characters = self.lexicon.alphabet.numbers_in(earlier.lexicon.alphabet)
+            weights["encoder.embedding.weight"] = weights["encoder.embedding.weight"][characters]
+        if self.network.two_level and earlier.network.two_level:
+            self.network.two_level.inherit(earlier.network.two_level)
+            weights |= self.network.two_level.state_dict(prefix="two_level.")
+        else:
+            sharing = rows == earlier.vocabulary.unknown
+            weights["output_bias"][sharing] -= math.log(sharing.sum())
+        self.network.load_state_dict(weights)
 
     def interface(self, options: ExportOptions) -> Interface:
         return LanguageInterface(self, options)
@@ -106,13 +151,16 @@ class LanguageModel(Model):
         seed: int | None = None,
     ) -> str:
         """The prompt and `length` sampled tokens, none of them <unk>. Temperature 0 takes the likeliest."""
+        for name, value in ("length", length), ("top_k", top_k), ("seed", seed):
+            is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+            require(is_whole or (value is None and name != "length"), name, value, "a whole number")
         check("length", length, NOT_NEGATIVE)
         check("temperature", temperature, NOT_NEGATIVE)
         check("top_k", 1 if top_k is None else top_k, POSITIVE)
         generator = torch.Generator()
         seed = generator.seed() % 2**63 if seed is None else seed
         check("seed", seed, SEED)
-        generator.manual_seed(seed)
+        generator.manual_seed(int(seed))
 
         tokens = self._tokens(prompt)
         if length:
@@ -147,14 +195,33 @@ class LanguageModel(Model):
         stack: Any = network.recurrent
         state = advance(stack, x[:-1], ())[1] if len(x) > 1 else tuple(stack.default_state(x))
         options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "generator": generator}
-        return layers.sample_tokens(
-            network.step, embed, x[-1], state, length=length, banned=unknown, **options
-        )
+        try:
+            return layers.sample_tokens(
+                network.step, embed, x[-1], state, length=length, banned=unknown, **options
+            )
+        except FloatingPointError as error:
+            raise RunError(f"the model cannot continue this text: {error}; train it again") from None
 
     @functools.cached_property
     def _spellings(self) -> torch.Tensor | None:
-        alphabet = self.lexicon.alphabet
-        return torch.from_numpy(alphabet.spell(self.vocabulary.tokens)).long() if alphabet else None
+        if not self.lexicon.alphabet:
+            return None
+        return torch.from_numpy(Preprocessing(self.lexicon).read(self.vocabulary.tokens)).long()
+
+    @functools.cached_property
+    def _spelling_model(self) -> SpellingModel:
+        return SpellingModel([token for token in self.vocabulary.tokens if token not in (UNKNOWN, LINE_END)])
+
+    def _spelling_losses(self, types: list[str], is_unknown: np.ndarray) -> np.ndarray:
+        """What each token pays beyond the network's loss."""
+        losses = np.zeros(len(types))
+        if self.lexicon.charges_unknown and is_unknown.any():
+            if self.settings.unit == "char":
+                losses[is_unknown] = -UNKNOWN_CHARACTER
+            else:
+                words = list(itertools.compress(types, is_unknown))
+                losses[is_unknown] = -self._spelling_model.log_probabilities(words)
+        return losses
 
     def _scored(self, sentences: Iterable[str]) -> Iterator[Score]:
         for block in in_blocks(sentences, _LINES_AT_ONCE):
@@ -168,10 +235,11 @@ class LanguageModel(Model):
         types, lengths = texts.numbering.types(), texts.lengths() - 1
         reader, is_unknown = Reader(self.lexicon, types), np.array([t not in self.vocabulary for t in types])
         losses, unknown = np.zeros(len(texts)), np.zeros(len(texts), int)
+        spelling = self._spelling_losses(types, is_unknown)
         for chosen in scoring_batches(lengths, preparation.SCORED_AT_ONCE):
             ids, _ = texts.padded(chosen)
             whole = Window(ids[:-1], ids[1:], np.arange(len(ids) - 1)[:, None] < lengths[chosen])
-            unknown[chosen] = is_unknown[ids].sum(0)
+            unknown[chosen], losses[chosen] = is_unknown[ids].sum(0), spelling[ids].sum(0)
             state: State = ()
             for start in range(0, len(ids) - 1, preparation.SCORED_AT_ONCE):
                 batch = reader.batch(

@@ -53,7 +53,9 @@ class Network(nn.Module):
             self.recurrent = getattr(nn, settings.cell.upper())(
                 input_size, width, settings.layers, dropout=between
             )
-        self.two_level = TwoLevelSoftmax(width, tokens) if settings.softmax == "two-level" else None
+        self.two_level = (
+            TwoLevelSoftmax(width, tokens, lexicon.clusters) if settings.softmax == "two-level" else None
+        )
         if self.two_level is None:
             self.untied_weight = (
                 None if tied and width == input_size else nn.Parameter(torch.empty(tokens, width))

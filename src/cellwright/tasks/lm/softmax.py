@@ -9,12 +9,16 @@ from torch.nn import functional
 from cellwright import layers
 
 
+def cluster_count(tokens: int) -> int:
+    return math.isqrt(tokens - 1) + 1
+
+
 class TwoLevelSoftmax(nn.Module):
     """Tokens are dealt in turn to ceil(sqrt(V)) clusters. A target then costs 2 sqrt(V) logits, not V."""
 
-    def __init__(self, width: int, tokens: int) -> None:
+    def __init__(self, width: int, tokens: int, clusters: int | None = None) -> None:
         super().__init__()
-        self.tokens, self.count = tokens, math.isqrt(tokens - 1) + 1
+        self.tokens, self.count = tokens, clusters or cluster_count(tokens)
         self.clusters = nn.Linear(width, self.count)
         self.weight = nn.Parameter(
             torch.empty(self.count, -(-tokens // self.count), width).uniform_(-0.1, 0.1)
@@ -40,6 +44,16 @@ class TwoLevelSoftmax(nn.Module):
         return (within.mT + self.clusters(hidden).log_softmax(-1).unsqueeze(-2)).flatten(-2)[
             ..., : self.tokens
         ]
+
+    @torch.no_grad()
+    def inherit(self, earlier: "TwoLevelSoftmax") -> None:
+        """It has our clusters and our first tokens. A new token begins like its cluster's rarest."""
+        self.clusters.load_state_dict(earlier.clusters.state_dict())
+        tokens = torch.arange(self.tokens)
+        cluster, place = tokens % self.count, tokens // self.count
+        earlier_place = torch.minimum(place, (earlier.tokens - 1 - cluster) // self.count)
+        self.weight[cluster, place] = earlier.weight[cluster, earlier_place]
+        self.bias[cluster, place] = earlier.bias[cluster, earlier_place]
 
     def _bias(self) -> Tensor:
         """Minus infinity at the last places, which hold no token."""

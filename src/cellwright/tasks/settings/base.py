@@ -33,9 +33,7 @@ class Settings(Recipe):
     @classmethod
     def choose(cls, preset: str | None, options: dict[str, Any]) -> Self:
         """The preset, or else the defaults, with `options` laid over it."""
-        settings = cls(**{**cls.of_preset(preset), **options})
-        require(settings.decay >= 1, "decay", settings.decay, "1 or more, as the rate is divided by it")
-        return settings
+        return cls(**{**cls.of_preset(preset), **options})
 
     def unused(self) -> dict[str, str]:
         """The options that the others leave without effect, and why."""

@@ -4,7 +4,7 @@ import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
 from cellwright.tasks.settings.tag import Settings
 from cellwright.tasks.tag import placement, preparation
 from cellwright.tasks.tag.interface import TagInterface
-from cellwright.tasks.tag.lexicon import Lexicon
+from cellwright.tasks.tag.lexicon import Lexicon, Preprocessing
 from cellwright.tasks.tag.network import Network
 from cellwright.tasks.tag.scoring import Tally
 from cellwright.tasks.tag.tagset import Tagset
@@ -33,18 +33,43 @@ class Tagger(Model):
     """Gives each token of a sentence one of `tags`."""
 
     task, settings_type = "tag", Settings
+    architecture = (*Model.architecture, "filters", "highway_layers")
     network: Network
 
     def __init__(self, settings: Settings, schema: Any) -> None:
         self.settings, self._trained_on = settings, placement.TrainingFile(**schema["file"])
         self.lexicon, self.tagset = Lexicon(**schema["lexicon"]), Tagset(**schema["tagset"])
         self.tags, self.network = self.tagset.tags, Network(settings, self.lexicon, self.tagset)
+        self.preprocessing = Preprocessing(self.lexicon)
+
+    @classmethod
+    def migrated(cls, version: int, settings: dict[str, Any], schema: Any) -> tuple[dict[str, Any], Any]:
+        """A run of format 1 keeps the split and the criterion that its validation scores are of."""
+        return settings, schema | {"tagset": schema["tagset"] | {"outside": None}, "groups_copies": False}
 
     @classmethod
     def prepare(
         cls, files: Files, settings: Settings, given: set[str], earlier: Earlier | None = None
     ) -> Prepared:
-        return preparation.prepare(files, settings, given)
+        return preparation.prepare(files, settings, given, earlier)
+
+    @torch.no_grad()
+    def inherit(self, earlier: Self) -> None:
+        """A new word or character begins as the unknown one, or with the pretrained vector that it had."""
+        weights, fresh, old = earlier.network.state_dict(), self.network.state_dict(), earlier.network
+        words = torch.from_numpy(earlier.preprocessing.read(self.lexicon.words).numbers)
+        fixed = torch.tensor([earlier.lexicon.numbers[word] for word in self.lexicon.fixed], dtype=torch.long)
+        weights["embedding.weight"], weights["embedding.fixed"] = old.embedding(words), old.embedding(fixed)
+        characters = self.lexicon.alphabet.numbers_in(earlier.lexicon.alphabet)
+        weights["spelling.embedding.weight"] = weights["spelling.embedding.weight"][characters]
+
+        _, ours, theirs = np.intersect1d(self.tagset.states, earlier.tagset.states, return_indices=True)
+        for name in "output.weight", "output.bias":
+            fresh[name][ours] = weights[name][theirs]
+            weights[name] = fresh[name]
+        ours, theirs = np.append(ours, -1), np.append(theirs, -1)  # the edge of the sentence
+        fresh["crf.transitions"][ours[:, None], ours] = old.crf.transitions[theirs[:, None], theirs]
+        self.network.load_state_dict(weights | {"crf.transitions": fresh["crf.transitions"]})
 
     def interface(self, options: ExportOptions) -> Interface:
         return TagInterface(self, options)
@@ -79,7 +104,7 @@ class Tagger(Model):
 
         `unknown_tags` counts the tokens whose tag training never showed. `plot` draws the confusions of tags.
         """
-        source, tally = self._columns(file, encoding), Tally(self.tagset.scheme is not None)
+        source, tally = self._columns(file, encoding), Tally(bool(self.tagset.scheme), self.tagset.outside)
         for block in in_blocks(source.tagged(strict=source.layout.width != 2), _LINES_AT_ONCE, _size):
             true, lengths = [tag for s in block for tag in s.tags], np.array([len(s.words) for s in block])
             tally.add(true, self._tag([sentence.words for sentence in block]), lengths)
@@ -153,7 +178,7 @@ class Tagger(Model):
         numbering, lengths = Numbering(), np.array([len(sentence) for sentence in sentences])
         words = numbering(list(itertools.chain.from_iterable(sentences)))
         states = np.zeros(len(words), int)
-        for scored in self.network.read(self.lexicon.read(numbering.types()), words, lengths):
+        for scored in self.network.read(self.preprocessing.read(numbering.types()), words, lengths):
             self.network.decode(scored, states)
         return self.tagset.write(states, lengths)
 

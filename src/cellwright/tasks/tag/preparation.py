@@ -9,7 +9,7 @@ from cellwright.data.batching import hold_out
 from cellwright.data.columns import ColumnFile
 from cellwright.errors import InputError
 from cellwright.tasks.embedding import pretrained
-from cellwright.tasks.model import Files, Prepared
+from cellwright.tasks.model import Earlier, Files, Prepared
 from cellwright.tasks.settings.tag import Settings
 from cellwright.tasks.tag.lexicon import Lexicon
 from cellwright.tasks.tag.tagset import Tagset
@@ -22,23 +22,30 @@ _MOST_BATCH_TOKENS, _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH = 1000, 100, 4
 _ENOUGH_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 3, 30
 
 
-def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
+def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier | None) -> Prepared:
+    stored, resuming = (earlier.schema, earlier.resuming) if earlier else ({}, False)
     text, columns = TaggedText(), (settings.word_column, settings.tag_column)
     sources = [ColumnFile(path, files.encoding, *columns) for path in (files.train, files.valid) if path]
     train = text.extend(sources[0].tagged(LONGEST_PIECE))
-    tagset = _tagset(sources[0], text, train)
+    known_tags = Tagset(**stored["tagset"]) if stored else None
+    tagset = known_tags if known_tags and resuming else _tagset(sources[0], text, train, known_tags)
     if files.valid:
         valid = text.extend(sources[1].tagged(LONGEST_PIECE, strict=sources[1].layout.width != 2))
         tagset.check_shared(files.valid, _tags_in(text, valid))
+    elif len(train) == 1:
+        raise InputError(
+            f"{files.train}: has one sentence; put empty lines between sentences, or give --valid"
+        )
     else:
-        train, valid = hold_out(np.zeros(len(train)), settings.seed)
-        if not len(valid):
-            raise InputError(
-                f"{files.train}: has one sentence; put empty lines between sentences, or give --valid"
-            )
+        groups = text.fingerprints() if not resuming or stored["groups_copies"] else None
+        train, valid = hold_out(np.zeros(len(train)), settings.seed, groups)
+    counts, shares_text = text.words.counts(without=valid), not len(valid)
+    valid = train if shares_text else valid
 
-    counts = text.words.counts(without=valid)
     lexicon = Lexicon.build(text.words.numbering.types(), counts, settings.min_count, settings.max_vocabulary)
+    if stored:
+        known = Lexicon(**stored["lexicon"])
+        lexicon = known if resuming else known.extended(lexicon)
     if vectors := pretrained(settings, lexicon.words):
         settings = replace(settings, embedding_size=vectors.size)
         lexicon = Lexicon(lexicon.words, vectors.other_words, lexicon.alphabet.characters)
@@ -51,7 +58,8 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
         f"{len(tagset.tags):,} tags from column {source.tag_index() + 1}"
     )
     notes = [
-        f"spans in {tagset.scheme}" if tagset.scheme else "",
+        tagset.describe(),
+        "all sentences are the same, so validation repeats them" * shares_text,
         vectors.describe() if vectors else "",
         _doubt_first_row(source, text),
         *(source.describe_titles() for source in sources),
@@ -60,9 +68,12 @@ def prepare(files: Files, settings: Settings, given: set[str]) -> Prepared:
         "lexicon": lexicon.as_json(),
         "tagset": tagset.as_json(),
         "file": {"conllu": source.layout.conllu, "columns": source.layout.width},
+        "groups_copies": True,
     }
     task = TaggingTask(settings, lexicon, tagset, text, (train, valid), counts, vectors)
-    return Prepared(task, settings, schema, "; ".join(filter(None, [summary, *notes])))
+    return Prepared(
+        task, settings, stored if resuming else schema, "; ".join(filter(None, [summary, *notes]))
+    )
 
 
 def _doubt_first_row(source: ColumnFile, text: TaggedText) -> str:
@@ -80,7 +91,7 @@ def _tags_in(text: TaggedText, sentences: np.ndarray) -> set[str]:
     return {names[tag] for _, tags, _ in text.blocks(sentences) for tag in np.unique(tags).tolist()}
 
 
-def _tagset(source: ColumnFile, text: TaggedText, sentences: np.ndarray) -> Tagset:
+def _tagset(source: ColumnFile, text: TaggedText, sentences: np.ndarray, earlier: Tagset | None) -> Tagset:
     tags, column = text.tags.numbering.types(), f"{source.path}: column {source.tag_index() + 1}"
     if len(tags) < 2:
         raise InputError(
@@ -90,7 +101,7 @@ def _tagset(source: ColumnFile, text: TaggedText, sentences: np.ndarray) -> Tags
         raise InputError(
             f"{column} holds {len(tags):,} tags, and the limit is {MOST_TAGS:,}; check --tag-column"
         )
-    return Tagset.build(tags, (block[1:] for block in text.blocks(sentences)))
+    return Tagset.build(tags, (block[1:] for block in text.blocks(sentences)), earlier)
 
 
 def _fitted(settings: Settings, given: set[str], sentences: int, tokens: int) -> Settings:

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from cellwright.data.batching import fingerprint
 from cellwright.data.columns import Sentence
 from cellwright.data.spelling import Spelled
-from cellwright.data.spool import TokenSequences
+from cellwright.data.spool import Numbering, TokenSequences
 from cellwright.data.vectors import Vectors
 from cellwright.tasks.examples import ExampleTask
 from cellwright.tasks.settings.tag import Settings
-from cellwright.tasks.tag.lexicon import Lexicon
+from cellwright.tasks.tag.lexicon import Lexicon, Preprocessing
 from cellwright.tasks.tag.network import Batch, Network
 from cellwright.tasks.tag.scoring import Tally
 from cellwright.tasks.tag.tagset import Tagset
@@ -35,6 +36,11 @@ class TaggedText:
             self.words.add(sentence.words)
             self.tags.add(sentence.tags)
         return np.arange(first, len(self.words))
+
+    def fingerprints(self) -> np.ndarray:
+        """Equal for sentences that differ at most in their tags and in letter case."""
+        folded = Numbering()([word.casefold() for word in self.words.numbering.types()])
+        return np.array([fingerprint(folded[self.words[i]].tobytes()) for i in range(len(self.words))])
 
     def joined(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The words and the tags of some sentences, end to end, and their lengths."""
@@ -71,7 +77,10 @@ class TaggingTask(ExampleTask):
             text,
             vectors,
         )
-        self._types, self._tags = lexicon.read(text.words.numbering.types()), text.tags.numbering.types()
+        self._types, self._tags = (
+            Preprocessing(lexicon).read(text.words.numbering.types()),
+            text.tags.numbering.types(),
+        )
         self._encode = tagset.encoder(self._tags)
         seen, odds = np.bincount(self._types.numbers, counts), _RARITY * settings.word_dropout
         self._drop_rates = np.maximum(settings.word_dropout, odds / (odds + np.maximum(seen, 1)))
@@ -100,7 +109,7 @@ class TaggingTask(ExampleTask):
         return Outcome(total / sentences, sentences, total.item(), int(batch.lengths.sum()))
 
     def validate(self, model: Network) -> dict[str, float]:
-        tally, loss, counted = Tally(self.tagset.scheme is not None), 0.0, 0
+        tally, loss, counted = Tally(bool(self.tagset.scheme), self.tagset.outside), 0.0, 0
         for words, tags, lengths in self._text.blocks(self._valid):
             true, predicted = self._encode(tags, lengths), np.zeros(len(words), int)
             for scored in model.read(self._types, words, lengths):
