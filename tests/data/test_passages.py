@@ -32,7 +32,9 @@ def test_a_text_without_copies_loses_its_last_tenth(split):
 
 
 @each_unit
-@pytest.mark.parametrize("lines", [LINES * 3, DRAW.sample(LINES * 3, 1200), LINES + LINES[:5], LINES[:40] * 30])
+@pytest.mark.parametrize(
+    "lines", [LINES * 3, DRAW.sample(LINES * 3, 1200), LINES + LINES[:5], LINES[:40] * 30]
+)
 def test_copies_of_a_line_stay_on_one_side(lines, unit, split):
     train, valid, shares_text = split("".join(lines), unit)
     assert set(train.splitlines()).isdisjoint(valid.splitlines()) and not shares_text

@@ -56,14 +56,23 @@ def test_a_tagger_keeps_what_it_knew_and_learns_new_words_and_tags(firms):
     new = tag.train(firms, "run", start_from=FOLDER / "tag", **UNMOVED)
     assert new.tags == sorted([*old.tags, "B-ORG", "I-ORG"]) and new.settings.hidden_size == 4
     assert "joins" in new.lexicon and "\xfc" in new.lexicon.alphabet.characters
-    words, known = ["Ada", "joins", "Z\xfcrix1", "in", "Oslo"], [new.tagset.states.index(s) for s in old.tagset.states]
+    words, known = (
+        ["Ada", "joins", "Z\xfcrix1", "in", "Oslo"],
+        [new.tagset.states.index(s) for s in old.tagset.states],
+    )
     with torch.no_grad():
         now, then = (
-            next(each.network.read(each.preprocessing.read(words), torch.arange(5).numpy(), torch.tensor([5]).numpy())).scores
+            next(
+                each.network.read(
+                    each.preprocessing.read(words), torch.arange(5).numpy(), torch.tensor([5]).numpy()
+                )
+            ).scores
             for each in (new, old)
         )
     torch.testing.assert_close(now[..., known], then)
-    torch.testing.assert_close(new.network.crf.transitions[[*known, -1]][:, [*known, -1]], old.network.crf.transitions)
+    torch.testing.assert_close(
+        new.network.crf.transitions[[*known, -1]][:, [*known, -1]], old.network.crf.transitions
+    )
     learned = tag.train(firms, "learned", start_from=FOLDER / "tag", epochs=6, dropout=0.0, quiet=True)
     assert learned.evaluate(firms)["type"]["ORG"]["f1"] == 1
 
@@ -84,7 +93,8 @@ def test_pretrained_vectors_are_inherited_without_their_file(firms, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"tied": False, "unit": "char"}, {"spelling": True, "filters": 1}, {"softmax": "two-level"}]
+    "options",
+    [{}, {"tied": False, "unit": "char"}, {"spelling": True, "filters": 1}, {"softmax": "two-level"}],
 )
 def test_a_language_model_keeps_the_odds_between_the_tokens_that_it_knew(options, zebras):
     old = lm.train(TEXT, "first", hidden_size=4, layers=1, max_steps=2, quiet=True, **options)
@@ -104,7 +114,12 @@ def test_a_language_model_keeps_the_odds_between_the_tokens_that_it_knew(options
 
 
 def test_repeating_the_command_with_resume_gives_the_unbroken_run(firms, tmp_path):
-    options = {"start_from": shutil.copytree(FOLDER / "tag", "first"), "epochs": 1, "resume": True, "quiet": True}
+    options = {
+        "start_from": shutil.copytree(FOLDER / "tag", "first"),
+        "epochs": 1,
+        "resume": True,
+        "quiet": True,
+    }
     whole = tag.train(firms, "whole", **options)
     for run in "paused", "killed":
         tag.train(firms, run, max_steps=2, **options)
@@ -115,14 +130,24 @@ def test_repeating_the_command_with_resume_gives_the_unbroken_run(firms, tmp_pat
     assert_same_weights(tag.train(firms, "killed", **options), whole)
     shutil.rmtree("first")
     tag.train(firms, "paused", **options)
-    ours, theirs = (json.loads((tmp_path / run / "metrics.jsonl").read_text().splitlines()[-1]) for run in ("paused", "whole"))
+    ours, theirs = (
+        json.loads((tmp_path / run / "metrics.jsonl").read_text().splitlines()[-1])
+        for run in ("paused", "whole")
+    )
     assert ours["valid_loss"] == theirs["valid_loss"]
     assert json.loads((tmp_path / "paused/run.json").read_text())["from"] == "first"
 
 
 def test_the_recipe_is_inherited_but_not_what_suited_the_earlier_data(zebras):
-    settings = lm.train(zebras, "run", start_from=FOLDER / "lm", dropout=0.1, max_steps=1, quiet=True).settings
-    assert (settings.learning_rate, settings.unroll, settings.dropout, settings.batch_size) == (0.03, 5, 0.1, 4)
+    settings = lm.train(
+        zebras, "run", start_from=FOLDER / "lm", dropout=0.1, max_steps=1, quiet=True
+    ).settings
+    assert (settings.learning_rate, settings.unroll, settings.dropout, settings.batch_size) == (
+        0.03,
+        5,
+        0.1,
+        4,
+    )
 
 
 def test_a_users_cell_is_named_again(zebras):

@@ -167,7 +167,7 @@ def test_iob1_is_learned_scored_and_written_as_iob1(file, tmp_path):
 def test_entity_tags_without_letters_are_judged_by_f1(outside, file, tmp_path, monkeypatch):
     bare = re.sub(r"\t[BI]-", "\t", TEXT).replace("\n\n", "\nso\tO\nto\tO\nsay\tO\n\n")
     data = file(bare.replace("\tO", f"\t{outside}"))
-    tagger = train(data, tmp_path / "run", epochs=2, learning_rate=0.03, **SMALL)
+    tagger = train(data, tmp_path / "run", epochs=5, learning_rate=0.05, **SMALL)
     row = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert row["valid_error"] == 1 - row["valid_f1"]
     true, said = (

@@ -83,9 +83,9 @@ def run(tmp_path):
 def test_pauses_within_and_between_epochs_change_nothing(animals, tmp_path, run, options):
     train(animals, tmp_path / "whole", **TINY | options)
     train(animals, run, max_steps=5, **TINY | options)
-    for max_steps in 8, 19, None:
+    for max_steps in 9, 19, None:
         train(animals, run, max_steps=max_steps, resume=True, quiet=True)
-    assert last_step(run) == 24
+    assert last_step(run) == 27
     assert_same_checkpoint(run, tmp_path / "whole")
 
 

@@ -12,7 +12,7 @@ from cellwright.data.spool import Spool
 _SHORT_LINE = {"word": 4, "char": 24}  # tokens, with the line end
 _PASSAGE = {"word": 32, "char": 160}  # the mean length of those into which a long line is cut
 _LONG_LINE = 4  # passages
-_COMMON = 10  # occurrences
+_COMMON = 10  # times as many copies as most lines have
 _WINDOW = 8  # tokens, which decide whether a passage ends
 _TOKENS_AT_ONCE = 1 << 18
 
@@ -29,7 +29,7 @@ def hold_out_end(text: Corpus, count: int, unit: Unit) -> Split:
     sizes = np.diff(ends, prepend=0)
     _, firsts, groups, copies = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
     # An empty line, a speaker's name or "Thank you ." is part of the language, and no copy.
-    is_common = (sizes <= _SHORT_LINE[unit]) & ((copies[groups] >= _COMMON) | (sizes == 1))
+    is_common = (sizes <= _SHORT_LINE[unit]) & ((copies[groups] >= _COMMON * np.median(copies)) | (sizes == 1))
     is_common &= 2 * sizes[is_common].sum() < len(text)
     at_end = ends > len(text) - count
     if not (at_end & ~is_common & (copies[groups] > 1)).any():

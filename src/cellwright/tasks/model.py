@@ -100,7 +100,9 @@ class Model(ABC):
 
     @classmethod
     def open(cls, run: Run, cell: cells.Cell | None = None) -> Self:
-        settings, schema = cls._stored(run, *cls._read_run(run), None if cell is None else cells.resolve(cell))
+        settings, schema = cls._stored(
+            run, *cls._read_run(run), None if cell is None else cells.resolve(cell)
+        )
         with run.reading(cls.schema_file):
             model = cls._untrained(settings, schema)
         run.load_weights(model.network)
@@ -255,7 +257,9 @@ class Model(ABC):
     @classmethod
     def _open_origin(cls, source: Run, cell: str | None, group: ProcessGroup) -> tuple[Earlier, Self]:
         """The run that --from names, and its model. Only the first process needs its folder."""
-        record, schema = group.by_leader(lambda: cls._read_run(source, f"give --from one of `train {cls.task}`"))
+        record, schema = group.by_leader(
+            lambda: cls._read_run(source, f"give --from one of `train {cls.task}`")
+        )
         settings, schema = cls._stored(source, record, schema, cell)
         with source.reading(cls.schema_file):
             model = cls._untrained(settings, schema)
