@@ -6,8 +6,8 @@ import pytest
 
 from cellwright.data.labelled import Request, open_source
 from cellwright.errors import InputError
-from cellwright.tasks.classify.labels import Classes, coarsest_levels
-from cellwright.tasks.classify.texts import tokenize
+from cellwright.tasks.targets.classes import Classes, coarsest_levels
+from cellwright.tasks.pooled.texts import tokenize
 
 ROWS = [("good", "Warm, fresh bread today"), ("bad", "It was #1 for dirt"), ("good", "A fine old room")] * 2
 NAN = np.nan
@@ -200,11 +200,11 @@ def test_tokens(text, tokens):
 
 def test_spellings_of_a_label_are_one_class_unless_told_apart():
     counts = {"Spam": 2, " spam ": 1, "10": 1, "2.0000000e+00": 1, "1": 1, "1.0": 3, "1,0": 1, "-1": 1}
-    classes = Classes.build(counts, None, exact=False)
+    classes = Classes([], None, exact=False).extended(counts)
     assert classes.names == ["-1", "1", "2", "10", "Spam"]
     assert [classes.number(label) for label in ["SPAM", "+1", "2", "ham"]] == [4, 1, 2, None]
     assert list(map(classes.namer(), ["spam", "Ham", "ham"])) == ["Spam", "Ham", "Ham"]
-    assert len(Classes.build(counts, None, exact=True)) == len(counts)
+    assert len(Classes([], None, exact=True).extended(counts)) == len(counts)
 
 
 @pytest.mark.parametrize(

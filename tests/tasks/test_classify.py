@@ -12,7 +12,8 @@ from torch.nn.utils import rnn
 
 from cellwright.errors import InputError, RunError
 from cellwright.tasks import load
-from cellwright.tasks.classify import Classifier, Settings, task, texts, train
+from cellwright.tasks.classify import Classifier, Settings, train
+from cellwright.tasks.pooled import task, texts
 from cellwright.tasks.confusion import Confusion
 from cellwright.tasks.model import Files
 from cellwright.training import curve
@@ -133,7 +134,7 @@ def test_scaling_and_vocabulary_come_from_the_training_part_alone(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{n // 10} word{n}\n" for n in range(20)))
     work, _, schema, *_ = prepared(tmp_path / "a.txt")
     assert set(schema["coding"]["words"]) == {f"word{n}" for n in work.train.indices}
-    assert sorted(work.valid.targets[work.valid.indices]) == [0, 1]  # though the file is sorted by label
+    assert sorted(work.valid.truth[work.valid.indices]) == [0, 1]  # though the file is sorted by label
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_labels_with_levels_and_labels_that_look_like_formulas(cellwright):
     assert "2 classes; '=A:x' is read as" in said
     assert "--exact-labels" in said
     assert all(line.startswith(("'=", "'@")) for line in list(load("run").predict_file("a.txt"))[1:])
-    assert len(prepared(Path("a.txt"), label_levels=2).schema["classes"]) == 4
+    assert len(prepared(Path("a.txt"), label_levels=2).schema["target"]["classes"]) == 4
 
 
 @pytest.mark.parametrize(
@@ -283,9 +284,9 @@ def test_a_first_row_that_may_be_a_heading_is_refused_until_that_is_settled(tmp_
     with pytest.raises(InputError, match=f"line {line}: no other example is labelled '{label}'.*heading"):
         prepared(file)
     if label == "verdict":
-        assert prepared(file, label=label).schema["classes"] == ["bad", "good"]
+        assert prepared(file, label=label).schema["target"]["classes"] == ["bad", "good"]
     file.write_text(f"{rows}{row.format(label, 10)}\n")
-    assert len(prepared(file).schema["classes"]) == 3
+    assert len(prepared(file).schema["target"]["classes"]) == 3
 
 
 @pytest.mark.parametrize("kind", ["many classes", "sequences"])

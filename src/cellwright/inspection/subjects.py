@@ -18,6 +18,7 @@ from cellwright.layers import Recurrent, Stack
 from cellwright.scanning.job import attribute
 from cellwright.tasks.lm import LanguageModel
 from cellwright.tasks.model import PathLike
+from cellwright.tasks.pooled.model import PooledModel
 from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell, resolve
 from cellwright.training.run import Run
@@ -83,7 +84,7 @@ def trained(
 
 
 def _reads_text(model: Any) -> bool:
-    return model.schema.kind == "texts" if model.task == "classify" else hasattr(model, "tokenize")
+    return model.schema.kind == "texts" if isinstance(model, PooledModel) else hasattr(model, "tokenize")
 
 
 def _of_running_text(layer: Stack, model: LanguageModel, file: Path, encoding: str) -> Subject:

@@ -32,23 +32,13 @@ class Confusion:
         return float(np.mean([scores["f1"] for scores in self.by_class().values()]))
 
     def by_class(self) -> dict[str, dict[str, float]]:
-        """For each label that is true or predicted somewhere. A share of nothing is 0."""
         true: Counter[str] = Counter()
         predicted: Counter[str] = Counter()
         for (label, said), count in self.pairs.items():
             true[label] += count
             predicted[said] += count
-        present = true.keys() | predicted.keys()
-        return {
-            label: {
-                "precision": _share(self.pairs[label, label], predicted[label]),
-                "recall": _share(self.pairs[label, label], true[label]),
-                "f1": _share(2 * self.pairs[label, label], true[label] + predicted[label]),
-                "support": true[label],
-            }
-            for label in dict.fromkeys([*self._order, *sorted(present)])
-            if label in present
-        }
+        right = Counter({label: self.pairs[label, label] for label in true})
+        return scores_by_class(self._order, right, true, predicted)
 
     def draw(self) -> "Figure":
         """A row for each true label, shaded by its shares. Of many labels, the rarest are drawn as one."""
@@ -86,6 +76,38 @@ class Confusion:
         for (true, said), count in self.pairs.items():
             counts[places.get(true, -1), places.get(said, -1)] += count
         return names, counts
+
+
+def scores_by_class(
+    order: Sequence[str], right: Counter[str], true: Counter[str], predicted: Counter[str]
+) -> dict[str, dict[str, float]]:
+    """For each label that is true or predicted somewhere. A share of nothing is 0."""
+    present = true.keys() | predicted.keys()
+    return {
+        label: {
+            "precision": _share(right[label], predicted[label]),
+            "recall": _share(right[label], true[label]),
+            "f1": _share(2 * right[label], true[label] + predicted[label]),
+            "support": true[label],
+        }
+        for label in dict.fromkeys([*order, *sorted(present)])
+        if label in present
+    }
+
+
+def draw_scores(table: dict[str, dict[str, float]]) -> "Figure":
+    """The precision, recall and F1 of the most frequent labels in a result of `scores_by_class`."""
+    labels = sorted(table, key=lambda label: -table[label]["support"])[:_MOST_DRAWN]
+    names, families = _legible([f"{plots.label(label)} ({table[label]['support']:,})" for label in labels])
+    figure = plots.figure(7, 1.4 + 0.25 * len(labels))
+    axes, rows = figure.subplots(), range(len(labels))
+    axes.barh(rows, [table[label]["f1"] for label in labels], color="#c6dbef", label="F1")
+    for score, marker in ("precision", "o"), ("recall", "x"):
+        axes.plot([table[label][score] for label in labels], rows, marker, label=score, clip_on=False)
+    axes.set_yticks(rows, names, family=families)
+    axes.set(xlim=(0, 1), ylim=(len(labels) - 0.4, -0.6), ylabel="label (true examples)")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return figure
 
 
 def _legible(names: list[str]) -> tuple[list[str], list[str]]:

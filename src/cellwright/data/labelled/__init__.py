@@ -1,23 +1,46 @@
 """Labelled texts and numeric sequences, streamed from whichever format a file has."""
 
+import math
 import re
 
 from cellwright.data.labelled import sequences, texts
-from cellwright.data.labelled.source import LABEL_NAMES, TEXT_NAMES, Example, Kind, LabelledData, Request
+from cellwright.data.labelled.source import LABEL_NAMES, TEXT_NAMES, Example, Kind, LabelledData, Request, Source
+from cellwright.data.numbers import is_missing, number
 from cellwright.data.text import refuse_pipe
 from cellwright.errors import InputError
 
-__all__ = ["Example", "Kind", "LabelledData", "Request", "open_source"]
+__all__ = ["Example", "Kind", "Request", "Source", "open_source"]
 
 _FIRST_LINES = 20
 
 
-def open_source(request: Request) -> LabelledData:
+def open_source(request: Request) -> Source:
     refuse_pipe(request.path)
     source = _open(request)
     if request.kind not in (None, source.kind):
         raise InputError(f"{request.path}: holds {source.kind}; give {request.kind}, as in the training file")
-    return source
+
+    def fault(place: int, message: str) -> InputError:
+        return InputError(f"{request.path}, {source.unit} {place}: {message}")
+
+    def with_number(example: Example) -> Example:
+        value = math.nan if is_missing(example.label) else number(example.label)
+        if value is None:
+            raise fault(example.number, f"{example.label[:40]!r} is no number; mend it, or leave it empty")
+        return example._replace(label=value)
+
+    unused = [name for name, column in zip(("text", "label"), source.columns, strict=True) if column is None]
+    return Source(
+        source.kind,
+        map(with_number, source.examples) if request.numeric else source.examples,
+        str(request.path),
+        source.layout,
+        fault,
+        source.columns,
+        unused=unused + ["channels_first"] * (source.unit == "line"),
+        bare_labels=source.bare_labels,
+        unsure_start=source.unsure_start,
+    )
 
 
 def _open(request: Request) -> LabelledData:

@@ -105,9 +105,9 @@ def from_ts(request: Request) -> LabelledData:
         )
     if header.get("@timestamps") == "true":
         raise InputError(f"{request.path}: has time stamps; give the values alone, at even steps")
-    if header.get("@targetlabel") == "true":
-        raise InputError(f"{request.path}: has targets for regression; give classes, with @classLabel true")
-    labelled = header.get("@classlabel", "true") == "true"
+    if header.get("@targetlabel") == "true" and not request.numeric:
+        raise InputError(f"{request.path}: has targets for regression; use `train regress`")
+    labelled = header.get("@classlabel", "true") == "true" or header.get("@targetlabel") == "true"
     length = header.get("@serieslength", "") if header.get("@equallength") == "true" else ""
 
     def examples() -> Iterator[Example]:

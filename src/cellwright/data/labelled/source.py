@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from cellwright.data.text import read_lines
+from cellwright.errors import InputError
 
 Kind = Literal["texts", "sequences"]
 
@@ -16,8 +17,9 @@ LABEL_NAMES = "label", "class", "category", "target", "sentiment", "intent", "to
 
 class Example(NamedTuple):
     number: int  # of its line, or in an array of its row; from 1
-    label: str  # as written; empty if there is none
+    label: Any  # as written, and empty if there is none; for regression a number, or NaN
     content: Any  # a text, or an array (time, channels) with NaN where a value is missing
+    kept: tuple[str, ...] = ()  # the cells of the columns to keep
 
 
 class Request(NamedTuple):
@@ -26,9 +28,11 @@ class Request(NamedTuple):
     text: str | None = None  # names of columns
     label: str | None = None
     channels_first: bool = False
+    numeric: bool = False  # whether the labels are numbers to regress
     # The rest is for files that a trained model reads.
     kind: Kind | None = None
     needs_labels: bool = True
+    keep: Sequence[str] = ()
     label_first: bool | None = True  # whether lines begin with a label; None to tell by `is_class`
     is_class: Callable[[str], bool] = lambda _: False
     length: int | None = None  # that all training sequences had
@@ -52,6 +56,22 @@ class LabelledData(NamedTuple):
     columns: tuple[str | None, str | None] = None, None  # the names of the text's and the label's
     bare_labels: bool = False  # each line's first word, with no mark
     unit: str = "line"
+    unsure_start: bool = False  # whether a title or a header could pass for the first example
+
+
+class Source(NamedTuple):
+    """A file of examples, opened."""
+
+    kind: Kind
+    examples: Iterator[Example]
+    name: str
+    layout: str  # in words, for the user to check
+    fault: Callable[[int, str], InputError]  # names the place of the example with this number
+    reading: Any = None  # how later files are to be read
+    description: Sequence[str] = ()  # lines that training prints
+    target_name: str | None = None
+    unused: Sequence[str] = ()  # the options that this format leaves without effect
+    bare_labels: bool = False  # each line's first word, with no mark
     unsure_start: bool = False  # whether a title or a header could pass for the first example
 
 

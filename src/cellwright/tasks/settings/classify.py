@@ -1,25 +1,25 @@
 """Defaults of classifiers."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
-from cellwright.tasks.settings.base import TextSettings
-from cellwright.training.options import NOT_NEGATIVE, SHARE, About, between
-
-# What differs for numeric sequences, unless it is asked for.
-SEQUENCES: dict[str, Any] = {"dropout": 0.2, "adversarial": 0.5, "schedule": "linear", "patience": 6}
+from cellwright.tasks.settings import supervised
+from cellwright.tasks.settings.tables import columns
+from cellwright.training.options import About, between
 
 
 @dataclass(frozen=True)
-class Settings(TextSettings):
-    """Train a classifier of texts or of numeric sequences.
+class Settings(supervised.Settings):
+    """Train a classifier of texts, of numeric sequences, or of a table of sensor readings.
 
-    Texts: CSV, TSV, JSON Lines, or lines that begin with a label. Sequences: .ts, UCR's .tsv, or .npz.
-    The defaults shown are those for texts. Small sets get smaller batches and more epochs.
+    Texts: a table, or lines that begin with a label. Sequences: .ts, UCR's .tsv, or .npz.
+    The defaults shown are those for texts. The batch size and the epochs follow the size of the data.
     """
 
-    text: Annotated[str | None, About("The column of the texts.", metavar="COLUMN")] = None
-    label: Annotated[str | None, About("The column of the labels.", metavar="COLUMN")] = None
+    label: Annotated[
+        list[str] | None, columns("The column of the labels, or with --multi-label one of 0 and 1 for each.")
+    ] = None
+    multi_label: Annotated[bool, About("An example has any number of labels, such as a,b.")] = False
     label_levels: Annotated[
         int | None,
         About(
@@ -28,20 +28,8 @@ class Settings(TextSettings):
             between(1, 100),
         ),
     ] = None
-    exact_labels: Annotated[bool, About("Tell A from a, and 1 from 1.0.")] = False
-    channels_first: Annotated[bool, About("An .npz file's x is (examples, channels, time).")] = False
-    stride: Annotated[
-        int | None,
-        About("Sequences: time steps read at once. By default more for longer ones.", between(1, 10_000)),
-    ] = None
-    word_dropout: Annotated[
-        float, About("Texts: the chance that a word is hidden in training; more for rare ones.", SHARE)
-    ] = 0.05
-    adversarial: Annotated[
-        float,
-        About("Train on inputs moved this far towards a wrong class; 0 is quicker.", NOT_NEGATIVE),
-    ] = 0.3
-    hidden_size: int = 64
-    dropout: float = 0.4
-    patience: int | None = 2
-    least_gain: float | None = 0.001
+    exact_labels: Annotated[bool, About("Take labels as written: tell A from a, and 1 from 1.0.")] = False
+
+    @property
+    def target_kind(self) -> str:
+        return "several labels" if self.multi_label else "one label"

@@ -1,4 +1,4 @@
-"""An encoder, recurrent layers in both directions, pooling over time, and a score for each class."""
+"""An encoder, recurrent layers in both directions, pooling over time, and a linear layer."""
 
 from typing import Any
 
@@ -9,22 +9,24 @@ from torch.nn import functional
 
 from cellwright import layers
 from cellwright.data.batching import scoring_batches
-from cellwright.tasks.classify.coding import Coding, Inputs
+from cellwright.tasks.pooled.coding import Coding, Inputs
 from cellwright.tasks.recurrent import recurrent_layers
-from cellwright.tasks.settings.classify import Settings
+from cellwright.tasks.settings.supervised import Settings
+from cellwright.tasks.targets import Target
 from cellwright.training.task import to_device
 
 
 class Network(nn.Module):
-    def __init__(self, settings: Settings, coding: Coding, classes: int) -> None:
+    def __init__(self, settings: Settings, coding: Coding, target: Target) -> None:
         super().__init__()
-        self.encoder = coding.encoder(settings, classes)
+        self.target = target
+        self.encoder = coding.encoder(settings, target.width)
         self.recurrent = recurrent_layers(settings, self.encoder.output_size, bidirectional=True)
         self.dropout = layers.Dropout(settings.dropout)
-        self.output = nn.Linear(self.recurrent.output_size, classes)
+        self.output = nn.Linear(self.recurrent.output_size, target.width)
 
     def forward(self, batch: Any) -> Tensor:
-        """Logits, shaped (batch, classes)."""
+        """Shaped (batch, width), for `target` to interpret."""
         x, scores = self.encoder(batch)
         return self.read(x, batch.lengths) + scores
 
@@ -37,12 +39,20 @@ class Network(nn.Module):
         return self.output(self.dropout(pooled)).float()
 
     @torch.no_grad()
-    def log_probabilities(self, inputs: Inputs, indices: np.ndarray) -> Tensor:
+    def outputs(self, inputs: Inputs, indices: np.ndarray) -> Tensor:
         result = torch.empty(len(indices), self.output.out_features)
         for places in scoring_batches(inputs.lengths[indices]):
             batch = to_device(inputs.batch(indices[places], False), self.output.weight.device)
-            result[places] = self(batch).log_softmax(1).cpu()
+            result[places] = self(batch).cpu()
         return result
+
+    @torch.no_grad()
+    def inherit(self, earlier: "Network") -> None:
+        """The outputs for new classes start at zero."""
+        self.encoder.inherit(earlier.encoder)
+        self.recurrent.load_state_dict(earlier.recurrent.state_dict())
+        for own, old in zip(self.output.parameters(), earlier.output.parameters(), strict=True):
+            own.zero_()[: len(old)] = old
 
 
 def _maximum_over_time(hidden: Tensor) -> Tensor:

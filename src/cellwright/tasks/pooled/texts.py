@@ -3,7 +3,9 @@
 import math
 import re
 import unicodedata
-from dataclasses import dataclass
+from array import array
+from collections import Counter
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple, Self
@@ -14,12 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cellwright import layers
+from cellwright.data.batching import fingerprint
 from cellwright.data.spelling import PADDING, Alphabet, Spelled
 from cellwright.data.spool import TokenSequences
 from cellwright.data.vectors import Vectors
-from cellwright.tasks.classify.coding import MOST_STEPS, Inputs, check_steps
+from cellwright.tasks.pooled.coding import MOST_STEPS, Inputs, check_steps
 from cellwright.tasks.embedding import WordEmbedding, pretrained
-from cellwright.tasks.settings.classify import Settings
+from cellwright.tasks.settings.supervised import Settings
 
 # Thai and Lao, Tibetan and Myanmar, Khmer, kana, and the Chinese characters.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u31f0-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -52,10 +55,15 @@ def _as_token(word: str) -> str | None:
 
 
 class Texts(TokenSequences):
-    def put(self, content: str, place: str) -> int:
+    def __init__(self) -> None:
+        super().__init__()
+        self.fingerprints = array("q")
+
+    def put(self, content: str) -> int:
         tokens = tokenize(content)
-        check_steps(len(tokens), MOST_STEPS, "tokens", place)
+        check_steps(len(tokens), MOST_STEPS, "tokens")
         self.add(tokens)
+        self.fingerprints.append(fingerprint(" ".join(tokens)))
         return len(tokens)
 
 
@@ -65,31 +73,62 @@ class TextBatch(NamedTuple):
     lengths: Tensor
 
 
+def hash_tables(counts: list[int], outputs: int) -> dict[str, int]:
+    """The fields of a TextCoding that suit words with these counts."""
+    trained = len(counts) + 1
+    tally = min(max(sum(counts), 2 * trained), _MOST_TALLY_WEIGHTS // min(outputs, _WIDEST_TALLY))
+    return {"grams": min(4 * trained, _MOST_GRAMS) - 1, "tally": tally, "start": trained}
+
+
 @dataclass
 class TextCoding:
     words: list[str]  # numbered from 1
     counts: list[int]  # of the words seen in training; the others have only a pretrained vector
     characters: str
+    grams: int  # hash buckets for runs of characters
+    tally: int  # and for words and pairs
+    start: int  # the number that stands before a text's first word, in its first pair
 
     @classmethod
-    def fit(cls, texts: Texts, held_out: np.ndarray, settings: Settings) -> tuple[Self, Vectors | None]:
+    def fit(
+        cls, texts: Texts, held_out: np.ndarray, settings: Settings, outputs: int, earlier: Self | None = None
+    ) -> Self:
+        """An `earlier` coding keeps the numbers of its trained words and its characters."""
         types, counts = texts.numbering.types(), texts.counts(without=held_out)
-        kept = min(np.count_nonzero(counts >= settings.min_count), settings.max_vocabulary - 1)
-        order = np.argsort(-counts, kind="stable")[:kept]
-        words = [types[number] for number in order]
-        if vectors := pretrained(settings, ["<unk>", *words], as_token=_as_token):
-            words += vectors.other_words
-        return cls(words, counts[order].tolist(), Alphabet.build(types, counts).characters), vectors
+        characters, seen = Alphabet.build(types, counts).characters, dict(zip(types, counts.tolist(), strict=True))
+        known = dict(zip(earlier.words, earlier.counts, strict=False)) if earlier else {}
+        new = (word for word, count in Counter(seen).most_common() if count >= settings.min_count)
+        room = max(settings.max_vocabulary - 1 - len(known), 0)
+        words = [*known, *islice((word for word in new if word not in known), room)]
+        totals = [known.get(word, 0) + seen.get(word, 0) for word in words]
+        tables = hash_tables(totals, outputs)
+        if not earlier:
+            return cls(words, totals, characters, **tables)
+        # A table that grows by a whole factor can repeat its rows, so that every hash finds its old one.
+        grams, tally = (max(tables[name] // (old := getattr(earlier, name)), 1) * old for name in ("grams", "tally"))
+        words, characters_in_order = (
+            list(dict.fromkeys(each)) for each in (words + earlier.words, earlier.characters + characters)
+        )
+        return cls(words, totals, "".join(characters_in_order), grams, tally, earlier.start)
+
+    def with_vectors(self, settings: Settings) -> tuple["TextCoding", Vectors | None]:
+        """With the words that have only a vector in the file that the settings name, if they name one."""
+        trained = self.words[: len(self.counts)]
+        vectors = pretrained(settings, ["<unk>", *trained], as_token=_as_token)
+        return replace(self, words=trained + vectors.other_words) if vectors else self, vectors
 
     def as_json(self) -> dict[str, Any]:
-        return {"words": self.words, "counts": self.counts, "characters": self.characters}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def describe(self) -> str:
+        return f"vocabulary of {len(self.counts):,}"
 
     def store(self) -> Texts:
         return Texts()
 
     def inputs(self, store: Texts) -> Inputs:
         types = store.numbering.types() or [""]  # padding is the first type
-        numbers = np.array([self._numbers.get(token, UNKNOWN) for token in types])
+        numbers = np.array([self.numbers.get(token, UNKNOWN) for token in types])
         spellings = self._alphabet.spell(types)
 
         def batch(indices: np.ndarray, training: bool) -> TextBatch:
@@ -99,11 +138,11 @@ class TextCoding:
 
         return Inputs(store.lengths(), batch)
 
-    def encoder(self, settings: Settings, classes: int) -> "TextEncoder":
-        return TextEncoder(settings, self, classes)
+    def encoder(self, settings: Settings, outputs: int) -> "TextEncoder":
+        return TextEncoder(settings, self, outputs)
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
+    def numbers(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, 1)}
 
     @cached_property
@@ -121,17 +160,17 @@ class TextEncoder(nn.Module):
     mean_weight = 0.0
     hidden_chance: Tensor
 
-    def __init__(self, settings: Settings, coding: TextCoding, classes: int) -> None:
+    def __init__(self, settings: Settings, coding: TextCoding, outputs: int) -> None:
         super().__init__()
         self.output_size = size = settings.embedding_size or _EMBEDDING_SIZE
-        trained, width = len(coding.counts) + 1, min(classes, _WIDEST_TALLY)
+        trained, width = len(coding.counts) + 1, min(outputs, _WIDEST_TALLY)
+        self.coding = coding
         self.words = WordEmbedding(trained, len(coding.words) + 1 - trained, size)
         deviation = 0.0 if settings.vectors else 0.1  # pretrained vectors start undisturbed
-        self.grams = nn.Parameter(torch.randn(min(4 * trained, _MOST_GRAMS), size) * deviation)
+        self.grams = nn.Parameter(torch.randn(coding.grams + 1, size) * deviation)
         self.grams.detach()[0] = 0
-        entries = min(max(sum(coding.counts), 2 * trained), _MOST_TALLY_WEIGHTS // width)
-        self.tally = nn.Parameter(torch.zeros(entries + 1, width))
-        self.widen = nn.Identity() if width == classes else nn.Linear(width, classes, bias=False)
+        self.tally = nn.Parameter(torch.zeros(coding.tally + 1, width))
+        self.widen = nn.Identity() if width == outputs else nn.Linear(width, outputs, bias=False)
         self.dropout = layers.Dropout(settings.dropout)
         rarity = 10 * settings.word_dropout
         chance = (rarity / (rarity + torch.tensor([1.0, *coding.counts]))).clamp(min=settings.word_dropout)
@@ -148,6 +187,18 @@ class TextEncoder(nn.Module):
         )
         return self.dropout(x), self._tallied(words, batch.lengths)
 
+    def inherit(self, earlier: Self) -> None:
+        """A new word starts from the vector that it had: a pretrained one, or that of unknown words."""
+        numbers = [UNKNOWN, *(earlier.coding.numbers.get(word, UNKNOWN) for word in self.coding.words)]
+        vectors, trained = earlier.words(torch.tensor(numbers)), len(self.words.weight)
+        self.words.weight.copy_(vectors[:trained])
+        self.words.fixed.copy_(vectors[trained:])
+        for own, old in (self.grams, earlier.grams), (self.tally, earlier.tally):
+            own[1:, : old.shape[1]] = old[1:].repeat((len(own) - 1) // (len(old) - 1), 1)
+        if isinstance(self.widen, nn.Linear):
+            widened = earlier.widen(torch.eye(earlier.tally.shape[1])).T
+            self.widen.weight[: len(widened), : widened.shape[1]] = widened
+
     def _spelled(self, characters: Tensor) -> Tensor:
         padded = functional.pad(characters, (0, _GRAM))
         hashed = torch.zeros_like(characters)
@@ -161,7 +212,7 @@ class TextEncoder(nn.Module):
     def _tallied(self, words: Tensor, lengths: Tensor) -> Tensor:
         trained = self.words.weight.shape[0]
         words = words.where(words < trained, UNKNOWN).T
-        before = functional.pad(words, (1, 0), value=trained)[:, :-1]
+        before = functional.pad(words, (1, 0), value=self.coding.start)[:, :-1]
         present = torch.arange(words.shape[1], device=words.device) < lengths[:, None]
         hashed = torch.cat([words, ((before + 1) * _MULTIPLIER + words) * 7919], 1)
         total = _bag(hashed, present.repeat(1, 2), self.tally)

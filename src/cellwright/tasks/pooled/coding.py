@@ -1,12 +1,12 @@
 """What texts and numeric sequences have in common, on their way into a network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from cellwright.errors import InputError
-from cellwright.tasks.settings.classify import Settings
+from cellwright.tasks.settings.supervised import Settings
 
 MOST_STEPS = 100_000  # of one example; training on it takes about a gigabyte
 
@@ -21,8 +21,10 @@ class Inputs(NamedTuple):
 class Store(Protocol):
     """Examples as they were read."""
 
-    def put(self, content: Any, place: str) -> int:
-        """Returns the example's size."""
+    fingerprints: MutableSequence[int]  # equal for those that the network cannot tell apart
+
+    def put(self, content: Any) -> int:
+        """Returns the example's size. The caller adds its place to the message of an InputError."""
 
     def __len__(self) -> int: ...
 
@@ -32,17 +34,20 @@ class Coding(Protocol):
 
     def as_json(self) -> dict[str, Any]: ...
 
+    def describe(self) -> str: ...
+
     def store(self) -> Store: ...
 
     def inputs(self, store: Any) -> Inputs: ...
 
-    def encoder(self, settings: Settings, classes: int) -> Any:
+    def encoder(self, settings: Settings, outputs: int) -> Any:
         """A module whose call on a batch gives `output_size` numbers a step, and scores to add.
 
-        Pooling adds its `mean_weight` times the mean over time to the maximum.
+        Pooling adds its `mean_weight` times the mean over time to the maximum. `inherit` takes the weights
+        of an earlier run's encoder.
         """
 
 
-def check_steps(count: int, most: int, unit: str, place: str) -> None:
+def check_steps(count: int, most: int, unit: str) -> None:
     if count > most:
-        raise InputError(f"{place}: has over {most:,} {unit}, the most for one example; cut it into parts")
+        raise InputError(f"has over {most:,} {unit}, the most for one example; cut it into parts")

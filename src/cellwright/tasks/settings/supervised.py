@@ -1,0 +1,37 @@
+"""The options that classifiers and regressors share."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cellwright.tasks.settings.base import TextSettings
+from cellwright.tasks.settings.tables import TableOptions, columns
+from cellwright.training.options import NOT_NEGATIVE, SHARE, About, between
+
+# What differs for numeric sequences, unless it is asked for.
+SEQUENCES: dict[str, Any] = {"dropout": 0.2, "adversarial": 0.5, "schedule": "linear", "patience": 6}
+
+
+@dataclass(frozen=True)
+class Settings(TableOptions, TextSettings):
+    text: Annotated[list[str] | None, columns("A column of texts.")] = None
+    channels_first: Annotated[bool, About("An .npz file's x is (examples, channels, time).")] = False
+    stride: Annotated[
+        int | None,
+        About("Sequences: time steps read at once. By default more for longer ones.", between(1, 10_000)),
+    ] = None
+    word_dropout: Annotated[
+        float, About("Texts: the chance that a word is hidden in training; more for rare ones.", SHARE)
+    ] = 0.05
+    adversarial: Annotated[
+        float,
+        About("Train on inputs moved this far towards a wrong answer; 0 is quicker.", NOT_NEGATIVE),
+    ] = 0.3
+    hidden_size: int = 64
+    dropout: float = 0.4
+    patience: int | None = 2
+    least_gain: float | None = 0.001
+
+    @property
+    def target_kind(self) -> str:
+        """The `kind` of one of the classes in `tasks.targets`."""
+        raise NotImplementedError
