@@ -118,7 +118,7 @@ def plain_train(file, out, encoding, epochs):
 def plain_predict(model, like, file, encoding):
     store = like.schema.coding.store()
     for example in open_source(like.schema.request(file, encoding, like.settings)).examples:
-        store.put(example.content, "")
+        store.put(example.content)
     rows = logits_of(model, like.schema.coding.inputs(store), np.arange(len(store))).softmax(1)
     return [
         ",".join([like.classes[best], *(f"{p:.6g}" for p in row)])

@@ -48,12 +48,12 @@ def read(folder, name, content=None, **request):
     ],
 )
 def test_every_layout_of_texts_gives_the_same_examples(tmp_path, name, content):
-    assert [(label, text.strip()) for _, label, text in read(tmp_path, name, content)] == ROWS
+    assert [(label, text.strip()) for _, label, text, _ in read(tmp_path, name, content)] == ROWS
 
 
 def test_a_text_before_two_numbers_is_no_sequence(tmp_path):
     examples = read(tmp_path, "a.tsv", "sentence\tlabel\tidx\n" + each("{text}\t1\t{n}\n"))
-    assert [example[1:] for example in examples] == [("1", text) for _, text in ROWS]
+    assert [example[1:3] for example in examples] == [("1", text) for _, text in ROWS]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_text_before_two_numbers_is_no_sequence(tmp_path):
 def test_a_label_that_could_name_a_column_is_no_header(tmp_path, first, asked):
     rows = [(label, f"the text number {n}") for n, label in enumerate([first, "7"] * 3)]
     content = "".join(f"{label},{text}\n" for label, text in rows)
-    assert [example[1:] for example in read(tmp_path, "a.csv", content, **asked)] == rows
+    assert [example[1:3] for example in read(tmp_path, "a.csv", content, **asked)] == rows
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_label_that_could_name_a_column_is_no_header(tmp_path, first, asked):
 def test_a_first_row_with_a_rare_label_is_kept(tmp_path, first, last):
     rows = [first, *ROWS * 200, *last]
     content = "".join(f"{label};{text}\n" for label, text in rows)
-    assert [example[1:] for example in read(tmp_path, "a.csv", content)] == rows
+    assert [example[1:3] for example in read(tmp_path, "a.csv", content)] == rows
 
 
 def test_a_column_that_is_named_as_one_of_its_labels(tmp_path):
@@ -83,12 +83,12 @@ def test_a_column_that_is_named_as_one_of_its_labels(tmp_path):
 def test_a_first_row_that_is_repeated_at_once_is_no_header(tmp_path):
     rows = [("neutral", "ok")] * 3 + [*ROWS * 20]
     content = "".join(f"{label};{text}\n" for label, text in rows)
-    assert [example[1:] for example in read(tmp_path, "a.csv", content)] == rows
+    assert [example[1:3] for example in read(tmp_path, "a.csv", content)] == rows
 
 
 def test_a_word_above_numbers_is_a_header_even_beside_prose(tmp_path):
     examples = read(tmp_path, "a.csv", "stars;What did you think?\n" + each("5;{text}\n"))
-    assert [example[1:] for example in examples] == [("5", text) for _, text in ROWS]
+    assert [example[1:3] for example in examples] == [("5", text) for _, text in ROWS]
 
 
 def test_a_model_trained_without_a_header_reads_a_first_row_of_prose(tmp_path):
@@ -103,7 +103,7 @@ def test_commas_in_label_first_lines_make_no_table(tmp_path):
 
 def test_named_columns_win_over_usual_names(tmp_path):
     content = "text,Note,label,Stars\n" + each('x,"{text}",y,{label}\n')
-    assert [example[1:] for example in read(tmp_path, "a.csv", content, text="note", label="stars")] == ROWS
+    assert [example[1:3] for example in read(tmp_path, "a.csv", content, text="note", label="stars")] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_named_columns_win_over_usual_names(tmp_path):
 )
 def test_every_layout_of_sequences_gives_the_same_examples(tmp_path, name, content):
     expected = [("1", np.array([[0.5], [NAN], [2]])), ("2", np.array([[-1], [3]]))]
-    np.testing.assert_equal([example[1:] for example in read(tmp_path, name, content)], expected)
+    np.testing.assert_equal([example[1:3] for example in read(tmp_path, name, content)], expected)
 
 
 def test_channels_and_lengths_in_ts_and_npz(tmp_path):
@@ -134,7 +134,7 @@ def test_channels_and_lengths_in_ts_and_npz(tmp_path):
         read(tmp_path, "nan.npz"),
         read(tmp_path, "cut.npz", channels_first=True),
     ):
-        np.testing.assert_equal([example[1:] for example in examples], expected)
+        np.testing.assert_equal([example[1:3] for example in examples], expected)
 
 
 @pytest.mark.parametrize(
@@ -219,8 +219,8 @@ def test_public_files(data_dir):
     with pytest.raises(InputError, match=r"line 66: .*--encoding"):
         read(data_dir, "trec/train_5500.label")
     questions = read(data_dir, "trec/train_5500.label", encoding="latin-1")
-    assert (len(questions), coarsest_levels({label for _, label, _ in questions})) == (5452, 1)
-    assert [label for _, label, _ in read(data_dir, "waimai-10k/waimai_10k.csv")] == ["1"] * 4000 + [
+    assert (len(questions), coarsest_levels({label for _, label, *_ in questions})) == (5452, 1)
+    assert [label for _, label, *_ in read(data_dir, "waimai-10k/waimai_10k.csv")] == ["1"] * 4000 + [
         "0"
     ] * 7987
     ts, tsv = (read(data_dir, f"gunpoint/GunPoint_TRAIN.{ending}") for ending in ("ts", "tsv"))

@@ -28,7 +28,6 @@ _FEW_CLASSES = 10
 # that would be likeliest if all were equally common.
 _USUAL_PRIOR_WEIGHT = 0.5
 _PRIOR_WEIGHTS = np.linspace(1, -0.5, 7)
-_LOSS_POWER = 0.0
 
 _THRESHOLDS = np.linspace(-8, 4, 121)  # as logits
 _SMOOTHING = 0.3  # the deviation, in logits, of the kernel that evens out a label's F1 over the thresholds
@@ -157,9 +156,6 @@ class OneLabel(_Labels):
         return {"label": logits.argmax(-1), "probabilities": logits.softmax(-1)}
 
     def losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
-        if _LOSS_POWER:
-            w = np.exp(-_LOSS_POWER * self._prior); w = torch.tensor(w / (w @ self.counts / self.items)).float()
-            return functional.cross_entropy(outputs + (1 - _LOSS_POWER) * self.prior, truth, w, reduction="none")
         return functional.cross_entropy(outputs + self.prior, truth, reduction="none")
 
     def skill(self, outputs: Tensor, truth: Tensor) -> Tensor:
