@@ -15,8 +15,8 @@ from benchmarks.tasks import bilstm
 from cellwright.data.batching import scoring_batches
 from cellwright.data.labelled import open_source
 from cellwright.tasks.classify import Classifier, Settings, train
-from cellwright.tasks.pooled.texts import TextEncoder
 from cellwright.tasks.model import Files
+from cellwright.tasks.pooled.texts import TextEncoder
 from cellwright.training import curve
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from cellwright.data.labelled import Request, open_source
 from cellwright.errors import InputError
-from cellwright.tasks.targets.classes import Classes, coarsest_levels
 from cellwright.tasks.pooled.texts import tokenize
+from cellwright.tasks.targets.classes import Classes, coarsest_levels
 
 ROWS = [("good", "Warm, fresh bread today"), ("bad", "It was #1 for dirt"), ("good", "A fine old room")] * 2
 NAN = np.nan

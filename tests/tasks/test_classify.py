@@ -13,9 +13,9 @@ from torch.nn.utils import rnn
 from cellwright.errors import InputError, RunError
 from cellwright.tasks import load
 from cellwright.tasks.classify import Classifier, Settings, train
-from cellwright.tasks.pooled import task, texts
 from cellwright.tasks.confusion import Confusion
 from cellwright.tasks.model import Files
+from cellwright.tasks.pooled import task, texts
 from cellwright.training import curve
 
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -81,6 +81,11 @@ class Sequences:
         self.steps.append(sequence)
         self._ends.append(len(self.steps))
 
+    def extend(self, steps: np.ndarray, lengths: np.ndarray) -> None:
+        """Several sequences, whose steps follow one another."""
+        self._ends.extend((len(self.steps) + np.cumsum(lengths)).tolist())
+        self.steps.append(steps)
+
     def __len__(self) -> int:
         return len(self._ends) - 1
 

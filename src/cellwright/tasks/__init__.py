@@ -13,7 +13,13 @@ if TYPE_CHECKING:
 
 __all__ = ["load", "model_class", "settings_class"]
 
-MODELS = {"lm": "LanguageModel", "tag": "Tagger", "classify": "Classifier", "regress": "Regressor", "forecast": "Forecaster",}
+MODELS = {
+    "lm": "LanguageModel",
+    "tag": "Tagger",
+    "classify": "Classifier",
+    "regress": "Regressor",
+    "forecast": "Forecaster",
+}
 
 
 def model_class(task: str) -> "type[Model]":

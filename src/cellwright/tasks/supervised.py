@@ -11,11 +11,15 @@ from cellwright.tasks.pooled.schema import Schema
 
 class SupervisedModel(PooledModel):
     @classmethod
-    def prepare(cls, files: Files, settings: Any, given: set[str], earlier: Earlier | None = None) -> Prepared:
+    def prepare(
+        cls, files: Files, settings: Any, given: set[str], earlier: Earlier | None = None
+    ) -> Prepared:
         numeric = cls.task == "regress"
         label = settings.target if numeric else (settings.label or [None])[0]
         text = (settings.text or [None])[0]
-        source = open_source(Request(files.train, files.encoding, text, label, settings.channels_first, numeric))
+        source = open_source(
+            Request(files.train, files.encoding, text, label, settings.channels_first, numeric)
+        )
 
         def open_valid(schema: Schema) -> Source:
             assert files.valid

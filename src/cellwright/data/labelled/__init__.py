@@ -4,7 +4,15 @@ import math
 import re
 
 from cellwright.data.labelled import sequences, texts
-from cellwright.data.labelled.source import LABEL_NAMES, TEXT_NAMES, Example, Kind, LabelledData, Request, Source
+from cellwright.data.labelled.source import (
+    LABEL_NAMES,
+    TEXT_NAMES,
+    Example,
+    Kind,
+    LabelledData,
+    Request,
+    Source,
+)
 from cellwright.data.numbers import is_missing, number
 from cellwright.data.text import refuse_pipe
 from cellwright.errors import InputError

@@ -1,6 +1,7 @@
 """What texts and numeric sequences have in common, on their way into a network."""
 
-from collections.abc import Callable, MutableSequence
+from array import array
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,7 +22,7 @@ class Inputs(NamedTuple):
 class Store(Protocol):
     """Examples as they were read."""
 
-    fingerprints: MutableSequence[int]  # equal for those that the network cannot tell apart
+    fingerprints: "array[int]"  # equal for those that the network cannot tell apart
 
     def put(self, content: Any) -> int:
         """Returns the example's size. The caller adds its place to the message of an InputError."""

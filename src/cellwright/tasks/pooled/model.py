@@ -68,7 +68,9 @@ class PooledModel(Model):
         source, target = self._open(file, encoding), self.network.target
         as_values: Any = np.array if isinstance(target, Number) else pd.Categorical
         source = source._replace(examples=preparation.with_targets(source, self.settings))
-        blocks = ((outputs, as_values([each.label for each in block])) for block, outputs in self._blocks(source))
+        blocks = (
+            (outputs, as_values([each.label for each in block])) for block, outputs in self._blocks(source)
+        )
         if not (scores := target.evaluate(blocks, plot)):
             raise InputError(f"{file}: has no examples with a target; give a file with some")
         if scores.get("unseen_labels") == scores["examples"]:

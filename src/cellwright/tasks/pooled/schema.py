@@ -40,7 +40,8 @@ class Schema(NamedTuple):
         return Request(
             path,
             encoding,
-            *self.table,
+            self.table[0],
+            self.table[1],
             channels_first=settings.channels_first,
             numeric=isinstance(self.target, Number),
             kind=self.kind,

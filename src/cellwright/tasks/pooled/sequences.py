@@ -31,6 +31,19 @@ class Recordings:
         self.channels, self.values = channels, Sequences(np.float64, (channels,))
         self.fingerprints = array("q")
 
+    @classmethod
+    def of(cls, steps: np.ndarray, lengths: np.ndarray) -> Self:
+        """Sequences that follow one another in one array (steps, channels). They get no fingerprints."""
+        recordings = cls(steps.shape[1])
+        recordings.values.extend(steps, lengths)
+        return recordings
+
+    def blocks(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Some indices at a time, with their values (time, batch, channels) and a mask of the real steps."""
+        for places in scoring_batches(self.values.lengths()[indices], _VALUES_AT_ONCE // self.channels):
+            values, lengths = self.values.padded(indices[places])
+            yield indices[places], values, np.arange(len(values))[:, None] < lengths
+
     def put(self, content: np.ndarray) -> int:
         if not self.channels:
             self.channels, self.values = content.shape[1], Sequences(np.float64, content.shape[1:])
@@ -65,7 +78,7 @@ class SequenceCoding:
     @classmethod
     def fit(cls, recordings: Recordings, train: np.ndarray, settings: Settings) -> Self:
         def examples() -> Iterator[np.ndarray]:
-            return (recordings.values[index] for index in train)
+            return (np.where(real[..., None], values, np.nan) for _, values, real in recordings.blocks(train))
 
         means = _mean(examples())
         deviations = np.sqrt(_mean((values - means) ** 2 for values in examples()))
@@ -78,7 +91,7 @@ class SequenceCoding:
             means.tolist(),
             deviations.tolist(),
             np.where(changes > 0, changes, deviations).tolist(),
-            any(np.isnan(values).any() for values in examples()),
+            any(np.isnan(values).any() for _, values, _ in recordings.blocks(train)),
             settings.stride or max(fitting, 1),
             int(lengths[0]) if (lengths == lengths[0]).all() else None,
         )
@@ -104,16 +117,17 @@ class SequenceCoding:
         """The features are worked out once, and joined anew for each batch."""
         preprocessing, lengths = Preprocessing(self), store.values.lengths()
         features, places = Sequences(np.float32, (self.width,)), np.empty(len(store), np.int64)
-        for indices in scoring_batches(lengths, _VALUES_AT_ONCE // self.channels):
+        for indices, values, real in store.blocks(np.arange(len(store))):
             places[indices] = len(features) + np.arange(len(indices))
-            block = preprocessing.features(*map(torch.from_numpy, store.values.padded(indices)))[0].numpy()
-            for column, length in enumerate(lengths[indices]):
-                features.append(block[:length, column])
+            block, _ = preprocessing.features(torch.from_numpy(values), torch.from_numpy(lengths[indices]))
+            features.extend(block.numpy().swapaxes(0, 1)[real.T], lengths[indices])
 
         def batch(indices: np.ndarray, training: bool) -> SequenceBatch:
             steps, lengths = map(torch.from_numpy, features.padded(places[indices]))
             # Training shifts the steps within their groups, so that a pattern is learnt wherever it falls.
-            return preprocessing.joined(steps, lengths, int(torch.randint(self.stride, ())) if training else 0)
+            return preprocessing.joined(
+                steps, lengths, int(torch.randint(self.stride, ())) if training else 0
+            )
 
         return Inputs(-(-lengths // self.stride), batch)
 
@@ -181,5 +195,5 @@ def _mean(arrays: Iterator[np.ndarray]) -> np.ndarray:
     count: Any = 0
     for values in arrays:
         present = ~np.isnan(values)
-        total, count = total + values.sum(0, where=present), count + present.sum(0)
+        total, count = total + values.sum((0, 1), where=present), count + present.sum((0, 1))
     return total / np.maximum(count, 1)

@@ -77,7 +77,7 @@ class PooledTask(ExampleTask):
             plain = outputs(start)
         loss = target.losses(plain, truth).sum()
         (gradient,) = torch.autograd.grad(loss, start)
-        # Miyato, Dai and Goodfellow's (2017) perturbation, in proportion to how well each example is answered.
+        # Miyato, Dai and Goodfellow's (2017) perturbation, in proportion to the skill on each example.
         # At full size from the start, it can keep the network from learning anything.
         real = torch.arange(len(x), device=x.device)[:, None] < inputs.lengths
         usual_norm = norm(norm(x.detach(), dim=2) * real, dim=0) / inputs.lengths.clamp(min=1).sqrt()

@@ -20,8 +20,8 @@ from cellwright.data.batching import fingerprint
 from cellwright.data.spelling import PADDING, Alphabet, Spelled
 from cellwright.data.spool import TokenSequences
 from cellwright.data.vectors import Vectors
-from cellwright.tasks.pooled.coding import MOST_STEPS, Inputs, check_steps
 from cellwright.tasks.embedding import WordEmbedding, pretrained
+from cellwright.tasks.pooled.coding import MOST_STEPS, Inputs, check_steps
 from cellwright.tasks.settings.supervised import Settings
 
 # Thai and Lao, Tibetan and Myanmar, Khmer, kana, and the Chinese characters.
@@ -95,7 +95,10 @@ class TextCoding:
     ) -> Self:
         """An `earlier` coding keeps the numbers of its trained words and its characters."""
         types, counts = texts.numbering.types(), texts.counts(without=held_out)
-        characters, seen = Alphabet.build(types, counts).characters, dict(zip(types, counts.tolist(), strict=True))
+        characters, seen = (
+            Alphabet.build(types, counts).characters,
+            dict(zip(types, counts.tolist(), strict=True)),
+        )
         known = dict(zip(earlier.words, earlier.counts, strict=False)) if earlier else {}
         new = (word for word, count in Counter(seen).most_common() if count >= settings.min_count)
         room = max(settings.max_vocabulary - 1 - len(known), 0)
@@ -105,7 +108,9 @@ class TextCoding:
         if not earlier:
             return cls(words, totals, characters, **tables)
         # A table that grows by a whole factor can repeat its rows, so that every hash finds its old one.
-        grams, tally = (max(tables[name] // (old := getattr(earlier, name)), 1) * old for name in ("grams", "tally"))
+        grams, tally = (
+            max(tables[name] // (old := getattr(earlier, name)), 1) * old for name in ("grams", "tally")
+        )
         words, characters_in_order = (
             list(dict.fromkeys(each)) for each in (words + earlier.words, earlier.characters + characters)
         )

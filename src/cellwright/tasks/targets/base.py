@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
 from torch import Tensor, nn
 
 # As read, one for each item: a Categorical of labels as they are written, or float64 with NaN for none.
-Values = pd.Categorical | np.ndarray
+Values: TypeAlias = pd.Categorical | np.ndarray
 Sums = dict[str, Any]
 
 
@@ -70,7 +70,7 @@ class Target(nn.Module, ABC):
     def validate(
         self, blocks: Iterable[tuple[Tensor, np.ndarray]], extra: Iterable[tuple[Tensor, np.ndarray]] = ()
     ) -> dict[str, float]:
-        """Choose any thresholds on pairs of outputs and truth, and score them. `extra` joins the criterion."""
+        """Choose any thresholds on blocks of outputs and truth, and score. `extra` joins the criterion."""
         sums, more = self._added(blocks), self._added(extra)
         error, weight = (sums[name] + more.get(name, 0) for name in ("error", "weight"))
         scores = self._tuned_scores(sums) | {self.criterion: error / weight}

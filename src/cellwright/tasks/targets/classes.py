@@ -100,7 +100,9 @@ def separator_of(cells: Collection[str], known: Iterable[str] = ()) -> str:
     plain = "".join(cell for cell in cells if not _LIST.fullmatch(cell))
     if found := next((separator for separator in _SEPARATORS if separator in plain), None):
         return found
-    whole = "".join([*known, *(x for cell in cells if _LIST.fullmatch(cell) for x in split_labels(cell, ","))])
+    whole = "".join(
+        [*known, *(x for cell in cells if _LIST.fullmatch(cell) for x in split_labels(cell, ","))]
+    )
     if " " in plain and " " not in whole:
         return " "
     return next((separator for separator in ",;|" if separator not in whole), "\t")
@@ -115,6 +117,8 @@ def joined_example(cells: Collection[str]) -> str | None:
     uses = Counter(part for own in parts.values() for part in own)
     for cell, own in parts.items():
         recur = any(part in parts for part in own) or all(uses[part] > 1 for part in own)
-        if len(own) > 1 and (recur or cell.startswith("[") and cell.endswith("]") or re.fullmatch(r"[\d, ]+", cell)):
+        if len(own) > 1 and (
+            recur or (cell.startswith("[") and cell.endswith("]")) or re.fullmatch(r"[\d, ]+", cell)
+        ):
             return cell
     return None

@@ -273,7 +273,7 @@ class SeveralLabels(_Labels):
     def encode(self, values: Any) -> np.ndarray:
         """A label that training never showed is left out."""
         cells = (split_labels(cell, self.separator) for cell in values.categories)
-        sets = [{*map(self.classes.number, labels)} - {None} for labels in cells]
+        sets = [{n for n in map(self.classes.number, labels) if n is not None} for labels in cells]
         table = np.full((len(sets) + 1, max([1, *map(len, sets)])), ABSENT, np.int16)
         for row, numbers in zip(table, sets, strict=False):
             row[: len(numbers)] = list(numbers)
@@ -339,7 +339,7 @@ class SeveralLabels(_Labels):
         }
 
     def _tuned_scores(self, sums: Sums) -> dict[str, float]:
-        """A rare label's best threshold is mostly chance, so its curve of F1 is drawn towards the mean one."""
+        """A rare label's best threshold is mostly chance, so its F1 curve is pulled towards the mean."""
         true = sums["true"]
         curves = _f1(sums["right"], true, sums["predicted"])
         kernel = np.exp(-0.5 * np.square((_THRESHOLDS[:, None] - _THRESHOLDS) / _SMOOTHING))
