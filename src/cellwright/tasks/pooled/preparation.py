@@ -162,7 +162,7 @@ def _target(own: _Examples, source: Source, settings: Any, place: str, before: S
 
 def _refuse_heading(own: _Examples, classes: np.ndarray, source: Source) -> None:
     """A first example with a class to itself, where most labels recur, may be a title or a header."""
-    alone, labels = np.bincount(classes)[classes] == 1, own.values.categories
+    alone, labels = np.bincount(classes)[classes] == 1, pd.Categorical(own.values).categories
     if alone[0] and alone.mean() < 0.5 and not all(map(is_number, labels)):
         cure = "remove it" if source.bare_labels else "remove it or name its column of labels with --label"
         raise source.fault(
