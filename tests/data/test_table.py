@@ -3,10 +3,12 @@ import gzip
 import io
 import random
 
+import pandas as pd
 import pytest
 
+from cellwright.data import delimited
 from cellwright.data.numbers import number
-from cellwright.data.table import Row, Table, csv_line
+from cellwright.data.table import Table, csv_line
 from cellwright.errors import InputError
 
 
@@ -14,17 +16,22 @@ from cellwright.errors import InputError
 def table(tmp_path):
     def read(text, **options):
         (tmp_path / "t.csv").write_bytes(text.encode())
-        return Table(tmp_path / "t.csv", **options)
+        return Table.open(tmp_path / "t.csv", **options)
 
     return read
 
 
 def cells(table):
-    """Read both ways, which must agree."""
-    lines, columns = table.columns()
-    rows = [Row(n, row) for n, *row in zip(lines, *(cells.tolist() for cells in columns), strict=True)]
-    assert rows == list(table)
-    return [row.cells for row in rows]
+    """Read in one piece and in many, with and without the quick parser, which must agree."""
+    whole = table.read()
+    for size, parse in (20, delimited.Delimited._parse), (1 << 20, lambda *_: None):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(delimited, "_PIECE", size)
+            patch.setattr(delimited, "_PIECE_A_COLUMN", 1)
+            patch.setattr("cellwright.data.text.BLOCK_CHARACTERS", 64 if len(whole) < 200 else 4096)
+            patch.setattr(delimited.Delimited, "_parse", parse)
+            pd.testing.assert_frame_equal(pd.concat(table.chunks()), whole, check_index_type=False)
+    return whole.to_numpy().tolist()
 
 
 @pytest.mark.parametrize(
@@ -42,6 +49,9 @@ def cells(table):
         '"a", "b"\n"1", "x"\n\n"2", "y"\n',
         "a,b\n1,x,\n2,y,\n",
         "a,b,,\n1,x\n2,y\n",
+        "a,b\n1,x\n\ufeffa,b\n2,y\n",
+        "  a   b\n  1   x \n  2   y\n",
+        '"a" "b"\n1 "x"\n2 "y"\n',
     ],
 )
 def test_ways_of_saving_one_table(table, text):
@@ -51,11 +61,11 @@ def test_ways_of_saving_one_table(table, text):
 
 def test_an_expected_name_finds_the_header_below_notes_as_wide_as_it(table):
     read = table("Station;Kiel\nHeight;12\nday;Rain\n1;0,5\n2;1,5\n", expect=["rain"])
-    assert (read.names, len(read.titles), cells(read)) == (["day", "Rain"], 2, [["1", "0,5"], ["2", "1,5"]])
+    assert (read.names, cells(read)) == (["day", "Rain"], [["1", "0,5"], ["2", "1,5"]])
 
 
 def test_an_expected_name_among_the_values_is_no_header(table):
-    read = table("pos\tgood\nneg\ttext\nneg\tbad\npos\tfine\n", header=None, expect=["text"])
+    read = table("pos\tgood\nneg\ttext\nneg\tbad\npos\tfine\n", usual=["text"])
     assert not read.has_header and len(cells(read)) == 4
 
 
@@ -64,7 +74,7 @@ def test_an_expected_name_among_the_values_is_no_header(table):
     [("1,good\n0,bad\n", ["1", "2"]), ("p,good\nn,bad\np,ok\n", ["1", "2"]), (",v\n0,5\n1,6\n", ["1", "v"])],
 )
 def test_telling_whether_there_is_a_header(table, text, names):
-    assert table(text, header=None).names == names
+    assert table(text).names == names
 
 
 def test_one_column(table):
@@ -83,7 +93,7 @@ def test_reads_what_the_csv_module_writes(table, separator):
 
 
 def test_rows_know_their_lines(table):
-    assert [row.line for row in table('Title\na,b\n1,"x\n\ny"\n\n2,z\n3,z\n')] == [3, 7, 8]
+    assert list(table('Title\na,b\n1,"x\n\ny"\n\n2,z\n3,z\n').read().index) == [3, 7, 8]
 
 
 @pytest.mark.parametrize("odd", ["", ",", " ,\u00a0", "7,é😀", "7,x,", '7,"x\ny"'])
@@ -113,12 +123,7 @@ def test_faults_name_their_line(table, text, message):
 
 def test_finding_columns(table):
     read = table(" Oil  Temp ,x,X,y,y\n1,2,3,4,5\n")
-    assert (read.column("oil temp"), read.column("X"), read.find("no", "x"), read.find("no")) == (
-        0,
-        2,
-        1,
-        None,
-    )
+    assert [read.find(name) for name in ("oil temp", "X", "no")] == ["Oil  Temp", "X", None]
     with pytest.raises(InputError, match="no column 'z', only 'Oil  Temp', 'x'"):
         read.column("z")
     with pytest.raises(InputError, match="2 columns called 'y'"):
@@ -127,7 +132,7 @@ def test_finding_columns(table):
 
 def test_gzip(tmp_path):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"a,b\n1,2\n"))
-    assert cells(Table(tmp_path / "t.csv.gz")) == [["1", "2"]]
+    assert cells(Table.open(tmp_path / "t.csv.gz")) == [["1", "2"]]
 
 
 @pytest.mark.parametrize(
@@ -155,3 +160,63 @@ def test_numbers(text, with_point, with_comma):
 def test_written_text_is_no_formula():
     line = csv_line(["=1+1", " @x", "-1", -2.5, "a,b", "-1+A1", "c\nd"])
     assert next(csv.reader([line])) == ["'=1+1", "' @x", "-1", "-2.5", "a,b", "'-1+A1", "c\nd"]
+
+
+def test_one_column_keeps_its_inner_empty_rows_and_its_commas(table):
+    read = table("text\nyes, well\n\n\nno, badly\nso, so\n\n\n", usual=["text"])
+    assert cells(read) == [["yes, well"], [""], [""], ["no, badly"], ["so, so"]]
+
+
+@pytest.mark.parametrize("separator", ", \t")
+def test_row_names_of_r(table, separator):
+    read = table('"t","y"\n"1",1,2\n"2",2,4\n"3",3,4\n'.replace(",", separator))
+    assert (read.names, cells(read)[1]) == (["1", "t", "y"], ["2", "2", "4"])
+
+
+FRAME = pd.DataFrame(
+    {"id": ["007", "NA", "x"], "n": [1, 2, 3], "v": [0.25, None, 1e-7], "on": [True, False, True]}
+)
+
+
+def save_workbook(frame, path):
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame().to_excel(book, sheet_name="Blank")
+        frame.to_excel(book, sheet_name="Data", index=False, startrow=2, startcol=1)
+        book.sheets["Data"]["B1"] = "A title"
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("t.XLSX", save_workbook),
+        ("t.parquet", pd.DataFrame.to_parquet),
+        ("t.jsonl.gz", lambda frame, path: frame.to_json(path, orient="records", lines=True)),
+        ("t.json", lambda frame, path: frame.to_json(path, orient="records")),
+        ("t.json", lambda frame, path: frame.to_json(path, orient="records", indent=2)),
+        ("frame", None),
+    ],
+)
+def test_other_formats_give_the_same_table(tmp_path, name, save):
+    if save:
+        save(FRAME, lower := tmp_path / name.lower())
+        lower.rename(tmp_path / name)
+    read = Table.open(tmp_path / name if save else FRAME).read()
+    assert list(read) == list(FRAME) and list(read["id"]) == list(FRAME["id"])
+    assert list(read["n"]) == ["1", "2", "3"] and list(read["on"].str.lower()) == ["true", "false", "true"]
+    assert [float(cell) if cell else None for cell in read["v"]] == [0.25, None, 1e-7]
+
+
+def test_one_of_several_sheets_must_be_named(tmp_path):
+    with pd.ExcelWriter(file := tmp_path / "t.xlsx") as book:
+        FRAME.to_excel(book, sheet_name="A", index=False)
+        FRAME[["n"]].to_excel(book, sheet_name="B", index=False)
+    with pytest.raises(InputError, match="sheets 'A', 'B'; train with --sheet"):
+        Table.open(file)
+    assert Table.open(file, sheet="b").names == ["n"]
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.parquet", "t.jsonl"])
+def test_a_damaged_file_is_named(tmp_path, name):
+    (tmp_path / name).write_text("a,b\n")
+    with pytest.raises(InputError, match=f"{name}.*is no "):
+        Table.open(tmp_path / name)

@@ -16,7 +16,7 @@ from cellwright.data.column_layout import (
     content,
     split,
 )
-from cellwright.data.table import csv_line
+from cellwright.data.old_table import csv_line
 from cellwright.data.text import read_lines
 from cellwright.errors import InputError, flag
 

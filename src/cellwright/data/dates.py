@@ -4,13 +4,13 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import date
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 _UNIT = "datetime64[us]"
-_LAST_SHORT_YEAR = 2045  # "46" is 1946
 
 _COMPACT = re.compile(r"^(\d{8})T?(\d\d)(\d\d)?(\d\d)?")
 _CLOCK = re.compile(
@@ -91,11 +91,12 @@ def from_serial(numbers: np.ndarray) -> Times | None:
     return Times(np.datetime64("1899-12-30", "us") + _durations(np.round(numbers * 86_400)))
 
 
-def in_zone(times: Times, zone: object) -> Times:
+def in_zone(times: Times, zone: object, series: np.ndarray | int = 0) -> Times:
     """Of an hour that the clocks repeat, the first mention is the earlier. One that they skip is NaT."""
     if times.offsets is None:
         index = pd.DatetimeIndex(times.local)
-        is_earlier = ~index.duplicated("first" if index[0] <= index[-1] else "last")
+        mentions = pd.DataFrame({"time": index, "series": series})
+        is_earlier = ~mentions.duplicated(keep="first" if index[0] <= index[-1] else "last").to_numpy()
         index = index.tz_localize(zone, ambiguous=is_earlier, nonexistent="NaT")
     else:
         index = pd.DatetimeIndex(times.instants, tz="UTC").tz_convert(zone)
@@ -134,11 +135,11 @@ def _durations(seconds: np.ndarray) -> np.ndarray:
     return np.round(seconds * 1e6).astype("timedelta64[us]")
 
 
-def _words(date: str) -> str:
-    date = date[:60].lower()
+def _words(text: str) -> str:
+    text = text[:60].lower()
     for pattern, replacement in _REWRITES:
-        date = re.sub(pattern, replacement, date).strip()
-    return date if re.search(r"\d", date) else ""  # pandas would read "now"
+        text = re.sub(pattern, replacement, text).strip()
+    return text if re.search(r"\d", text) else ""  # pandas would read "now"
 
 
 def _dates(words: np.ndarray, formats: list[str], days: np.ndarray) -> np.ndarray:
@@ -147,6 +148,16 @@ def _dates(words: np.ndarray, formats: list[str], days: np.ndarray) -> np.ndarra
         if (unread := np.isnat(days)).any():
             found = pd.to_datetime(words[unread], format=spelling, errors="coerce")
             if "%y" in spelling:
-                found = found.where(found.year <= _LAST_SHORT_YEAR, found - pd.DateOffset(years=100))
+                found = _in_their_century(found)
             days[unread] = found.to_numpy(_UNIT)
     return days
+
+
+def _in_their_century(found: pd.DatetimeIndex) -> pd.DatetimeIndex:
+    """Two-digit years begin after the widest gap among them, and no later than next year."""
+    if len(years := np.unique(found.dropna().year % 100)):
+        first, latest = years[np.diff(years, prepend=years[-1] - 100).argmax()], date.today().year + 1
+        centuries = (latest - (latest - first) % 100 + (found.year - first) % 100 - found.year) // 100
+        for count in set(centuries.dropna()) - {0}:
+            found = found.where(centuries != count, found + pd.DateOffset(years=100 * int(count)))
+    return found

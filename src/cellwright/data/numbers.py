@@ -2,11 +2,18 @@
 
 import math
 import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
 
 MISSING = frozenset(
     ["", "na", "n/a", "#n/a", "n.a.", "nan", "nat", "null", "none", "<na>", "?", "-", "--", "."]
 )
 
+_GAPS = [spell(word) for word in MISSING for spell in (str.lower, str.upper, str.title)]
+_MAY_BE_GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}|[^.,]*"
 _SPACES = " \u00a0\u2009\u202f"
 _CURRENCIES = "$€£¥₹₩₽"
 _TO_PLAIN = {
@@ -46,3 +53,34 @@ def is_number(text: str) -> bool:
 
 def is_missing(text: str) -> bool:
     return text.lower() in MISSING
+
+
+def readings(cells: pd.Series) -> tuple[dict[str, np.ndarray], list[int]]:
+    """A column under each decimal mark that reads all of it; under "" if the mark plays no part.
+
+    If neither does, the place of the first cell that stops the better one comes second.
+    """
+    cells = cells.astype("string[pyarrow]")
+    if not cells[:100].str.fullmatch(_MAY_BE_GROUPED).all() or not cells.str.contains("[.,]").any():
+        first = cells[:100].str.cat()
+        mark = "." if "." in first else "," if "," in first else ""
+        if mark != "," or not cells.str.contains(".", regex=False).any():
+            with suppress(ValueError):  # the quick way, for plain numbers
+                plain = cells.mask(cells.isin(_GAPS))
+                plain = plain.str.replace(",", ".") if mark == "," else plain
+                return {mark: plain.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)}, []
+    codes, distinct = pd.factorize(cells)
+    texts = distinct.tolist()
+    is_filled = np.array([not is_missing(text) for text in texts])[codes]
+    found = {mark: np.array([number(text, mark) for text in texts], float)[codes] for mark in ".,"}
+    unread = {mark: np.flatnonzero(np.isnan(values) & is_filled) for mark, values in found.items()}
+    whole = {mark: values for mark, values in found.items() if not len(unread[mark])}
+    if len(whole) == 2 and np.array_equal(whole["."], whole[","], equal_nan=True):
+        return {"": whole["."]}, []
+    return whole, [] if whole else [min(unread.values(), key=len)[0]]
+
+
+def shown_mark(columns: Iterable[pd.Series]) -> str | None:
+    """The decimal mark of the columns that read only one way, if they agree."""
+    marks = {"".join(readings(cells)[0]) for cells in columns} & {".", ","}
+    return marks.pop() if len(marks) == 1 else None

@@ -24,21 +24,21 @@ class Step(NamedTuple):
     weekdays: str = "1111111"  # those that have rows, from Monday
 
     @classmethod
-    def of(cls, times: Times) -> Self:
-        """The usual step between two or more distinct times, in order."""
+    def of(cls, times: Times, pairs: np.ndarray | slice = slice(None)) -> Self:
+        """The usual step between distinct times in order, or between those `pairs` of neighbours."""
         if times.local.dtype.kind != "M":
-            return cls("number", float(f"{_usual(np.diff(times.local)):.9g}"))
-        size = _usual(np.diff(times.instants) / _SECOND)
+            return cls("number", float(f"{_usual(np.diff(times.local)[pairs]):.9g}"))
+        size = _usual(np.diff(times.instants)[pairs] / _SECOND)
         nearest = _ROUND_SIZES[np.abs(_ROUND_SIZES - size).argmin()]
         size = float(nearest) if abs(nearest - size) < 0.01 * size else size
-        days, months = times.local.astype("datetime64[D]"), times.local.astype("datetime64[M]")
+        days = times.local.astype("datetime64[D]")
         if size >= 28 * DAY:
-            count = round(size * 12 / YEAR)
+            months, count = days.astype("datetime64[M]"), round(size * 12 / YEAR)
             if ((months + 1 - days).astype(int) <= 4).all() and np.ptp((days - months).astype(int)):
                 return cls("month ends", count)
             if np.ptp((days - months).astype(int)) <= 4:
                 return cls("months", count)
-        if size == DAY and days[-1] - days[0] >= np.timedelta64(21, "D"):
+        if size == DAY and np.ptp(days) >= np.timedelta64(21, "D"):
             present = np.bincount((days.astype(int) + 3) % 7, minlength=7) > 0  # 1970 began on a Thursday
             if not present.all():
                 return cls("weekdays", 1, "".join(map(str, present.astype(int))))
@@ -99,5 +99,6 @@ class Step(NamedTuple):
 
 def _usual(differences: np.ndarray) -> float:
     """The most frequent; or the median, if they jitter."""
+    differences = differences[:: len(differences) // 100_000 + 1]
     sizes, counts = np.unique(differences, return_counts=True)
     return float(sizes[counts.argmax()] if counts.max() >= len(differences) / 4 else np.median(differences))

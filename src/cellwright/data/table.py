@@ -1,169 +1,166 @@
-"""Streamed rows of a delimited file, as people and spreadsheets save it."""
+"""The one reader of tables: delimited text, workbooks, Parquet, JSON Lines and DataFrames, all as text."""
 
 import csv
 import io
+import json
+import os
 import re
-from array import array
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
-from cellwright.data.numbers import is_missing, is_number
+from cellwright.data.blocks import in_blocks
+from cellwright.data.delimited import SAMPLE, TEXT, Delimited, Hints, folded, is_numbering
+from cellwright.data.numbers import is_number
 from cellwright.data.text import read_blocks, read_lines, refuse_pipe
 from cellwright.errors import InputError
 
-_SEPARATORS = "\t;|,"  # the rarer one in text wins a tie
-_NO_SEPARATOR = "\0"  # which no text holds
-_UNQUOTED = "\t|"  # programs often write these without any quoting
-_SAMPLE_LINES = 200
-_NOTES = 20  # rows as wide as the table that may stand above its header
-_LONGEST_CELL = 1 << 24
-_LISTED_COLUMNS = 20
-_LINE_END = ord("\n")
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
-# The rows' lines, a text, the places in it that part cells, and which of those comes before each row.
-_Marks = tuple[np.ndarray, str, np.ndarray, np.ndarray]
-
-
-class Row(NamedTuple):
-    line: int  # where it begins, from 1
-    cells: list[str]  # without surrounding space
-
-
-class Cells:
-    """Places in a text, from which the cells are cut only when asked for. Indexed like an array."""
-
-    def __init__(self, text: str, marks: np.ndarray, places: np.ndarray) -> None:
-        self._text, self._marks, self._places = text, marks, places  # a cell lies between two marks
-
-    def __getitem__(self, rows: np.ndarray | slice) -> "Cells":
-        return Cells(self._text, self._marks, self._places[rows])
-
-    def tolist(self) -> list[str]:
-        text, starts, ends = self._text, self._marks[self._places] + 1, self._marks[self._places + 1]
-        return [text[start:end].strip() for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+_LISTED = 20
+_ENDINGS = {"workbook": "xlsx xlsm xlsb xls ods", "parquet": "parquet pq", "json": "jsonl ndjson json"}
 
 
 class Table:
-    """Iterating reads the file again, and yields the rows below the header, each as wide as `names`.
+    """Cells are stripped text, or lists. A frame's index holds the numbers that `fault` takes.
 
-    The header is the first row that holds one of the names in `expect`, or else the first that is as wide as
-    the table. The rows above it are `titles`. With `header=None`, that row counts as data if it holds a
-    number or a value that recurs below it. Columns without a name are called by their number, from "1".
+    Columns without a name are called by their number, from "1".
     """
 
-    def __init__(
-        self, path: Path, encoding: str = "utf-8", *, header: bool | None = True, expect: Iterable[str] = ()
-    ) -> None:
-        refuse_pipe(path)
-        self.path, self._encoding = path, encoding
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-        filled = (pair for pair in self._lines() if pair[1].strip(f'{_SEPARATORS} "'))
-        lines = list(islice(filled, _SAMPLE_LINES))
-        if lines and (declared := re.fullmatch(r'"?sep=(.)"?[\t;|, ]*', lines[0][1], re.IGNORECASE)):
-            self.separator, self._above = declared[1], lines.pop(0)[0]
-            sample = list(_rows(lines, self.separator))
+    text: Delimited | None = None  # if it is delimited text or a workbook
+    is_typed = True  # its numbers were stored as numbers, so they have decimal points
+    zone: object = None  # of a column that was stored with one
+    index_name: str | None = None  # the column that a DataFrame's index became
+
+    def __init__(self, source: str, header: Sequence[str], chunks: Callable[[], Iterator], unit: str) -> None:
+        self.source, self._chunks, self._unit, self.has_header = source, chunks, unit, any(header)
+        self._places: dict[str, list[int]] = {}
+        self._written = [name or str(number) for number, name in enumerate(header, 1)]
+        for place, name in enumerate(self._written):
+            self._places.setdefault(folded(name), []).append(place)
+        again = pd.Index(self._written).duplicated()
+        self.names = [f"{name} ({n + 1})" if again[n] else name for n, name in enumerate(self._written)]
+
+    @classmethod
+    def open(
+        cls,
+        source: Source,
+        encoding: str = "utf-8",
+        *,
+        expect: Iterable[str] = (),
+        usual: Iterable[str] = (),
+        values: Iterable[str] = (),
+        header: bool | None = None,
+        otherwise: bool | None = True,
+        sheet: str | None = None,
+    ) -> Self:
+        """`expect` are names that the user gave. The other signs of a header are those of `Hints`."""
+        if isinstance(source, pd.DataFrame):
+            return cls._of_frame(source, "the DataFrame")
+        path, name, kind = Path(source), str(source), format_of(Path(source), encoding)
+        if kind == "json":
+            first = pd.DataFrame(
+                [record for _, record in next(in_blocks(_records(path, encoding), SAMPLE), [])]
+            )
+            return cls(name, list(first), lambda: _json_chunks(path, encoding, list(first)), "line")
+        try:
+            if kind == "parquet":
+                return cls._of_frame(pd.read_parquet(path, dtype_backend="pyarrow"), name)
+            saved = _sheet(path, sheet) if kind == "workbook" else None
+        except InputError:
+            raise
+        except Exception as error:  # each library has errors of its own
+            raise InputError(f"{path}: is no readable {kind} file ({error}); save it again") from None
+        asked = {folded(each) for each in expect if not re.fullmatch(r"\d\d?", each)}  # labels look so too
+        hints = Hints(asked, set(map(folded, usual)), set(map(folded, values)), header, otherwise)
+        if saved is None:
+            text = Delimited(name, lambda: read_blocks(path, encoding), hints)
         else:
-            (self.separator, sample), self._above = _best_cut(lines), 0
-        if not sample:
-            raise InputError(f"{path}: is empty; give a file with rows")
+            text = Delimited(name, lambda: iter([saved]), hints, ",")
+        names = text.header if text.header and not is_numbering(text.header, []) else [""] * text.width
+        table = cls(name, names, text.chunks, "line" if saved is None else "row")
+        table.text, table.is_typed = text, saved is not None
+        return table
 
-        expected_names = {_folded(name) for name in expect}
-        place = _header_place(sample, expected_names)
-        if header is None:
-            header = _names_any(sample[place], expected_names) or not _looks_like_data(sample[place:])
-        self.has_header = header
-        self.titles = sample[:place] if header else []
-        first = sample[place].cells
-        width = max(_filled(row) for row in sample[place:] if len(row.cells) == len(first))
-        self.names = [name if header and name else str(n) for n, name in enumerate(first[:width], 1)]
-        self.header = first[:width] if header else None  # as written
-        if header:
-            self._above = sample[place].line
+    @classmethod
+    def _of_frame(cls, frame: pd.DataFrame, source: str) -> Self:
+        index = frame.index.to_timestamp() if isinstance(frame.index, pd.PeriodIndex) else frame.index
+        has_index = any(index.names) or index.dtype.kind not in "iu"
+        frame = frame.set_axis(index).reset_index(drop=not has_index, allow_duplicates=True)
+        cells = pd.DataFrame({place: _as_texts(column) for place, (_, column) in enumerate(frame.items())})
+        cells.index += 1
+        table = cls(source, [str(name).strip() for name in frame], lambda: iter([cells]), "row")
+        zones = (getattr(getattr(kind, "pyarrow_dtype", kind), "tz", None) for kind in frame.dtypes)
+        table.zone = next(filter(None, zones), None)
+        table.index_name = table.names[index.nlevels - 1] if has_index else None
+        return table
 
-    def __iter__(self) -> Iterator[Row]:
-        width = len(self.names)
-        for row in _rows(self._lines(), self.separator, self._above, self.path):
-            if len(row.cells) != width:
-                if len(row.cells) < width or any(row.cells[width:]):
-                    raise InputError(
-                        f"{self.path}, line {row.line}: has {len(row.cells)} cells, but the table has "
-                        f"{width}; mend the row, and put quotes around a cell that holds {self.separator!r}"
-                    )
-                del row.cells[width:]
-            yield row
+    @cached_property
+    def sample(self) -> pd.DataFrame:
+        first = self.text.sample() if self.text else next(self._chunks(), pd.DataFrame())[:SAMPLE]
+        if first.empty:
+            raise InputError(f"{self.source}: has no rows below its header; give a file with rows")
+        return first.set_axis(self.names, axis=1)
 
-    def columns(self) -> tuple[np.ndarray, list[Cells]]:
-        """The same rows all in memory, as their lines and their columns."""
-        lines, text, marks, firsts = self._unquoted_marks() or self._marks_of_rows()
-        return lines, [Cells(text, marks, firsts + place) for place in range(len(self.names))]
+    def chunks(self, names: Sequence[str] | None = None) -> Iterator[pd.DataFrame]:
+        return (self._named(chunk, names) for chunk in self._chunks() if len(chunk))
 
-    def find(self, *names: str) -> int | None:
-        """The place of the first of these columns that the table has."""
-        return find_column(self.names, names, self.path)
+    def read(self, names: Sequence[str] | None = None) -> pd.DataFrame:
+        """All rows at once. The table keeps them, so that the file is parsed only once."""
+        return self._named(self._whole, names)
 
-    def column(self, name: str, cure: str = "name one of them") -> int:
-        """The place of a column that must be there."""
-        return require_column(self.names, name, self.path, cure)
-
-    def _unquoted_marks(self) -> _Marks | None:
-        """Where no cell is quoted and no row is ragged, NumPy finds all cells at once."""
-        first = next(iter(self), None)
-        if first is None or self.separator not in _SEPARATORS + _NO_SEPARATOR:
-            return None
-        blocks = ["\n", *read_blocks(self.path, self._encoding), "\n"]
-        text, found = "".join(blocks), []
-        for start, block in zip(accumulate(map(len, blocks), initial=0), blocks, strict=False):
-            codes = np.frombuffer(block.encode("latin-1", "replace"), np.uint8)  # one for each character
-            places = np.flatnonzero((codes == ord(self.separator)) | (codes == _LINE_END))
-            found.append((start + places, codes[places] == _LINE_END))
-        marks, ends_line = map(np.concatenate, zip(*found, strict=True))
-        edges = np.flatnonzero(ends_line)[first.line - 1 :]
-        if text.find('"', marks[edges[0]]) >= 0:
-            return None
-        empty = re.compile(rf"\n(?=(?:[^\S\n]|{re.escape(self.separator)})*+\n)").finditer(
-            text, marks[edges[0]]
-        )
-        rows = np.delete(np.arange(len(edges) - 1), marks[edges].searchsorted([m.start() for m in empty]))
-        is_even = (np.diff(edges)[rows] == len(self.names)).all()
-        return (first.line + rows, text, marks, edges[rows]) if is_even else None
-
-    def _marks_of_rows(self) -> _Marks:
-        lines, texts, lengths = array("q"), [], array("q", [0])
-        for row in self:
-            lines.append(row.line)
-            texts.append(" " + " ".join(row.cells))
-            lengths.extend(map(len, row.cells))
-        marks = np.cumsum(lengths) + np.arange(len(lengths))
-        return np.array(lines), "".join(texts), marks, len(self.names) * np.arange(len(lines))
-
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        return enumerate(read_lines(self.path, self._encoding), 1)
-
-
-def find_column(columns: Sequence[str], names: Iterable[str], source: object) -> int | None:
-    """Letter case and surrounding space count only where they tell two columns apart."""
-    for name in names:
-        places = [place for place, column in enumerate(columns) if column == name]
-        places = places or [place for place, column in enumerate(columns) if _folded(column) == _folded(name)]
+    def find(self, name: str) -> str | None:
+        """The column of that name. Letter case and spacing count only where they tell two columns apart."""
+        places = self._places.get(folded(name), [])
+        places = [place for place in places if self._written[place] == name] or places
         if len(places) > 1:
-            raise InputError(f"{source}: has {len(places)} columns called {name!r}; give each its own name")
-        if places:
-            return places[0]
-    return None
+            raise InputError(f"{self.source}: has {len(places)} columns called {name!r}; rename one")
+        return self.names[places[0]] if places else None
+
+    def column(self, name: str, cure: str = "name one of them") -> str:
+        if (found := self.find(name)) is None:
+            cure += ", or add a header" * (not self.has_header)
+            raise InputError(f"{self.source}: has no column {name!r}, only {listed(self.names)}; {cure}")
+        return found
+
+    def rename(self, names: dict[str, str]) -> None:
+        """`find` then takes a column's old name or its new one."""
+        for place, old in enumerate(self.names):
+            if old in names:
+                self._places[folded(names[old])] = [place]
+        self.names = [names.get(old, f"({old})" if old in names.values() else old) for old in self.names]
+        vars(self).pop("sample", None)
+
+    def fault(self, index: int, message: str) -> InputError:
+        return InputError(f"{self.source}, {self._unit} {index}: {message}")
+
+    @cached_property
+    def _whole(self) -> pd.DataFrame:
+        return pd.concat([chunk for chunk in self._chunks() if len(chunk)] or [self.sample])
+
+    def _named(self, frame: pd.DataFrame, names: Sequence[str] | None) -> pd.DataFrame:
+        frame = frame.set_axis(self.names, axis=1)
+        return frame if names is None else frame[list(dict.fromkeys(names))]
 
 
-def require_column(columns: Sequence[str], name: str, source: object, cure: str) -> int:
-    place = find_column(columns, [name], source)
-    if place is None:
-        listed = ", ".join(repr(column[:40]) for column in columns[:_LISTED_COLUMNS])
-        more = f" and {len(columns) - _LISTED_COLUMNS} more" if len(columns) > _LISTED_COLUMNS else ""
-        raise InputError(f"{source}: has no column {name!r}, only {listed}{more}; {cure}")
-    return place
+def format_of(path: Path, encoding: str = "utf-8") -> str:
+    """One of "workbook", "parquet", "json" and "text"."""
+    refuse_pipe(path)
+    ending = path.name.lower().removesuffix(".gz").rpartition(".")[2]
+    for kind, endings in _ENDINGS.items():
+        if ending in endings.split():
+            return kind
+    return "json" if re.match(r'\s*\{\s*"', next(read_blocks(path, encoding), "")) else "text"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
+    return ", ".join(repr(name[:40]) for name in names[:_LISTED]) + more
 
 
 def csv_line(cells: Iterable[object], separator: str = ",") -> str:
@@ -178,114 +175,51 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if runs else cell
 
 
-def _rows(
-    numbered: Iterable[tuple[int, str]], separator: str, above: int = 0, path: Path | None = None
-) -> Iterator[Row]:
-    """The rows that hold anything and begin after line `above`. With a `path`, bad quoting is refused."""
-    lines = iter(numbered)
-    waiting: deque[tuple[int, str]] = deque()  # read ahead in search of a closing quote, and handed back
-    taken: list[tuple[int, str]] = []
-
-    def further() -> tuple[int, str] | None:
-        return waiting.popleft() if waiting else next(lines, None)
-
-    def continued(line: str) -> Iterator[str]:
-        yield line + "\n"
-        while pair := further():
-            taken.append(pair)
-            yield pair[1] + "\n"
-
-    while pair := further():
-        number, line = pair
-        cells = line.split(separator)
-        if '"' in line:
-            taken.clear()
-            try:
-                quoted = next(
-                    csv.reader(continued(line), delimiter=separator, skipinitialspace=True, strict=True)
-                )
-            except csv.Error:
-                quoted = None
-            if separator in _UNQUOTED and taken and _are_rows(line, taken, separator):
-                quoted = None  # two stray quotes, rows apart
-            if quoted is None and path and number > above and separator not in _UNQUOTED:
-                raise InputError(
-                    f"{path}, line {number}: a quoted cell does not end with its quote, or not within "
-                    f'{_LONGEST_CELL:,} characters; close it, and write a quote inside it as ""'
-                )
-            if quoted is None:
-                waiting.extendleft(reversed(taken))
-            cells = quoted or cells
-        cells = list(map(str.strip, cells))
-        # In a table of one column, "" is how programs tell an empty cell from an empty line.
-        if number > above and (any(cells) or (separator == _NO_SEPARATOR and line == '""')):
-            yield Row(number, cells)
+def _sheet(path: Path, name: str | None) -> str:
+    """As CSV, so that its title and header are found as a text's are. A lone sheet needs no name."""
+    sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
+    filled = [key for key, frame in sheets.items() if not frame.empty] or list(sheets)[:1]
+    chosen = filled if len(filled) == 1 else [key for key in filled if folded(key) == folded(name or "")]
+    if not chosen:
+        cure = f"none is called {name!r}, as --sheet asks" if name else "train with --sheet"
+        raise InputError(f"{path}: has the sheets {listed(filled)}; {cure}, or save one alone")
+    frame = sheets[chosen[0]]
+    return frame.loc[:, (frame != "").any()].to_csv(header=False, index=False, lineterminator="\n")
 
 
-def _are_rows(first: str, others: list[tuple[int, str]], separator: str) -> bool:
-    count = first.count(separator)
-    return count > 0 and all(line.count(separator) == count for _, line in others if line.strip())
+def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """An object a line, or one list of them, whose objects count as lines."""
+    is_list = next(read_blocks(path, encoding), "").lstrip().startswith("[")
+    lines = ["".join(read_blocks(path, encoding))] if is_list else read_lines(path, encoding)
+    for number, line in enumerate(lines, 1):
+        try:
+            found = json.loads(line.strip() or "[]")
+        except (ValueError, RecursionError):
+            found = None
+        for place, record in enumerate(found if isinstance(found, list) else [found]):
+            if not isinstance(record, dict):
+                example = '{"text": "Well made", "label": "good"}'
+                raise InputError(f"{path}, line {number}: is no JSON object; give one a line, as {example}")
+            yield number + place, record
 
 
-def _best_cut(lines: list[tuple[int, str]]) -> tuple[str, list[Row]]:
-    """The separator that cuts most rows into the same number of cells, and those rows."""
-
-    def agreement(rows: list[Row]) -> float:
-        width, count = Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (0, 0)
-        return count / len(rows) if width > 1 else 0.0
-
-    texts = [line for _, line in lines]
-    text = "" if _is_one_column_of_numbers(texts) else "".join(texts)
-    cuts = [(separator, list(_rows(lines, separator))) for separator in _SEPARATORS if separator in text]
-    best = max(cuts, key=lambda cut: agreement(cut[1]), default=None)
-    return best if best and agreement(best[1]) else (_NO_SEPARATOR, list(_rows(lines, _NO_SEPARATOR)))
+def _json_chunks(path: Path, encoding: str, keys: list[str]) -> Iterator[pd.DataFrame]:
+    for block in in_blocks(_records(path, encoding), 8 * SAMPLE):
+        frame = pd.DataFrame([record for _, record in block], [n for n, _ in block], keys, object)
+        yield frame.apply(_as_texts).set_axis(range(len(keys)), axis=1)
 
 
-def _is_one_column_of_numbers(lines: list[str]) -> bool:
-    """Its decimal commas would pass for separators, but for the header that has none."""
-    return (
-        len(lines) > 1
-        and not re.search(f"[{_SEPARATORS}]", lines[0])
-        and all(is_number(line) or is_missing(line) for line in lines[1:])
-    )
+def _as_texts(column: pd.Series) -> pd.Series:
+    if column.dtype.kind in "iufM":
+        texts = pd.Series(TEXT.__from_arrow__(pa.array(column).cast(pa.large_string())), column.index)
+        return texts.fillna("")
+    cells = pd.Series(list(map(_as_text, column.tolist())), column.index, object)
+    return cells if any(isinstance(cell, list) for cell in cells) else cells.astype(TEXT)
 
 
-def _header_place(sample: list[Row], expected_names: set[str]) -> int:
-    widths, half = list(map(_filled, sample)), len(sample) // 2
-    filled = Counter(widths[half:]).most_common(1)[0][0]
-    width = Counter(len(row.cells) for row in sample[half:]).most_common(1)[0][0]
-    wide = [place for place, own in enumerate(widths) if own >= filled]
-    fitting = [place for place in wide if widths[place] <= width] or wide
-    # Further down, or where the rest of its row recurs, an expected name is a value like any other.
-    named = [
-        place
-        for place, row in enumerate(sample[: fitting[0] + _NOTES])
-        if _names_any(row, expected_names)
-        and widths[place] >= min(2, filled)
-        and (place <= fitting[0] or not _looks_like_data(sample[place:]))
-    ]
-    return ([place for place in named if place in fitting] or named or fitting)[0]
-
-
-def _looks_like_data(rows: list[Row]) -> bool:
-    first, *below = rows
-    recurs = any(
-        cell and cell == other for row in below for cell, other in zip(first.cells, row.cells, strict=False)
-    )
-    return recurs or any(map(is_number, first.cells))
-
-
-def _names_any(row: Row, expected_names: set[str]) -> bool:
-    return not expected_names.isdisjoint(map(_folded, row.cells))
-
-
-def _filled(row: Row) -> int:
-    """The width without empty cells at the end."""
-    width = len(row.cells)
-    while width > 1 and not row.cells[width - 1]:
-        width -= 1
-    return width
-
-
-def _folded(name: str) -> str:
-    return " ".join(name.split()).casefold()
+def _as_text(value: Any) -> str | list:
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(value)
+    if isinstance(value, str):  # JSON can escape half a character
+        return value.strip() if value.isascii() else value.encode(errors="replace").decode().strip()
+    return "" if pd.isna(value) else json.dumps(value) if isinstance(value, bool) else str(value)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cellwright.data.numbers import MISSING, is_missing, is_number, number
-from cellwright.data.table import Cells, Table, find_column, require_column
+from cellwright.data.old_table import Cells, Table, find_column, require_column
 from cellwright.errors import InputError
 
 _HUGE = 1e30  # such values stand for gaps in some formats, and would overflow

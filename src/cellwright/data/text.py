@@ -5,7 +5,7 @@ import hashlib
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from cellwright.errors import InputError
@@ -16,7 +16,7 @@ _HELD_BACK = 8  # characters that may yet combine with accents at the start of t
 
 # Undecodable bytes arrive as lone surrogates, which tells us their line. No text file holds a NUL.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_CURE = "name the file's encoding with --encoding, such as cp1252 or utf-16, or save a workbook as CSV"
+_CURE = "name the file's encoding with --encoding, such as cp1252 or utf-16"
 
 
 def read_blocks(path: Path, encoding: str = "utf-8", cure: str = _CURE) -> Iterator[str]:
@@ -36,8 +36,12 @@ def read_blocks(path: Path, encoding: str = "utf-8", cure: str = _CURE) -> Itera
 
 def read_lines(path: Path, encoding: str = "utf-8", cure: str = _CURE) -> Iterator[str]:
     """The same text line by line, without the line ends."""
+    return split_lines(read_blocks(path, encoding, cure), path)
+
+
+def split_lines(blocks: Iterable[str], path: object) -> Iterator[str]:
     unfinished: list[str] = []
-    for block in read_blocks(path, encoding, cure):
+    for block in blocks:
         *lines, rest = block.split("\n")
         if lines:
             lines[0], unfinished = "".join([*unfinished, lines[0]]), []

@@ -16,7 +16,7 @@ from cellwright.data.labelled.source import (
     is_blank,
 )
 from cellwright.data.numbers import is_missing, is_number
-from cellwright.data.table import Row, Table, find_column, require_column
+from cellwright.data.old_table import Row, Table, find_column, require_column
 from cellwright.errors import InputError
 
 MARKED_LABEL = re.compile(r"(?<!\S)__label__(\S+)")  # fastText's

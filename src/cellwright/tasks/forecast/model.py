@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from cellwright import plots
+from cellwright.data.old_table import csv_line, find_column
 from cellwright.data.steps import Step
-from cellwright.data.table import csv_line, find_column
 from cellwright.data.table_columns import Columns
 from cellwright.errors import InputError
 from cellwright.interface import ExportOptions, Interface

@@ -1,0 +1,324 @@
+"""The one inference of a schema: each column's type, and its role in a task."""
+
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellwright.data import timeline
+from cellwright.data.delimited import is_prose
+from cellwright.data.numbers import is_missing, is_number, shown_mark
+from cellwright.data.schema import Column, Schema
+from cellwright.data.table import Source, Table, listed
+from cellwright.data.timeline import WITHOUT_TIME, groups
+from cellwright.errors import InputError
+
+TEXT_NAMES = "text", "sentence", "review", "content", "body", "message", "tweet", "comment", "question"
+LABEL_NAMES = "label", "labels", "class", "target", "y"
+_POSSIBLE_LABELS = "category", "sentiment", "intent", "topic"  # as often a fact about the text
+USUAL_NAMES = *TEXT_NAMES, *LABEL_NAMES, *_POSSIBLE_LABELS
+
+_ROLES = {"label": "target", "ignore": "unused"}  # of the options that are not named after theirs
+_OPTIONS = "target", "label", "text", "series", "time", "known", "ignore", "categorical"
+_SERIES_NAME = re.compile(
+    r"(?i)(.*[ _.-])?id|(series|store|shop|item|product|sku|station|site|engine|unit|machine|device|sensor"
+    r"|meter|subject|patient|session|recording|trial|run|ticker|symbol)[ _]?(id|no|nr|number|name)?"
+)
+
+
+def infer(source: Source, encoding: str, task: str, settings: Any) -> tuple[Table, Schema]:
+    """Opens a training file. The options in `settings` come first, and what reads two ways is asked."""
+    option = vars(settings).get
+    asked = {flag: [*np.atleast_1d(option(flag) or []).tolist()] for flag in _OPTIONS}
+    table = Table.open(
+        source,
+        encoding,
+        expect=[name for names in asked.values() for name in names if name.lower() != "none"],
+        usual=USUAL_NAMES * (task != "forecast"),
+        header=option("header"),
+        sheet=option("sheet"),
+    )
+    found, patterns = _Roles(table, task), [n for n in asked["target"] if "*" in n and not table.find(n)]
+    for flag, names in asked.items():
+        found.assign(flag, [n for n in names if n not in patterns and (n.lower() != "none" or table.find(n))])
+    is_series = task == "forecast" or bool(asked["series"] or asked["time"])
+    if is_series and asked["text"]:
+        raise InputError("--text reads a row as an example, and --series and --time as a step; give one kind")
+    if not (is_series or asked["text"]):
+        found.find_text()
+    if not (asked["target"] or asked["label"]):
+        found.find_target(several=option("multi_label", False))
+    kind = "texts" if found.named("text") else "rows" if not is_series and found.are_sequences() else "series"
+    notes = found.find_series(bool(asked["series"]), bool(asked["time"])) if kind == "series" else {}
+    for pattern in patterns:
+        fitting = [n for n in found.free("number") if fnmatch(n.lower(), pattern.lower())]
+        if not (fitting := [name for name in fitting if notes.get(name) != "a row number"]):
+            raise InputError(f"--target {pattern}: fits no column of numbers among {listed(table.names)}")
+        found.roles |= dict.fromkeys(fitting, "target")
+    schema = Schema(
+        found.columns(notes),
+        kind,
+        table.has_header,
+        decimal={"point": ".", "comma": ","}.get(option("decimal", "")),
+        missing=option("missing") or [],
+        given=[name for name in ("decimal", "date_order") if option(name)],
+        **{name: option(name) for name in ("date_order", "time_zone", "sheet")},
+    )
+    if not (schema.decimal or table.is_typed):  # which a short later file may not show
+        frame = table.read() if kind == "series" else table.sample
+        numeric = [c.name for c in schema.columns if c.type == "number" and c.role != "unused"]
+        schema = schema._replace(decimal=shown_mark(frame[name] for name in numeric[:50]))
+    return table, timeline.with_step(table, schema) if schema.named("time") else schema
+
+
+def matched(schema: Schema, table: Table, needs_target: bool) -> dict[str, str]:
+    """The schema's name for each column of a later table that it needs."""
+    targets, texts, times = map(schema.named, ("target", "text", "time"))
+    every = [column.name for column in schema.columns]
+    guess = _Roles(table, "regress" if schema.column(targets[0]).type == "number" else "classify", True)
+    prose = guess.prose(guess.free("text", "category")) if texts else []
+    if not schema.has_header and not (texts and table.has_header):
+        names = [n for n in every if needs_target or len(every) == len(table.names) or n not in targets]
+        by_place = dict(zip(table.names, names, strict=False))
+        if len(names) == len(table.names) and (not prose or set(texts) & set(map(by_place.get, prose))):
+            return by_place
+    needed = schema.named("target", "text", "series", "time", "known", "input")
+    found = {own: name for name in needed if (own := table.find(name))}
+    if len(texts) == len(targets) == 1:  # texts may come in any layout, and under any usual names
+        guess.roles = {own: schema.column(name).role for own, name in found.items() if table.has_header}
+        if not guess.named("text"):
+            guess.find_text()
+        if needs_target and not guess.named("target"):
+            guess.find_target()
+        found = {own: schema.named(role)[0] for own, role in guess.roles.items()}
+    if table.index_name and table.index_name not in found and set(times) - set(found.values()):
+        found = {own: f"({name})" if name in times else name for own, name in found.items()}
+        found[table.index_name], needed = times[0], [name for name in needed if name not in times[1:]]
+    for name in needed:
+        if name not in found.values() and (needs_target or name not in targets):
+            table.column(name, "give the columns that the training file had")
+    return found
+
+
+class _Roles:
+    """The roles that are settled so far. `is_later` is for a file that a trained model reads."""
+
+    def __init__(self, table: Table, task: str, is_later: bool = False) -> None:
+        self.table, self.sample, self.task, self.is_later = table, table.sample, task, is_later
+        self.roles: dict[str, str] = {}
+        self.categorical: list[str] = []
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        return {name: _type(cells) for name, cells in self.sample.items()}
+
+    def assign(self, flag: str, names: Iterable[str]) -> None:
+        for name in dict.fromkeys(self.table.column(n, f"name one of them with --{flag}") for n in names):
+            if flag == "categorical" and self.roles.get(name) not in ("target", "time"):
+                self.types[name], self.categorical = "category", [*self.categorical, name]
+            elif name in self.roles:
+                raise InputError(f"--{flag} {name}: is named by another option too; give it one role")
+            else:
+                self.roles[name] = _ROLES.get(flag, flag)
+
+    def named(self, role: str) -> list[str]:
+        return [name for name, own in self.roles.items() if own == role]
+
+    def free(self, *types: str) -> list[str]:
+        return [n for n, own in self.types.items() if n not in self.roles and (own in types or not types)]
+
+    def prose(self, names: list[str]) -> list[str]:
+        return [name for name in names if _share(is_prose, self.sample[name]) > 0.5]
+
+    def find_text(self) -> None:
+        """None is found in a table of measurements."""
+        label = [] if self.named("target") else self._called(LABEL_NAMES)[:1]
+        worded, numeric = (
+            [n for n in self.free(*t) if n not in label] for t in (("text", "category"), ["number"])
+        )
+        measured = [
+            n for n in numeric if self.sample[n].nunique() > 20 and not _is_row_number(self.sample[n])
+        ]
+        varied = [name for name in worded if self.types[name] == "text"]
+        # Beside measurements, a remark that recurs is a category.
+        prose = self.prose(varied if measured else worded)
+        called = [name for name in self._called(TEXT_NAMES) if name in varied or not measured]
+        if not (called or prose or self.is_later):
+            has_inputs = len(numeric) > (not label and not self.named("target"))
+            if not worded or (has_inputs and (not varied or (measured and self.free("time")))):
+                return
+            if len(measured) > 1:
+                raise InputError(
+                    f"{self.table.source}: may hold texts in {listed(varied)} or measurements in "
+                    f"{listed(measured)}; give --text for texts, or --series or --time for measurements"
+                )
+        self._settle("text", called or prose or varied or worded or self.free())
+
+    def find_target(self, several: bool = False) -> None:
+        if self.task == "forecast" or (
+            self.task == "regress" and self.table.has_header and not self.is_later
+        ):
+            wide = ", or '*' for a series in each column" * (self.task == "forecast")
+            raise InputError(f"--target: is required; give one of {listed(self.free('number'))}{wide}")
+        free = self.free("number", "category", "text", "list")
+        marks = [name for name in free if several and self.sample[name].isin(["0", "1", "0.0", "1.0"]).all()]
+        if len(marks) > 1:
+            self.roles |= dict.fromkeys(marks, "target")
+        elif not self._called(LABEL_NAMES) and self.are_sequences(self.table.names[0]):
+            self._settle("target", self.table.names[:1])
+        elif self.task == "regress":
+            self._settle("target", [n for n in self.free("number") if not _is_row_number(self.sample[n])])
+        else:  # in a sorted file a column that is constant so far may be the label
+            possible = self._called(_POSSIBLE_LABELS)
+            sizes = {name: self.sample[name].astype("string").nunique() for name in free}
+            most = len(self.sample) / 2 if self.named("text") else min(len(self.sample) / 2, 20)
+            rivals = [name for name in free if bool(possible) < sizes[name] <= most]
+            rivals = [name for name in rivals if self.named("text") or not _SERIES_NAME.fullmatch(name)]
+            rivals = [] if possible and self.is_later else [name for name in rivals if name not in possible]
+            self._settle("label", self._called(LABEL_NAMES) or possible + rivals or free)
+
+    def are_sequences(self, target: str = "") -> bool:
+        """Whether each row is a label and a whole sequence, as in the UCR archive: t1, t2 and so on."""
+        others = [name for name in self.free() if name != target]
+        stems = {re.sub(r"[\d.]+$", "", name) for name in others}
+        is_numeric = len(others) > 1 and set(others) <= set(self.free("number", "empty"))
+        return is_numeric and len(stems) == 1 and (self.table.names[0] not in others or len(others) > 20)
+
+    def find_series(self, has_series: bool, has_time: bool) -> dict[str, str]:
+        """Finds the series and time columns unless the options gave them. Returns why others are useless."""
+        table, frame = self.table, self.table.read()
+        self.types |= {name: _type(frame[name]) for name in self.free("empty")}
+        probes = {name: probe for name, cells in frame.items() if (probe := _probe(cells))}
+        named, series = self.named("time"), self.named("series")
+        taken = {*self.roles, *self.categorical} - set(named)
+        possible = [] if has_series else [n for n in self.free() if self._may_be_key(n, frame[n])]
+        time = timeline.find_dates(frame, probes, named, taken) if named or not has_time else []
+        keys = series or (_keys(frame, time, possible) if time else [])
+        for name in [] if time or has_time else timeline.counters(probes, taken):
+            own = series or _keys(frame, [name], possible)
+            if timeline.counts_time(frame[name], groups(frame[own])[0]):
+                time, keys = [name], own
+                break
+        if time and not (keys or has_series) and _are_shared(frame[time]):
+            cure = f"give --series the column that tells series apart, or none, {WITHOUT_TIME}"
+            raise table.fault(frame[time].duplicated().idxmax(), f"repeats a time, as many rows do; {cure}")
+        if not keys:  # series may also follow each other in time
+            blocks = [name for name in possible if name not in time and _is_in_blocks(frame[name])]
+            keys = [name for name in blocks if _SERIES_NAME.fullmatch(name)]
+            unsure = keys or [name for name in blocks if not time and self.types[name] != "number"]
+            if unsure and (len(keys) != 1 or (time and self.task == "forecast")):
+                cure = f"give --series {unsure[0]}, or --series none for one series"
+                raise InputError(f"{table.source}: {listed(unsure)} may tell series apart; {cure}")
+        if not (time or has_time or keys):
+            timeline.check_oldest_first(table, [name for name in probes if name not in taken])
+        self.roles = {name: role for name, role in self.roles.items() if role != "time"}
+        self.roles |= dict.fromkeys(keys, "series") | dict.fromkeys(time, "time")
+        return {name: why for name in self.free() if (why := self._why_useless(name, frame[name]))}
+
+    def columns(self, notes: dict[str, str]) -> list[Column]:
+        """In the table's order, except that the parts of a time run from the largest."""
+        target = "category" if self.task == "classify" else "number"
+        by_role = {"target": target, "text": "text", "time": "time", "series": "category"}
+        times, has_text, columns = iter(self.named("time")), bool(self.named("text")), []
+        for name, kind in self.types.items():
+            role = self.roles.get(name, "unused" if has_text or name in notes else "input")
+            if role in ("known", "input"):
+                kind = "number" if kind in ("number", "empty") else "category"
+            note = "" if name in self.roles else notes.get(name, "")
+            columns.append(
+                Column(next(times) if role == "time" else name, by_role.get(role, kind), role, note)
+            )
+        return columns
+
+    def _called(self, names: Sequence[str]) -> list[str]:
+        """The free columns with these names; if one has the first and plainest, that one alone."""
+        found = list(map(self.table.find, names))
+        free = [name for name in found if name and name not in self.roles]
+        return free[:1] if free[:1] == found[:1] else free
+
+    def _settle(self, flag: str, candidates: list[str]) -> None:
+        if len(candidates) != 1:
+            which = (
+                f"any of {listed(candidates)}" if candidates else f"no column of {listed(self.table.names)}"
+            )
+            cure = "name the columns as in the training file" if self.is_later else f"name it with --{flag}"
+            raise InputError(f"{self.table.source}: {which} could be the {flag}; {cure}")
+        self.roles[candidates[0]] = _ROLES.get(flag, flag)
+
+    def _may_be_key(self, name: str, cells: pd.Series) -> bool:
+        if self.types[name] not in ("number", "category", "text") or timeline.CYCLIC_NAME.fullmatch(name):
+            return False
+        is_named = self.types[name] != "number" or bool(_SERIES_NAME.fullmatch(name))
+        return (is_named or (_share(str.isdecimal, cells) == 1 and _is_in_blocks(cells))) and _recurs(cells)
+
+    def _why_useless(self, name: str, cells: pd.Series) -> str:
+        if self.types[name] in ("empty", "list", "time"):
+            return "another time" if self.types[name] == "time" else "no values"
+        if len(set(_probe(cells))) == 1 and cells.nunique() == 1:
+            return "constant"
+        if self.types[name] == "number":
+            return "a row number" * _is_row_number(cells)
+        return "seldom recurs" * (name not in self.categorical and not _recurs(cells[cells != ""]))
+
+
+def _keys(frame: pd.DataFrame, time: list[str], possible: list[str]) -> list[str]:
+    """The fewest columns that tell apart the rows of each time, if most rows share theirs."""
+
+    def suffice(names: list[str]) -> bool:  # a few rows may repeat a time, which is reported later
+        return len(groups(frame[time + names])[1]) >= 0.99 * len(frame) - 1
+
+    keys = [name for name in possible if name not in time]
+    if not (keys and _are_shared(frame[time]) and suffice(keys)):
+        return []
+    # Measurements that happen to differ are dropped first: they have no key's name, and come later.
+    for name in sorted(keys, key=lambda name: not _SERIES_NAME.fullmatch(name))[::-1]:
+        keys = fewer if suffice(fewer := [key for key in keys if key != name]) else keys
+    return keys
+
+
+def _are_shared(times: pd.DataFrame) -> bool:
+    return len(groups(times)[1]) <= 0.75 * len(times)
+
+
+def _probe(cells: pd.Series, most: int = 20) -> list[str]:
+    """Cells from all over a column, none of them missing."""
+    probe = list(map(str, cells.array[:: len(cells) // most + 1]))
+    if any(map(is_missing, probe)):
+        distinct = cells.astype("string").unique()
+        probe = [cell for cell in distinct[:: len(distinct) // (2 * most) + 1] if not is_missing(cell)]
+    return probe
+
+
+def _share(holds: Any, cells: pd.Series) -> float:
+    return float(np.mean([*map(holds, _probe(cells, 50))] or [0]))
+
+
+def _type(cells: pd.Series) -> str:
+    """By the majority, so that a stray word is reported and does not turn numbers into categories."""
+    if cells.dtype == object:
+        return "list"
+    if not (probe := _probe(cells)):
+        return "category" if cells[cells != ""].nunique() > 1 else "empty"  # such as NA and None
+    if 2 * sum(map(is_number, probe)) >= len(probe):
+        return "number"
+    return "time" if timeline.are_dates(probe) else "category" if _recurs(cells[cells != ""]) else "text"
+
+
+def _recurs(cells: pd.Series) -> bool:
+    return 2 * cells.nunique() <= len(cells)
+
+
+def _is_in_blocks(cells: pd.Series) -> bool:
+    """Whether there are several values, and the rows of each lie together."""
+    changes = np.diff(pd.factorize(cells)[0])
+    return bool(changes.any() and changes.min() >= 0)
+
+
+def _is_row_number(cells: pd.Series) -> bool:
+    if len(cells) < 3 or not "".join(cells.array[:3]).isdecimal():
+        return False
+    return set(np.diff(timeline.counted(cells))) in ({1}, {-1})
