@@ -5,14 +5,13 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import reduce
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from cellwright.data.blocks import in_blocks
@@ -78,56 +77,53 @@ class Delimited:
 
     def sample(self) -> pd.DataFrame:
         """The first rows, cut or padded to the table's width."""
-        rows = islice(((n, cells) for n, cells in self.records() if any(cells)), SAMPLE)
-        return self._without_headers(self._frame(list(rows)))
+        rows = islice((row for row in self.records() if any(row[1])), SAMPLE)
+        return self._frame(*self._columns(next(in_blocks(rows, 500 * SAMPLE, lambda row: len(row[1])), [])))
 
     def chunks(self) -> Iterator[pd.DataFrame]:
         """Indexed by line. Empty rows are left out, unless they stand between the cells of one column."""
-        texts, waiting = self._pieces(), self._frame([])
+        texts, waiting = self._pieces(), None
         more = (list(enumerate(text[:-1].split("\n"), line)) for line, text in texts)
         for line, text in texts:
-            if (frame := self._parse(text, line)) is None:
-                lines = deque(enumerate(text[:-1].split("\n"), line))
-                frame = self._frame(list(map(self._checked, _rows(lines, self.separator, more, self.source))))
-            is_empty = reduce(
-                lambda empty, c: empty & (frame[c] == "") if empty.any() else empty, frame, np.True_
-            )
-            if self.width > 1:
-                yield self._without_headers(frame[~is_empty] if is_empty.any() else frame)
+            if parsed := self._parse(text):
+                frame = self._frame(pd.RangeIndex(line, line + len(parsed[0])), parsed)
             else:
-                end = np.flatnonzero(~is_empty).max(initial=-1) + 1
-                yield pd.concat([waiting, frame[:end]]) if end else frame[:0]
-                waiting = pd.concat([waiting[: 0 if end else None], frame[end:]])
+                rows = _rows(deque(enumerate(text[:-1].split("\n"), line)), self.separator, more, self.source)
+                frame = self._frame(*self._columns(list(map(self._checked, rows))))
+            if self.width == 1:
+                frame = pd.concat([waiting, frame])
+                end = np.flatnonzero(frame[0] != "").max(initial=-1) + 1
+                frame, waiting = frame[:end], frame[end:]
+            yield frame
 
     def _pieces(self) -> Iterator[tuple[int, str]]:
         """Whole lines below the header, many at a time, with the number of the first."""
         line, rest = 1, ""
-        for blocks in in_blocks(chain(self._blocks(), "\n"), max(_PIECE, _PIECE_A_COLUMN * self.width), len):
-            text, end, rest = "".join([rest, *blocks]).rpartition("\n")
+        for blocks in chain(
+            in_blocks(self._blocks(), max(_PIECE, _PIECE_A_COLUMN * self.width), len), [None]
+        ):
+            text, end, rest = "".join([rest, *(blocks or "\n")]).rpartition("\n")
             *above, text = (text + end).split("\n", max(self.above + 1 - line, 0))
-            if text:
+            if text and (blocks or text != "\n"):
                 yield line + len(above), text
             line += len(above) + text.count("\n")
 
-    def _parse(self, text: str, line: int) -> pd.DataFrame | None:
+    def _parse(self, text: str) -> list[pa.ChunkedArray] | None:
         """The quick way, for lines that are each one row of the table's width.
 
-        pandas' own call of this engine guesses the types first, which would turn the code 007 into 7.
+        This is pandas' own engine, but pandas lets it guess types first, which turns the code 007 into 7.
         """
-        mark = re.escape(self.separator)
+        mark, names = re.escape(self.separator), list(map(str, range(self.width)))
         plainly_quoted = rf'(?:(?:"(?:[^"\n]++|"")*+"|(?! *")[^{mark}\n]*+)[{mark}\n])*+'
-        if self.separator == " " or ('"' in text and not re.fullmatch(plainly_quoted, text)):
-            return None
-        names = list(map(str, range(self.width)))
-        with suppress(pa.ArrowInvalid):
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(text.encode()),
-                pyarrow.csv.ReadOptions(column_names=names, block_size=4 * len(text) + 8, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            )
-            columns = (TEXT.__from_arrow__(pa.compute.utf8_trim_whitespace(c)) for c in table.columns)
-            return pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(line, line + len(table)), copy=False)
+        if self.separator != " " and ('"' not in text or re.fullmatch(plainly_quoted, text)):
+            with suppress(pa.ArrowInvalid):
+                table = pyarrow.csv.read_csv(
+                    pa.BufferReader(text.encode()),
+                    pyarrow.csv.ReadOptions(column_names=names, block_size=len(text) // 2 + (1 << 16)),
+                    pyarrow.csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+                )
+                return list(map(pc.utf8_trim_whitespace, table.columns))
         return None
 
     def _checked(self, row: tuple[int, list[str]]) -> tuple[int, list[str]]:
@@ -139,19 +135,23 @@ class Delimited:
             )
         return row
 
-    def _frame(self, rows: list[tuple[int, list[str]]]) -> pd.DataFrame:
-        padded = [(cells + [""] * (self.width - len(cells)))[: self.width] for _, cells in rows]
-        return pd.DataFrame(padded, np.array([n for n, _ in rows], int), range(self.width), TEXT)
+    def _columns(self, rows: list[tuple[int, list[str]]]) -> tuple[pd.Index, list[pa.Array]]:
+        cells = zip_longest([""] * self.width, *(cells for _, cells in rows), fillvalue="")
+        columns = [pa.array(column[1:], pa.large_string()) for column in islice(cells, self.width)]
+        return pd.Index([line for line, _ in rows], int), columns
 
-    def _without_headers(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """Files that were joined repeat the header, perhaps after a byte-order mark."""
-        if not self.header or self.width == 1:
-            return frame
-        like = frame[frame[self.width - 1] == self.header[-1]]
-        like = like[like[0].str.lstrip('\ufeff"').str.rstrip('"') == self.header[0]]
-        return (
-            frame.drop(like.index[(like.iloc[:, 1:] == self.header[1:]).all(axis=1)]) if len(like) else frame
-        )
+    def _frame(self, lines: pd.Index, columns: list) -> pd.DataFrame:
+        """Without empty rows, and the header that joined files repeat, perhaps after a byte-order mark."""
+        unwanted = [cells for cells in ([""] * self.width, self.header) if cells and self.width > 1]
+        for cells in unwanted:
+            rows = pc.indices_nonzero(pc.equal(columns[-1], cells[-1]))
+            for column, cell in zip(columns, cells, strict=True):
+                if len(rows):
+                    rows = rows.filter(pc.equal(pc.utf8_ltrim(column.take(rows), "\ufeff"), cell))
+            if len(rows):
+                kept = np.delete(np.arange(len(lines)), rows.to_numpy())
+                lines, columns = lines[kept], [column.take(kept) for column in columns]
+        return pd.DataFrame(dict(enumerate(map(TEXT.__from_arrow__, columns))), lines, copy=False)
 
     def _is_header(self, first: list[str], below: Rows, hints: Hints) -> bool:
         """The one judgement of a header. The first sign that applies settles it."""

@@ -7,13 +7,15 @@ from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 MISSING = frozenset(
     ["", "na", "n/a", "#n/a", "n.a.", "nan", "nat", "null", "none", "<na>", "?", "-", "--", "."]
 )
 
-_GAPS = [spell(word) for word in MISSING for spell in (str.lower, str.upper, str.title)]
-_MAY_BE_GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}|[^.,]*"
+_GAPS = pa.array([spell(word) for word in MISSING for spell in (str.lower, str.upper, str.title)])
+_MAY_BE_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}|[^.,]*|\.|n\.a\.", re.IGNORECASE)
 _SPACES = " \u00a0\u2009\u202f"
 _CURRENCIES = "$€£¥₹₩₽"
 _TO_PLAIN = {
@@ -60,15 +62,15 @@ def readings(cells: pd.Series) -> tuple[dict[str, np.ndarray], list[int]]:
 
     If neither does, the place of the first cell that stops the better one comes second.
     """
-    cells = cells.astype("string[pyarrow]")
-    if not cells[:100].str.fullmatch(_MAY_BE_GROUPED).all() or not cells.str.contains("[.,]").any():
-        first = cells[:100].str.cat()
-        mark = "." if "." in first else "," if "," in first else ""
-        if mark != "," or not cells.str.contains(".", regex=False).any():
-            with suppress(ValueError):  # the quick way, for plain numbers
-                plain = cells.mask(cells.isin(_GAPS))
-                plain = plain.str.replace(",", ".") if mark == "," else plain
-                return {mark: plain.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)}, []
+    texts = pa.array(cells.array, pa.large_string())
+    telling = "".join(text for text in texts[:100].to_pylist() if not _MAY_BE_GROUPED.fullmatch(text))
+    mark = next((mark for mark in ".," if mark in telling), "")
+    if mark == "." or not pc.any(pc.match_substring(texts, ".")).as_py():  # the quick way, for plain numbers
+        plain = pc.replace_substring(texts, ",", ".") if mark == "," else texts
+        for has_gaps in False, True:
+            with suppress(pa.ArrowInvalid):
+                filled = pc.if_else(pc.is_in(plain, _GAPS), None, plain) if has_gaps else plain
+                return {mark: filled.cast(pa.float64()).to_numpy(zero_copy_only=False)}, []
     codes, distinct = pd.factorize(cells)
     texts = distinct.tolist()
     is_filled = np.array([not is_missing(text) for text in texts])[codes]

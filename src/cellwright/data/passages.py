@@ -29,7 +29,9 @@ def hold_out_end(text: Corpus, count: int, unit: Unit) -> Split:
     sizes = np.diff(ends, prepend=0)
     _, firsts, groups, copies = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
     # An empty line, a speaker's name or "Thank you ." is part of the language, and no copy.
-    is_common = (sizes <= _SHORT_LINE[unit]) & ((copies[groups] >= _COMMON * np.median(copies)) | (sizes == 1))
+    is_common = (sizes <= _SHORT_LINE[unit]) & (
+        (copies[groups] >= _COMMON * np.median(copies)) | (sizes == 1)
+    )
     is_common &= 2 * sizes[is_common].sum() < len(text)
     at_end = ends > len(text) - count
     if not (at_end & ~is_common & (copies[groups] > 1)).any():

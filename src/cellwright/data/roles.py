@@ -108,9 +108,13 @@ class _Roles:
     """The roles that are settled so far. `is_later` is for a file that a trained model reads."""
 
     def __init__(self, table: Table, task: str, is_later: bool = False) -> None:
-        self.table, self.sample, self.task, self.is_later = table, table.sample, task, is_later
+        self.table, self.task, self.is_later = table, task, is_later
         self.roles: dict[str, str] = {}
         self.categorical: list[str] = []
+
+    @property
+    def sample(self) -> pd.DataFrame:
+        return self.table.sample
 
     @cached_property
     def types(self) -> dict[str, str]:
@@ -286,7 +290,7 @@ def _are_shared(times: pd.DataFrame) -> bool:
 
 def _probe(cells: pd.Series, most: int = 20) -> list[str]:
     """Cells from all over a column, none of them missing."""
-    probe = list(map(str, cells.array[:: len(cells) // most + 1]))
+    probe = list(map(str, cells.array[:: len(cells) // most + 1].tolist()))
     if any(map(is_missing, probe)):
         distinct = cells.astype("string").unique()
         probe = [cell for cell in distinct[:: len(distinct) // (2 * most) + 1] if not is_missing(cell)]
@@ -319,6 +323,6 @@ def _is_in_blocks(cells: pd.Series) -> bool:
 
 
 def _is_row_number(cells: pd.Series) -> bool:
-    if len(cells) < 3 or not "".join(cells.array[:3]).isdecimal():
+    if len(cells) < 3 or not "".join(cells.array[:3].tolist()).isdecimal():
         return False
     return set(np.diff(timeline.counted(cells))) in ({1}, {-1})

@@ -141,10 +141,11 @@ class Table:
 
     @cached_property
     def _whole(self) -> pd.DataFrame:
-        return pd.concat([chunk for chunk in self._chunks() if len(chunk)] or [self.sample])
+        chunks = [chunk for chunk in self._chunks() if len(chunk)] or [self.sample]
+        return pd.concat(chunks) if len(chunks) > 1 else chunks[0]
 
     def _named(self, frame: pd.DataFrame, names: Sequence[str] | None) -> pd.DataFrame:
-        frame = frame.set_axis(self.names, axis=1)
+        frame.columns = self.names
         return frame if names is None else frame[list(dict.fromkeys(names))]
 
 
