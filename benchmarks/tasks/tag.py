@@ -13,9 +13,9 @@ from torch.optim import swa_utils
 import cellwright as cw
 from benchmarks.tasks import bilstm
 from cellwright.data.batching import hold_out, scoring_batches, shuffled_batches
-from cellwright.data.columns import ColumnFile
 from cellwright.data.spelling import Spelled
 from cellwright.data.spool import TokenSequences
+from cellwright.data.tagged import open_tagged
 from cellwright.tasks.tag import Settings, network, train
 from cellwright.tasks.tag.lexicon import Lexicon, Preprocessing
 from cellwright.tasks.tag.tagset import Tagset
@@ -84,7 +84,7 @@ class Plain(nn.Module):
 
 def plain_train(file, out, batch_size):
     text = TaggedText()
-    everything, names = text.extend(ColumnFile(file).tagged()), text.tags.numbering.types()
+    everything, names = text.extend(open_tagged(file).tagged()), text.tags.numbering.types()
     training, validation = hold_out(np.zeros(len(everything)), 0)
     tagset = Tagset.build(names, (block[1:] for block in text.blocks(everything)))
     words = text.words.numbering.types()
@@ -129,8 +129,8 @@ def plain_train(file, out, batch_size):
 
 @torch.no_grad()
 def plain_predict(model, file):
-    source, text = ColumnFile(file), TokenSequences()
-    sentences, column = list(source.tagged()), source.tag_index()
+    source, text = open_tagged(file), TokenSequences()
+    sentences = [each for each in source.untagged(source.columns.tags, "tag", str.split) if each.words]
     for sentence in sentences:
         text.add(sentence.words)
     types, lengths, paths = Preprocessing(model.lexicon).read(text.numbering.types()), text.lengths(), {}
@@ -141,10 +141,7 @@ def plain_predict(model, file):
         )
         paths |= {index: path[:size] for index, path, size in zip(chosen, best.numpy(), sizes, strict=True)}
     tags = iter(model.tagset.write(np.concatenate([paths[index] for index in sorted(paths)]), lengths))
-    for sentence in sentences:
-        for row in sentence.rows:
-            sentence.lines[row] = source.with_tag(sentence.lines[row], column, next(tags))
-    return [line for sentence in sentences for line in sentence.lines]
+    return [line for each in sentences for line in each.with_tags([next(tags) for _ in each.words])]
 
 
 def our_train(file, scratch, batch_size):
@@ -165,7 +162,7 @@ def cases(data, scratch):
     ]:
         ours, plain = (functools.partial(f, training, scratch, batch_size) for f in (our_train, plain_train))
         tagger, model = cw.load(ours()), plain()
-        counts = [sum(len(s.words) for s in ColumnFile(file).tagged()) for file in (training, tagged)]
+        counts = [sum(len(words) for words, _ in open_tagged(file).tagged()) for file in (training, tagged)]
         yield f"tag train, {name}, {counts[0]:,} tokens", ours, plain
         yield (
             f"tag predict, {name}, {counts[1]:,} tokens",

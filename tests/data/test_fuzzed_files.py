@@ -62,6 +62,21 @@ def formats():
     yield "sequences", "a.npz", archive.getvalue()
     rows = (f"1\t{row[0]}\t_\t{row[1]}" + "\t_" * 6 if row[0] else "\n# text = x" for row in tagged)
     yield "tag", "a.conllu", "\n".join(rows).encode()
+    sentences = [block.split() for block in KINDS["tag"][1].read_text().strip().split("\n\n")[:12]]
+    yield (
+        "tag",
+        "a.jsonl",
+        "\n".join(json.dumps({"tokens": s[::2], "tags": s[1::2]}) for s in sentences).encode(),
+    )
+    yield (
+        "tag",
+        "a.csv",
+        "\n".join(["text,tags", *(f'{" ".join(s[::2])},"{s[1::2]}"' for s in sentences)]).encode(),
+    )
+    rows = (f"{n},{s[i]},{s[i + 1]}" for n, s in enumerate(sentences) for i in range(0, len(s), 2))
+    yield "tag", "b.csv", "\n".join(["sentence,word,tag", *rows]).encode()
+    rows = (" ".join(f"{s[i]}/{s[i + 1]}" for i in range(0, len(s), 2)) for s in sentences)
+    yield "tag", "a.txt", "\n".join(rows).encode()
     sales = KINDS["forecast"][1].read_bytes()
     yield "forecast", "a.csv", sales.replace(b",", b";").replace(b".", b",").replace(b"2024-", b"24/")
 

@@ -3,17 +3,20 @@
 import csv
 import gzip
 import io
+import json
 import random
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from seqeval.metrics import accuracy_score, classification_report
 
-from cellwright.data import columns
-from cellwright.data.columns import ColumnFile
 from cellwright.data.sentences import split_sentences
 from cellwright.data.spans import mark_spans, outside_tag
 from cellwright.data.spool import Numbering
+from cellwright.data.tagged import Request, conll, open_tagged
 from cellwright.errors import InputError
 from cellwright.tasks.tag.scoring import Tally
 from cellwright.tasks.tag.tagset import Tagset
@@ -43,6 +46,9 @@ def conllu(sentence):
 
 
 NUMBERED = [(n, place, *row) for n, s in enumerate(SENTENCES, 1) for place, row in enumerate(s, 1)]
+TOKENS = pd.DataFrame(NUMBERED, columns=["sentence_id", "n", "word", "label"])
+LISTS = pd.DataFrame([[*map(list, zip(*s, strict=True))] for s in SENTENCES], columns=["tokens", "ner_tags"])
+TEXTS = LISTS.map(" ".join).set_axis(["text", "labels"], axis=1)
 SAVED = {
     "tabs": joined(),
     "spaces": joined(" "),
@@ -72,38 +78,108 @@ SAVED = {
     ),
     "token numbers": joined(sentences=[[(str(n), *row) for n, row in enumerate(s, 1)] for s in SENTENCES]),
     "conllu": "".join(map(conllu, SENTENCES)),
+    "conllu plus": "# global.columns = FORM ID NE\n"
+    + joined(
+        sentences=[[(w, str(n), t) for n, (w, t) in enumerate(s, 1)] + [("x", "1-2", "_")] for s in SENTENCES]
+    ),
+    "sentence numbers of another name": spreadsheet(";", [("Satz", "Nr", "Wort", "Art")], NUMBERED),
+    "unnamed sentence numbers": spreadsheet("\t", rows=[(n, *row) for n, _, *row in NUMBERED]),
+    "documents and sentences": spreadsheet(
+        ",", [("doc", "s", "token", "ner")], [(f"d{(n - 1) // 3}", (n - 1) % 3, *r) for n, _, *r in NUMBERED]
+    ),
+    "spaced sentence numbers": spreadsheet(" ", [("sentence_id", "n", "word", "label")], NUMBERED),
+    "slashes": "".join(" ".join(map("/".join, s)) + "\n" for s in SENTENCES),
+    "indented slashes": "".join("\n\t" + " ".join(map("/".join, s)) + " \n" for s in SENTENCES),
+    "underscores": "".join(" ".join(map("_".join, s)) + "\n" for s in SENTENCES),
+    "a slash a line": joined("/"),
+    "json lines": LISTS.assign(id=range(6), text=TEXTS.text).to_json(orient="records", lines=True),
+    "json texts": TEXTS.to_json(orient="records", lines=True),
+    "json tokens": TOKENS.to_json(orient="records", lines=True),
+    "sentence rows": TEXTS.to_csv(index=False),
+    "sentence rows without a header": TEXTS.to_csv(sep="\t", index=False, header=False),
+    "tags first": TEXTS.iloc[:, ::-1].set_axis(["Marken", "Satz"], axis=1).to_csv(sep=";"),
+    "tags between commas": TEXTS.assign(labels=LISTS.ner_tags.str.join(",")).to_csv(index=False),
+    "python lists": LISTS.to_csv(),
+    "numpy lists": LISTS.map(np.array).to_csv(index=False),
+    "json lists": LISTS.map(json.dumps).to_csv(index=False, sep="\t"),
 }
 
 
 @pytest.fixture
 def opened(tmp_path):
-    def open_(text, *names):
-        (tmp_path / "data.gz").write_bytes(gzip.compress(text.encode()))
-        return ColumnFile(tmp_path / "data.gz", "utf-8", *names)
+    def open_(text, *names, name="data.gz", **options):
+        (tmp_path / name).write_bytes(gzip.compress(text.encode()) if ".gz" in name else text.encode())
+        return open_tagged(tmp_path / name, Request("utf-8", *names, **options))
 
     return open_
 
 
 def pairs(source):
-    return [list(zip(sentence.words, sentence.tags, strict=True)) for sentence in source.tagged()]
+    return [list(zip(*sentence, strict=True)) for sentence in source.tagged()]
+
+
+def retagged(source, tag="NEW"):
+    sentences = source.untagged(source.columns.tags, "tag", str.split)
+    return [line for words, with_tags in sentences for line in with_tags([tag] * len(words))]
+
+
+RETAGGED = [[(word, "NEW") for word, _ in sentence] for sentence in SENTENCES]
 
 
 @pytest.mark.parametrize("form", SAVED)
 def test_every_form_reads_alike_and_takes_new_tags_in_place(form, opened):
     assert pairs(opened(SAVED[form])) == SENTENCES
-    source, written = opened(SAVED[form]), []
-    for sentence in source.sentences(source.word_index(), None):
-        for row in sentence.rows:
-            sentence.lines[row] = source.with_tag(sentence.lines[row], source.tag_index(), "NEW")
-        written += sentence.lines
-    assert len(written) == len(SAVED[form].splitlines())
-    assert pairs(opened("\n".join(written))) == [[(word, "NEW") for word, _ in s] for s in SENTENCES]
+    written = retagged(opened(SAVED[form]))
+    assert len(written) == len(SAVED[form].splitlines()) - (form == "an empty row")
+    assert pairs(opened("\n".join(written))) == RETAGGED
+
+
+@pytest.mark.parametrize("ending", ["xlsx", "parquet"])
+@pytest.mark.parametrize("frame", [TOKENS, LISTS, TEXTS], ids=["tokens", "lists", "texts"])
+def test_workbooks_and_parquet_come_back_as_text(frame, ending, tmp_path, opened):
+    path = tmp_path / f"data.{ending}"
+    frame.to_excel(path) if ending == "xlsx" else frame.to_parquet(path)
+    assert pairs(open_tagged(path)) == SENTENCES
+    assert pairs(opened("\n".join(retagged(open_tagged(path))))) == RETAGGED
+
+
+@pytest.mark.parametrize("header", [False, ["Wort", "Art"]])
+def test_empty_rows_end_the_sentences_of_a_workbook(header, tmp_path, opened):
+    frame = pd.DataFrame([row for sentence in SENTENCES for row in [*sentence, ("", "")]])
+    frame.to_excel(path := tmp_path / "data.xlsx", header=header, index=False)
+    assert pairs(open_tagged(path)) == SENTENCES
+    assert pairs(opened("\n".join(retagged(open_tagged(path))))) == RETAGGED
+
+
+def test_numbered_tags_take_their_names_from_the_option_or_from_parquet(opened, tmp_path):
+    names = ["O", "B-NUM", "B-ORG", "I-ORG", "B-LOC"]
+    frame = LISTS.assign(ner_tags=[[*map(names.index, tags)] for tags in LISTS.ner_tags])
+    text = frame.to_json(orient="records", lines=True)
+    assert pairs(opened(text))[1][:2] == [("#tag", "2"), ("NA", "3")]
+    assert pairs(opened(text, tag_names=names)) == pairs(opened(frame.to_csv(), tag_names=names)) == SENTENCES
+    with pytest.raises(InputError, match="has the tag 4, but the names are for 0 to 3"):
+        pairs(opened(text, tag_names=names[:4]))
+    features = {"ner_tags": {"feature": {"names": names, "_type": "ClassLabel"}, "_type": "Sequence"}}
+    table = pa.table(frame).replace_schema_metadata(
+        {"huggingface": json.dumps({"info": {"features": features}})}
+    )
+    pyarrow.parquet.write_table(table, tmp_path / "data.parquet")
+    assert pairs(open_tagged(tmp_path / "data.parquet")) == SENTENCES
+
+
+def test_quotes_between_tabs_belong_to_the_token(opened):
+    sentences = [[('"a"', "O"), ('"', "O"), ('""', "O")], *SENTENCES]
+    assert (
+        pairs(opened("".join(map(conllu, sentences))))
+        == pairs(opened(joined(sentences=sentences)))
+        == sentences
+    )
 
 
 def test_columns_by_name_or_number(opened):
     assert pairs(opened(SAVED["conllu"], "Lemma", "XPOS"))[2] == [("_", "x")] * 4
     assert pairs(opened("O a b\nX c d\n", "3", "1")) == [[("b", "O"), ("d", "X")]]
-    assert pairs(opened("p;q;r\nO;New York;b\n", "q", "p")) == [[("New York", "O")]]
+    assert pairs(opened("p;q;r\nO;New York;b\nX;is;c\n", "q", "p")) == [[("New York", "O"), ("is", "X")]]
 
 
 def test_odd_tokens_between_tabs(opened):
@@ -112,8 +188,23 @@ def test_odd_tokens_between_tabs(opened):
 
 
 def test_a_tag_stays_text_in_a_spreadsheet(opened):
-    row = opened("a,X\nb,Y\n").with_tag("a,X", 1, "=1,2")
+    row = retagged(opened("a,X\nb,Y\n"), "=1,2")[0]
     assert row == 'a,"\'=1,2"' and pairs(opened(row)) == [[("a", "=1,2")]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "written"),
+    [
+        ("a.txt", 'word,x,tag\n=1+1,"@a,b",_\n-5,+x,_', "word,x,tag\n'=1+1,\"'@a,b\",NEW\n-5,'+x,NEW"),
+        ("a.tsv", "=1+1\t_\n-5\t_", "'=1+1\tNEW\n-5\tNEW"),
+        ("a.csv", "text,tags\n=1+1 -5,_ _", "text,tags\n'=1+1 -5,NEW NEW"),
+        ("a.csv", "sentence,word,tag\n1,=1+1,_\n1,-5,_", "sentence,word,tag\n1,'=1+1,NEW\n1,-5,NEW"),
+        ("a.conll", "=1+1\t_\n-5\t_", "=1+1\tNEW\n-5\tNEW"),
+    ],
+)
+def test_a_formula_stays_text_in_a_spreadsheet_and_is_read_back(name, text, written, opened):
+    assert "\n".join(retagged(opened(text, name=name))) == written
+    assert pairs(opened(written, name=name)) == [[("=1+1", "NEW"), ("-5", "NEW")]]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +222,17 @@ def test_a_tag_stays_text_in_a_spreadsheet(opened):
         (spreadsheet(",").replace("rains", ""), (), "line 14: has no word"),
         (SAVED["conllu"].replace("\trains\t_", "\trains"), (), "line 26: has 9 columns"),
         (joined(), (None, "3"), "has no column 3; give --tag-column a number from 1 to 2"),
-        (SAVED["header"], ("token", "pos"), "one of token, ner"),
+        (SAVED["header"], ("token", "pos"), "one of 'Token', 'NER'"),
+        (SAVED["slashes"].replace("rains/O", "rains"), (), "line 3: 'rains' has no tag; write word/TAG"),
+        (SAVED["sentence rows"].replace("It rains", "Rain"), (), "line 4: has 3 words and 4 tags"),
+        (SAVED["sentence numbers"].replace("rains", ""), (), "line 13: has no word"),
+        (SAVED["json lines"].replace('"B-NUM"', "null"), (), "line 1: has 6 words and 5 tags"),
+        (
+            LISTS.assign(pos_tags=LISTS.ner_tags).to_csv(),
+            (),
+            "'ner_tags', 'pos_tags'; choose one with --tag-column",
+        ),
+        (LISTS[["tokens"]].to_json(orient="records", lines=True), (), "no column of tags"),
     ],
 )
 def test_faults_name_their_place(text, names, message, opened):
@@ -140,9 +241,9 @@ def test_faults_name_their_place(text, names, message, opened):
 
 
 def test_an_endless_sentence_is_cut_or_refused(opened, monkeypatch):
-    monkeypatch.setattr(columns, "LONGEST_SENTENCE", 10)
-    assert [len(sentence.words) for sentence in opened("a X\n" * 11).tagged(cut_at=4)] == [4, 4, 3]
-    with pytest.raises(InputError, match="line 11: is in a sentence of over 10 tokens"):
+    monkeypatch.setattr(conll, "LONGEST_SENTENCE", 10)
+    assert [len(words) for words, _ in opened("a X\n" * 11).tagged(cut_at=4)] == [4, 4, 3]
+    with pytest.raises(InputError, match="line 11: is in a sentence of over"):
         pairs(opened("a X\n" * 11))
 
 
@@ -157,7 +258,7 @@ def test_an_endless_sentence_is_cut_or_refused(opened, monkeypatch):
     ],
 )
 def test_public_files_have_their_published_counts(name, sentences, tokens, data_dir):
-    lengths = [len(sentence.words) for sentence in ColumnFile(data_dir / name).tagged()]
+    lengths = [len(words) for words, _ in open_tagged(data_dir / name).tagged()]
     assert (len(lengths), sum(lengths)) == (sentences, tokens)
 
 

@@ -10,7 +10,7 @@ import torch
 from seqeval.metrics import f1_score
 
 import cellwright as cw
-from cellwright.data.columns import ColumnFile
+from cellwright.data.tagged import open_tagged
 from cellwright.errors import InputError
 from cellwright.tasks.model import Files
 from cellwright.tasks.tag import Settings, Tagger, network, placement, train
@@ -95,6 +95,65 @@ def test_predictions_keep_the_format(given, written, tagger, file):
     assert list(tagger.predict_file(file(given))) == written.splitlines()
 
 
+@pytest.mark.parametrize(
+    ("name", "given", "written"),
+    [
+        ("a.txt", "Ada/_ left/_ Oslo/_", "Ada/B-PER left/O Oslo/B-LOC"),
+        ("a.csv", "id,text\n7,Ada left Oslo\n8,", "id,text,tags\n7,Ada left Oslo,B-PER O B-LOC\n8,,"),
+        ("a.csv", "text\nAda left Oslo.", "text,tokens,tags\nAda left Oslo.,Ada left Oslo .,B-PER O B-LOC O"),
+        ("a.tsv", "7\tAda left Oslo\n9\tTom left", "7\tAda left Oslo\tB-PER O B-LOC\n9\tTom left\tB-PER O"),
+        ("a.csv", "text,labels\nAda left,O O", "text,labels\nAda left,B-PER O"),
+        ("a.csv", "text,tags\nAda left,N V", "text,tags,predicted_tags\nAda left,N V,B-PER O"),
+        ("a.csv", "words\n\"['Ada', 'left']\"", "words,tags\n\"['Ada', 'left']\",\"['B-PER', 'O']\""),
+        ("a.csv", "sent_id,word\n1,Ada\n1,left", "sent_id,word,tag\n1,Ada,B-PER\n1,left,O"),
+        ("a.csv", "word,tag\nAda,_\n=1+1,_", "word,tag\nAda,B-PER\n'=1+1,O"),
+        ("a.csv", "word\nAda\nleft\n\nTom\nleft", "word\ttag\nAda\tB-PER\nleft\tO\n\nTom\tB-PER\nleft\tO"),
+        (
+            "a.jsonl",
+            '{"n": 1.0, "tokens": ["Ada", "left"]}',
+            '{"n": 1.0, "tokens": ["Ada", "left"], "tags": ["B-PER", "O"]}',
+        ),
+        ("a.txt", "Ada left, Tom left\nTom left, Ada left", None),
+        (
+            "a.conllup",
+            "# global.columns = ID FORM\n1-2\tAdaleft\n1\tAda\n2\tleft",
+            "# global.columns = ID FORM TAG\n1-2\tAdaleft\t_\n1\tAda\tB-PER\n2\tleft\tO",
+        ),
+    ],
+)
+def test_predictions_have_the_shape_of_their_input(name, given, written, tagger, file, monkeypatch):
+    names = {"Ada": "B-PER", "Tom": "B-PER", "Oslo": "B-LOC"}
+    monkeypatch.setattr(tagger, "_tag", lambda sentences: [names.get(w, "O") for s in sentences for w in s])
+    expected = written or "\n".join(tagger.predict_file(file(given, name), plain=True))
+    assert "\n".join(tagger.predict_file(file(given, name))) == expected
+
+
+def test_json_lines_with_numbered_tags_from_training_to_prediction(cellwright, file):
+    names = sorted({tag for tags in tags_of(TEXT) for tag in tags})
+    records = [
+        {
+            "id": n,
+            "tokens": block.split()[::2],
+            "pos_tags": [1] * len(tags),
+            "ner_tags": [*map(names.index, tags)],
+        }
+        for n, (block, tags) in enumerate(zip(TEXT.strip().split("\n\n"), tags_of(TEXT), strict=True))
+    ]
+    data = file("".join(json.dumps(record) + "\n" for record in records), "data.jsonl")
+    command = "train tag --out run --epochs 8 --lr 0.03 --dropout 0.1 --hidden-size 16 --layers 1 --filters 4"
+    assert "choose one with --tag-column" in cellwright(command, data)[2]
+    errors = cellwright(f"{command} --tag-column ner_tags --tag-names {','.join(names)} --valid", data, data)[
+        2
+    ]
+    assert re.search(r"pos_tags +list +unused\nner_tags +list +target +tags\n.*spans in BIO", errors)
+    assert cellwright("predict run --keep id", data)[1] == data.read_text()
+    assert "only the columns 'id', 'tokens'" in cellwright("predict run --keep key", data)[2]
+    assert "running text, and no columns" in cellwright("predict run --keep id", file("Ada left Oslo."))[2]
+    tagged = cellwright("predict run", file(json.dumps({"tokens": WORDS, "pos_tags": [1] * 6})))[1]
+    assert json.loads(tagged) == {"tokens": WORDS, "pos_tags": [1] * 6, "ner_tags": TAGS}
+    assert cw.load("run").evaluate(data) == cw.load("run").evaluate(NAMES)
+
+
 def test_a_header_gains_the_new_column(tagger, file):
     lines = tagger.predict_file(file("word,pos\n" + rows("{},x", WORDS)))
     assert list(lines) == ("word,pos,tag\n" + rows("{},x,{}", WORDS, TAGS)).splitlines()
@@ -116,7 +175,7 @@ def test_running_text_is_recognised(gap, count, tagger, file):
     ],
 )
 def test_sentences_of_equal_length_are_no_columns(line, trained_on, is_text, file):
-    source = ColumnFile(file(f"{line}\n" * 12))
+    source = open_tagged(file(f"{line}\n" * 12))
     assert placement.is_running_text(source, ["X", "Y"], placement.TrainingFile(*trained_on)) == is_text
 
 
@@ -193,6 +252,7 @@ def test_a_header_that_passes_for_a_token_is_pointed_out(file):
 
     headed = "Wort\tArt\n" + TEXT.lower()
     assert "only the first row is tagged 'Art'" in summary(headed)
+    assert "Wort    text      text    words\nArt     category  target  tags" in summary(headed, header=True)
     assert "first row" not in summary(headed, word_column="wort", tag_column="art") + summary(TEXT)
 
 

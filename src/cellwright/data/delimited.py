@@ -158,7 +158,10 @@ class Delimited:
         names = list(map(folded, first))
 
         def recurring(rows: Iterable[list[str]]) -> Iterator[str]:
-            others = (cells for cells in rows if len(first) == 1 or cells[1:] != first[1:])
+            # Files that were joined repeat the header, perhaps after a byte-order mark.
+            others = (
+                c for c in rows if len(first) == 1 or c[1:] != first[1:] or c[0].strip('\ufeff"') != first[0]
+            )
             return (a for cells in others for a, b in zip(names, cells, strict=False) if a == folded(b) != "")
 
         def heads_values(place: int) -> bool:

@@ -58,6 +58,7 @@ class Table:
         header: bool | None = None,
         otherwise: bool | None = True,
         sheet: str | None = None,
+        separator: str = "",
     ) -> Self:
         """`expect` are names that the user gave. The other signs of a header are those of `Hints`."""
         if isinstance(source, pd.DataFrame):
@@ -65,7 +66,7 @@ class Table:
         path, name, kind = Path(source), str(source), format_of(Path(source), encoding)
         if kind == "json":
             first = pd.DataFrame(
-                [record for _, record in next(in_blocks(_records(path, encoding), SAMPLE), [])]
+                [record for _, record in next(in_blocks(json_records(path, encoding), SAMPLE), [])]
             )
             return cls(name, list(first), lambda: _json_chunks(path, encoding, list(first)), "line")
         try:
@@ -79,7 +80,7 @@ class Table:
         asked = {folded(each) for each in expect if not re.fullmatch(r"\d\d?", each)}  # labels look so too
         hints = Hints(asked, set(map(folded, usual)), set(map(folded, values)), header, otherwise)
         if saved is None:
-            text = Delimited(name, lambda: read_blocks(path, encoding), hints)
+            text = Delimited(name, lambda: read_blocks(path, encoding), hints, separator)
         else:
             text = Delimited(name, lambda: iter([saved]), hints, ",")
         names = text.header if text.header and not is_numbering(text.header, []) else [""] * text.width
@@ -188,7 +189,7 @@ def _sheet(path: Path, name: str | None) -> str:
     return frame.loc[:, (frame != "").any()].to_csv(header=False, index=False, lineterminator="\n")
 
 
-def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """An object a line, or one list of them, whose objects count as lines."""
     is_list = next(read_blocks(path, encoding), "").lstrip().startswith("[")
     lines = ["".join(read_blocks(path, encoding))] if is_list else read_lines(path, encoding)
@@ -205,7 +206,7 @@ def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _json_chunks(path: Path, encoding: str, keys: list[str]) -> Iterator[pd.DataFrame]:
-    for block in in_blocks(_records(path, encoding), 8 * SAMPLE):
+    for block in in_blocks(json_records(path, encoding), 8 * SAMPLE):
         frame = pd.DataFrame([record for _, record in block], [n for n, _ in block], keys, object)
         yield frame.apply(_as_texts).set_axis(range(len(keys)), axis=1)
 

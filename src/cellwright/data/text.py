@@ -53,9 +53,13 @@ def split_lines(blocks: Iterable[str], path: object) -> Iterator[str]:
         yield last
 
 
+def is_pipe(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
 def refuse_pipe(path: Path) -> None:
     """For a file that is read more than once: a pipe would have lost its first rows by the second time."""
-    if path.is_fifo() or path.is_char_device():
+    if is_pipe(path):
         raise InputError(f"{path}: is a pipe or a device, which cannot be read twice; save it as a file")
 
 

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from cellwright.tasks.settings.base import TextSettings
+from cellwright.tasks.settings.tables import LayoutOptions
 from cellwright.training.options import SHARE, About, between
 
 
 @dataclass(frozen=True)
-class Settings(TextSettings):
-    """Train a tagger on CoNLL-U, or on columns with a word and its tag on each line.
+class Settings(LayoutOptions, TextSettings):
+    """Train a tagger on CoNLL-U, CoNLL's columns, a table of tokens or sentences, or word/TAG lines.
 
     Unless given, --epochs and --batch-size are fitted to the amount of data.
     """
@@ -21,6 +22,14 @@ class Settings(TextSettings):
     tag_column: Annotated[
         str | None,
         About("A name, or a number from 1. By default CoNLL-U's UPOS, or the last.", metavar="COLUMN"),
+    ] = None
+    sentence_column: Annotated[
+        str | None,
+        About("The column that numbers the sentences, if it is not found; or none.", metavar="COLUMN"),
+    ] = None
+    tag_names: Annotated[
+        list[str] | None,
+        About("What the tags 0, 1, 2 and so on stand for, as O,B-PER,I-PER.", metavar="NAMES"),
     ] = None
     word_dropout: Annotated[
         float, About("How often a word is read by its spelling alone; rare words more often.", SHARE)

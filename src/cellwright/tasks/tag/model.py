@@ -11,9 +11,12 @@ import torch
 
 from cellwright import plots
 from cellwright.data.blocks import in_blocks
-from cellwright.data.columns import LONGEST_SENTENCE, ColumnFile, Sentence
+from cellwright.data.delimited import folded
 from cellwright.data.sentences import split_sentences, tokenize
 from cellwright.data.spool import Numbering
+from cellwright.data.table import listed
+from cellwright.data.tagged import LONGEST_SENTENCE, ColumnFile, Source, open_tagged
+from cellwright.data.text import read_lines
 from cellwright.errors import InputError
 from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
@@ -26,7 +29,7 @@ from cellwright.tasks.tag.scoring import Tally
 from cellwright.tasks.tag.tagset import Tagset
 from cellwright.training.display import note
 
-_LINES_AT_ONCE = 60_000
+_TOKENS_AT_ONCE = 60_000
 
 
 class Tagger(Model):
@@ -92,7 +95,7 @@ class Tagger(Model):
         if not all(isinstance(token, str) for tokens in sentences for token in tokens):
             raise TypeError("predict takes a string, a list of tokens, or a list of those")
         tagged = []
-        for block in in_blocks(sentences, _LINES_AT_ONCE, len):
+        for block in in_blocks(sentences, _TOKENS_AT_ONCE, len):
             tags = iter(self._tag([[unicodedata.normalize("NFC", token) for token in s] for s in block]))
             tagged += [list(zip(tokens, tags, strict=False)) for tokens in block]
         return tagged[0] if isinstance(text, str) else tagged
@@ -104,31 +107,46 @@ class Tagger(Model):
 
         `unknown_tags` counts the tokens whose tag training never showed. `plot` draws the confusions of tags.
         """
-        source, tally = self._columns(file, encoding), Tally(bool(self.tagset.scheme), self.tagset.outside)
-        for block in in_blocks(source.tagged(strict=source.layout.width != 2), _LINES_AT_ONCE, _size):
-            true, lengths = [tag for s in block for tag in s.tags], np.array([len(s.words) for s in block])
-            tally.add(true, self._tag([sentence.words for sentence in block]), lengths)
+        source, tally = self._open(file, encoding), Tally(bool(self.tagset.scheme), self.tagset.outside)
+        for block in in_blocks(source.tagged(), _TOKENS_AT_ONCE, lambda sentence: len(sentence[0])):
+            sentences, true = [words for words, _ in block], [tag for _, tags in block for tag in tags]
+            tally.add(true, self._tag(sentences), np.array([*map(len, sentences)]))
         pairs, known = tally.tags.pairs, set(self.tags)
         self.tagset.check_shared(source.path, {true for true, _ in pairs})
-        note(source.describe_titles(), quiet=not source.describe_titles())
+        note(source.describe_heading(), quiet=not source.describe_heading())
         if plot:
             plots.save(tally.tags.draw(), Path(plot))
         unknown = sum(count for (true, _), count in pairs.items() if true not in known)
         return tally.scores() | {"tokens": pairs.total(), "unknown_tags": unknown} | tally.table()
 
     def predict_file(
-        self, file: PathLike, *, encoding: str = "utf-8", plain: bool | None = None
+        self,
+        file: PathLike,
+        *,
+        encoding: str = "utf-8",
+        plain: bool | None = None,
+        keep: str | Sequence[str] = (),
     ) -> Iterator[str]:
-        """A file of columns with its tags filled in, or running text as a token and its tag on each line.
+        """The file with its tags filled in, or running text as a token and its tag on each line.
 
-        `plain` says which of the two the file is; by default its first lines decide.
+        `plain` says whether it is running text; by default its first lines decide. Every column is copied to
+        the output, so `keep` only makes sure that the file has those.
         """
-        source = self._columns(file, encoding)
-        if not any(map(str.strip, source.sample)):
+        if plain and not keep:
+            return self._tagged_text(Path(file), read_lines(Path(file), encoding))
+        source = self._open(file, encoding, optional=("word_column", "tag_column"))
+        if isinstance(source, ColumnFile) and not any(map(str.strip, source.sample)):
             raise InputError(f"{file}: holds no text; give a file that is not empty")
         if plain is None:
             plain = placement.is_running_text(source, self.tags, self._trained_on)
-        return self._tagged_text(source) if plain else self._tagged_columns(source)
+        names = [] if plain else source.columns.names or [str(c + 1) for c in range(source.columns.width)]
+        for name in [keep] if isinstance(keep, str) else keep:
+            if folded(name) not in map(folded, names):
+                has = f"only the columns {listed(names)}" if names else "running text, and no columns"
+                raise InputError(f"--keep {name}: {file} has {has}; check the name, or leave the option out")
+        if plain and isinstance(source, ColumnFile):
+            return self._tagged_text(source.path, source.lines)
+        return self._retagged(source)
 
     @classmethod
     def _checked(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -139,34 +157,33 @@ class Tagger(Model):
         }
         return super()._checked(options | numbers)
 
-    def _columns(self, file: PathLike, encoding: str) -> ColumnFile:
-        return ColumnFile(Path(file), encoding, self.settings.word_column, self.settings.tag_column)
+    def _open(self, file: PathLike, encoding: str, optional: Sequence[str] = ()) -> Source:
+        request = preparation.later_request(self.settings, encoding, self._trained_on, self.tags, optional)
+        return open_tagged(Path(file), request)
 
-    def _tagged_columns(self, source: ColumnFile) -> Iterator[str]:
+    def _retagged(self, source: Source) -> Iterator[str]:
         column = placement.column_for_tags(source, self.tags, self._trained_on)
-        header = source.layout.header if column is None else None
-        note(source.describe_titles(), quiet=not source.describe_titles())
-        for block in in_blocks(
-            source.sentences(source.word_index(strict=False), None), _LINES_AT_ONCE, _size
-        ):
+        are_numbers = placement.has_numbers(source, column)
+        numbers = {name: str(number) for number, name in enumerate(source.tag_names) if are_numbers}
+        name = (self._trained_on.names[1] or "tags") if source.columns.sentence_a_row else "tag"
+        note(source.describe_heading(), quiet=not source.describe_heading())
+        sentences = source.untagged(column, name, self.tokenize)
+        for block in in_blocks(sentences, _TOKENS_AT_ONCE, lambda sentence: len(sentence.words) + 1):
             tags = iter(self._tag([sentence.words for sentence in block]))
-            for _, _, lines, rows in block:
-                for row, tag in zip(rows, tags, strict=False):
-                    lines[row] = source.with_tag(lines[row], column, tag)
-                if header:
-                    lines = [source.with_tag(line, None, "tag") if line == header else line for line in lines]
-                yield from lines
+            tags = (numbers.get(tag, tag) for tag in tags) if numbers else tags
+            for words, with_tags in block:
+                yield from with_tags(list(itertools.islice(tags, len(words))))
 
-    def _tagged_text(self, source: ColumnFile) -> Iterator[str]:
+    def _tagged_text(self, path: Path, lines: Iterable[str]) -> Iterator[str]:
         def sentences() -> Iterator[list[str]]:
-            for number, line in enumerate(source.lines, 1):
+            for number, line in enumerate(lines, 1):
                 for sentence in split_sentences(line, self.lexicon):
                     if len(sentence) > LONGEST_SENTENCE:
                         fault = f"has a sentence of over {LONGEST_SENTENCE:,} tokens"
-                        raise InputError(f"{source.path}, line {number}: {fault}; break the line")
+                        raise InputError(f"{path}, line {number}: {fault}; break the line")
                     yield sentence
 
-        for block in in_blocks(sentences(), _LINES_AT_ONCE, len):
+        for block in in_blocks(sentences(), _TOKENS_AT_ONCE, len):
             tags = iter(self._tag(block))
             for tokens in block:
                 yield from map("{}\t{}".format, tokens, tags)
@@ -181,7 +198,3 @@ class Tagger(Model):
         for scored in self.network.read(self.preprocessing.read(numbering.types()), words, lengths):
             self.network.decode(scored, states)
         return self.tagset.write(states, lengths)
-
-
-def _size(sentence: Sentence) -> int:
-    return len(sentence.lines)

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from cellwright.data.batching import fingerprint
-from cellwright.data.columns import Sentence
 from cellwright.data.spelling import Spelled
 from cellwright.data.spool import Numbering, TokenSequences
 from cellwright.data.vectors import Vectors
@@ -29,12 +28,12 @@ class TaggedText:
     def __init__(self) -> None:
         self.words, self.tags = TokenSequences(), TokenSequences()
 
-    def extend(self, sentences: Iterable[Sentence]) -> np.ndarray:
+    def extend(self, sentences: Iterable[tuple[list[str], list[str]]]) -> np.ndarray:
         """Returns their indices."""
         first = len(self.words)
-        for sentence in sentences:
-            self.words.add(sentence.words)
-            self.tags.add(sentence.tags)
+        for words, tags in sentences:
+            self.words.add(words)
+            self.tags.add(tags)
         return np.arange(first, len(self.words))
 
     def fingerprints(self) -> np.ndarray:

@@ -1,0 +1,44 @@
+"""Files of tagged sentences: CoNLL's columns, tables, and word/TAG lines."""
+
+import itertools
+from pathlib import Path
+
+from cellwright.data.table import format_of
+from cellwright.data.tagged.columns import WORD_NAMES, Request
+from cellwright.data.tagged.conll import ColumnFile
+from cellwright.data.tagged.slashes import SlashFile, joining_mark
+from cellwright.data.tagged.source import LONGEST_SENTENCE, Sentence, Source, is_spreadsheet
+from cellwright.data.tagged.tables import TableFile
+from cellwright.data.text import is_pipe, read_lines
+
+__all__ = ["LONGEST_SENTENCE", "ColumnFile", "Request", "Sentence", "Source", "open_tagged"]
+
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 100_000
+
+
+def open_tagged(path: Path, request: Request = Request()) -> Source:  # noqa: B008
+    """Its first lines decide the format. All but a table is read only once, and so may be a pipe."""
+    if not is_pipe(path) and format_of(path, request.encoding) != "text":
+        return TableFile(path, request)
+    rest, sample, size = read_lines(path, request.encoding), [], 0
+    for line in rest:
+        sample.append(line)
+        size += len(line) + 1
+        if size > _SAMPLE_CHARACTERS or (len(sample) >= _SAMPLE_LINES and not line.strip()):
+            break
+    lines, first = itertools.chain(sample, rest), "".join(sample[:1]).strip(' "').lower()
+    if first.startswith('{"'):
+        return TableFile(path, request)
+    if is_spreadsheet(path) and first in (*WORD_NAMES, "sentence"):  # one column
+        request = request._replace(header=request.header is not False)
+        if 2 * sum(" " in line for line in sample) >= len(sample) - 1 > 0:
+            return TableFile(path, request)
+    if mark := joining_mark(sample):
+        return SlashFile(path, request, sample, lines, mark)
+    file = ColumnFile(path, request, sample, lines)
+    layout, columns = file.layout, file.columns
+    # Lines of prose that each have a comma are no table.
+    is_marked = columns.names or columns.tags is not None or layout.separator == "\t" or is_spreadsheet(path)
+    if not layout.conllu and (columns.sentences is not None or (columns.sentence_a_row and is_marked)):
+        return TableFile(path, request, bool(columns.names), layout.separator)
+    return file
