@@ -208,7 +208,7 @@ def test_dates_that_read_two_ways_need_an_option(timed):
         ("2024-01-10 12:00", "line 12: .* off the step of 1 day"),
         ("2042-01-11 00:00", "line 12: .* fewer than one step"),
         ("2024-02-30 00:00", "line 12: .* is no date"),
-        ("Total", "line 12: 'Total' .* is no date"),
+        ("Ended", "line 12: 'Ended' .* is no date"),
         ("now", "line 12: 'now' .* is no date"),
         ("", "line 12: '' .* is no date"),
     ],
@@ -384,3 +384,8 @@ def test_three_decimals_are_no_evidence_unless_commas_part_the_cells(read):
     assert list(read("y,x", ["63.939,1", "64.120,3"]).values["y"]) == [63.939, 64.12]
     with pytest.raises(InputError, match="--decimal"):
         read("y\tx", ["63.939\t1", "64.120\t3"])
+
+
+def test_a_row_of_totals_is_no_step(read):
+    with pytest.raises(InputError, match="line 5: looks like a row of totals"):
+        read("name,y", ["a,1", "b,5", "c,2", "Total,8"])

@@ -213,6 +213,7 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
     with pytest.raises(InputError, match="sheets 'A', 'B'; train with --sheet"):
         Table.open(file)
     assert Table.open(file, sheet="b").names == ["n"]
+    assert Table.open(file, expect=["V"]).names == list(FRAME)
 
 
 @pytest.mark.parametrize("name", ["t.xlsx", "t.parquet", "t.jsonl"])

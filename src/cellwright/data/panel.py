@@ -1,8 +1,10 @@
 """A table of many series, each in the order of its times. One series is a panel of one."""
 
+import re
 from collections.abc import Callable
 from datetime import timezone
 from typing import Any, NamedTuple, Self
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ from cellwright.data.timeline import WITHOUT_TIME, groups, read_times
 from cellwright.errors import InputError
 
 _MOST_STEPS_A_ROW = 20
+_TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum|average|mean")
 
 
 class Panel(NamedTuple):
@@ -37,6 +40,9 @@ class Panel(NamedTuple):
         keys = frame[schema.named("series")].iloc[firsts]
         for name in keys.columns[(keys == "").any()]:
             raise table.fault((keys[name] == "").idxmax(), f"has no series in column {name!r}; fill it in")
+        for name, cell in frame.iloc[-1, :3].items():
+            if _TOTAL.fullmatch(str(cell)) and (frame[name] == cell).sum() == 1:
+                raise table.fault(frame.index[-1], f"looks like a row of totals ({cell!r}); remove it")
         is_timed, rows = bool(schema.named("time")), np.arange(len(frame))
         if is_timed:
             times = read_times(table, schema, series)[0]
@@ -212,7 +218,11 @@ def _categories(cells: pd.Series, as_written: bool) -> pd.Categorical:
     """Unless `as_written`, TRUE and True are one, as are 1 and 1.0. NA is a category, as it may be a name."""
     codes, distinct = pd.factorize(cells.astype("string"))
     names = [
-        text if as_written else text.casefold() if (value := number(text)) is None else f"{value:.15g}"
+        text
+        if as_written
+        else normalize("NFKC", text).casefold()
+        if (value := number(text)) is None
+        else f"{value:.15g}"
         for text in distinct.tolist()
     ]
     return pd.Categorical(np.array([name or None for name in names], object)).take(codes)

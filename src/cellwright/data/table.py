@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeAlias
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -69,16 +70,16 @@ class Table:
                 [record for _, record in next(in_blocks(json_records(path, encoding), SAMPLE), [])]
             )
             return cls(name, list(first), lambda: _json_chunks(path, encoding, list(first)), "line")
+        asked = {folded(each) for each in expect if not re.fullmatch(r"\d\d?", each)}  # labels look so too
+        hints = Hints(asked, set(map(folded, usual)), set(map(folded, values)), header, otherwise)
         try:
             if kind == "parquet":
                 return cls._of_frame(pd.read_parquet(path, dtype_backend="pyarrow"), name)
-            saved = _sheet(path, sheet) if kind == "workbook" else None
+            saved = _sheet(path, sheet, asked or set(hints.usual)) if kind == "workbook" else None
         except InputError:
             raise
         except Exception as error:  # each library has errors of its own
             raise InputError(f"{path}: is no readable {kind} file ({error}); save it again") from None
-        asked = {folded(each) for each in expect if not re.fullmatch(r"\d\d?", each)}  # labels look so too
-        hints = Hints(asked, set(map(folded, usual)), set(map(folded, values)), header, otherwise)
         if saved is None:
             text = Delimited(name, lambda: read_blocks(path, encoding), hints, separator)
         else:
@@ -177,16 +178,21 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if runs else cell
 
 
-def _sheet(path: Path, name: str | None) -> str:
-    """As CSV, so that its title and header are found as a text's are. A lone sheet needs no name."""
+def _sheet(path: Path, name: str | None, expected: set[str]) -> str:
+    """As CSV, so that its header is found as a text's is. Unless named, it is the one with the table."""
     sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
-    filled = [key for key, frame in sheets.items() if not frame.empty] or list(sheets)[:1]
-    chosen = filled if len(filled) == 1 else [key for key in filled if folded(key) == folded(name or "")]
-    if not chosen:
+    filled = [key for key, frame in sheets.items() if len(frame) > 1] or list(sheets)[:1]
+    headed = [
+        key for key in filled if expected & {folded(str(cell)) for cell in sheets[key][:30].values.flat}
+    ]
+    chosen = [key for key in sheets if folded(key) == folded(name)] if name else headed or filled
+    if len(chosen := filled if len(filled) == 1 else chosen) != 1:
         cure = f"none is called {name!r}, as --sheet asks" if name else "train with --sheet"
         raise InputError(f"{path}: has the sheets {listed(filled)}; {cure}, or save one alone")
     frame = sheets[chosen[0]]
-    return frame.loc[:, (frame != "").any()].to_csv(header=False, index=False, lineterminator="\n")
+    return normalize(
+        "NFC", frame.loc[:, (frame != "").any()].to_csv(None, header=False, index=False, lineterminator="\n")
+    )
 
 
 def json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -223,5 +229,9 @@ def _as_text(value: Any) -> str | list:
     if isinstance(value, list | tuple | np.ndarray):
         return list(value)
     if isinstance(value, str):  # JSON can escape half a character
-        return value.strip() if value.isascii() else value.encode(errors="replace").decode().strip()
+        return (
+            value.strip()
+            if value.isascii()
+            else normalize("NFC", value.encode(errors="replace").decode()).strip()
+        )
     return "" if pd.isna(value) else json.dumps(value) if isinstance(value, bool) else str(value)
