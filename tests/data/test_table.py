@@ -8,7 +8,7 @@ import pytest
 
 from cellwright.data import delimited
 from cellwright.data.numbers import number
-from cellwright.data.table import Table, csv_line
+from cellwright.data.table import Table, csv_line, csv_rows
 from cellwright.errors import InputError
 
 
@@ -221,3 +221,8 @@ def test_a_damaged_file_is_named(tmp_path, name):
     (tmp_path / name).write_text("a,b\n")
     with pytest.raises(InputError, match=f"{name}.*is no "):
         Table.open(tmp_path / name)
+
+
+def test_rows_are_written_as_single_lines_are():
+    rows = [["a", "-1.5"], ["=1+1", 'say "x"'], ["", "a,b"], ["\u00a0@x", "two\nlines"]]
+    assert csv_rows(pd.DataFrame(rows)) == list(map(csv_line, rows))

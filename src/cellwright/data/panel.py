@@ -53,7 +53,9 @@ class Panel(NamedTuple):
             if role in ("target", "known", "input"):
                 cells = frame[name] if name in frame else pd.Series("", frame.index, "string")
                 read = (
-                    schema.numbers(table, cells) if kind == "number" else _categories(cells, role == "target")
+                    schema.numbers(table, cells)
+                    if kind == "number"
+                    else categories_of(cells, role == "target")
                 )
                 values[name] = read[rows]
         zone, keys = schema.time_zone or table.zone, keys.reset_index(drop=True)
@@ -214,7 +216,7 @@ def _counted_rows(
     return rows, Times(pd.Series(series[rows]).groupby(series[rows]).cumcount().to_numpy() + 1.0)
 
 
-def _categories(cells: pd.Series, as_written: bool) -> pd.Categorical:
+def categories_of(cells: pd.Series, as_written: bool = False) -> pd.Categorical:
     """Unless `as_written`, TRUE and True are one, as are 1 and 1.0. NA is a category, as it may be a name."""
     codes, distinct = pd.factorize(cells.astype("string"))
     names = [

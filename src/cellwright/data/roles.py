@@ -59,15 +59,7 @@ def infer(source: Source, encoding: str, task: str, settings: Any) -> tuple[Tabl
         if not (fitting := [name for name in fitting if notes.get(name) != "a row number"]):
             raise InputError(f"--target {pattern}: fits no column of numbers among {listed(table.names)}")
         found.roles |= dict.fromkeys(fitting, "target")
-    schema = Schema(
-        found.columns(notes),
-        kind,
-        table.has_header,
-        decimal={"point": ".", "comma": ","}.get(option("decimal", "")),
-        missing=option("missing") or [],
-        given=[name for name in ("decimal", "date_order") if option(name)],
-        **{name: option(name) for name in ("date_order", "time_zone", "sheet")},
-    )
+    schema = Schema(found.columns(notes), kind, table.has_header, missing=[]).with_options(settings)
     if not (schema.decimal or table.is_typed):  # which a short later file may not show
         frame = table.read() if kind == "series" else table.sample
         numeric = [c.name for c in schema.columns if c.type == "number" and c.role != "unused"]

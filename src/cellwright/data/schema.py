@@ -16,6 +16,7 @@ from cellwright.data.table import Source, Table
 _HUGE = 1e30  # such values stand for gaps in some formats, and would overflow
 _USUAL_CODE = re.compile(r"-?99+(\.9+|\.25)?|-?3276[78]|65535")
 _MOST_LINES = 30
+_OPTIONS = "decimal", "date_order", "time_zone", "missing", "sheet"
 
 
 class Column(NamedTuple):
@@ -62,6 +63,14 @@ class Schema(NamedTuple):
             each._replace(note=note, **changes) if each.name == name else each for each in self.columns
         ]
         return self._replace(columns=columns)
+
+    def with_options(self, settings: Any) -> Self:
+        """With the reading options that `settings` gives."""
+        options = {name: getattr(settings, name, None) for name in _OPTIONS}
+        options["decimal"] = {"point": ".", "comma": ","}.get(options["decimal"] or "")
+        asked = {name: value for name, value in options.items() if value}
+        given = [name for name in ("decimal", "date_order") if name in asked or name in self.given]
+        return self._replace(given=given, **asked)
 
     def leave_out(self, name: str, why: str) -> Self:
         return self.with_note(name, why, role="unused")

@@ -173,6 +173,16 @@ def csv_line(cells: Iterable[object], separator: str = ",") -> str:
     return line.getvalue().removesuffix("\r\n")
 
 
+def csv_rows(cells: pd.DataFrame) -> list[str]:
+    """`csv_line` for each row of a frame. Only the few cells that may need quoting are visited in Python."""
+    columns = []
+    for _, column in cells.items():
+        texts = column.astype("string")
+        special = texts.str.contains(r'[",\r\n]|^[^\w]*[-=+@]')
+        columns.append(texts.mask(special, texts[special].map(lambda cell: csv_line([cell]))).tolist())
+    return list(map(",".join, zip(*columns, strict=True)))
+
+
 def _inert(cell: object) -> object:
     runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number(cell)
     return f"'{cell}" if runs else cell

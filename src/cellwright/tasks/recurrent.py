@@ -1,15 +1,17 @@
 """The recurrent layers that a task's settings ask for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cellwright import layers
 from cellwright.errors import CellError
 from cellwright.registry import BUILT_IN
 from cellwright.tasks.settings.base import Settings
 from cellwright.tasks.settings.cells import UserCell
+from cellwright.training.task import State
 
 
 def named_layers(
@@ -51,6 +53,12 @@ def recurrent_layers(settings: Settings, input_size: int, bidirectional: bool = 
 
         layer.register_forward_pre_hook(add_noise)
     return layer
+
+
+def advance(layer: Callable[..., Any], x: Tensor, state: State) -> tuple[Tensor, State]:
+    """Call a recurrent layer with its state as a tuple, whatever the cell. An empty tuple means zeros."""
+    outputs, final = layer(x, state[0] if len(state) == 1 else state or None)
+    return outputs, (final,) if isinstance(final, Tensor) else tuple(final)
 
 
 def keep_one_bias(layer: nn.Module, cell: str) -> None:

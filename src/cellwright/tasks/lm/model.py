@@ -25,9 +25,10 @@ from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.lm import preparation
 from cellwright.tasks.lm.interface import LanguageInterface
 from cellwright.tasks.lm.lexicon import Lexicon, Preprocessing, Reader
-from cellwright.tasks.lm.network import Network, advance, perplexity
+from cellwright.tasks.lm.network import Network, perplexity
 from cellwright.tasks.lm.unknown import UNKNOWN_CHARACTER, SpellingModel
 from cellwright.tasks.model import Earlier, Files, Model, PathLike, Prepared
+from cellwright.tasks.recurrent import advance
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SEED, check
 from cellwright.training.task import State, to_device

@@ -1,8 +1,7 @@
 """Embedding or word encoder, recurrent layers and softmax."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from cellwright import layers
 from cellwright.data.spelling import Spelled
 from cellwright.tasks.lm.lexicon import Lexicon, Text
 from cellwright.tasks.lm.softmax import TwoLevelSoftmax
-from cellwright.tasks.recurrent import keep_one_bias, recurrent_layers
+from cellwright.tasks.recurrent import advance, keep_one_bias, recurrent_layers
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.task import State, to_device
 
@@ -127,12 +126,6 @@ class Network(nn.Module):
 
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # beyond that, exp overflows
-
-
-def advance(layer: Callable[..., Any], x: Tensor, state: State) -> tuple[Tensor, State]:
-    """Call a recurrent layer with its state as a tuple, whatever the cell. An empty tuple means zeros."""
-    outputs, final = layer(x, state[0] if len(state) == 1 else state or None)
-    return outputs, (final,) if isinstance(final, Tensor) else tuple(final)
 
 
 def _plain_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
