@@ -24,7 +24,7 @@ from cellwright.training.loop import Loop
 from cellwright.training.options import POSITIVE, as_lists, check, declared, refuse_unknown
 from cellwright.training.process_group import ProcessGroup
 from cellwright.training.run import BEST, FORMAT_VERSION, LAST, Run
-from cellwright.training.task import Task
+from cellwright.training.task import Adapts, Task
 
 PathLike = str | os.PathLike[str]
 
@@ -183,6 +183,7 @@ class Model(ABC):
                 loop.learner.start_from(model.network.state_dict())
             try:
                 loop.train(max_steps)
+                loop.refit()
             except (KeyboardInterrupt, Diverged):
                 if group.leads:  # the others may have gone
                     loop.draw_curve()
@@ -286,6 +287,8 @@ class Model(ABC):
                     f"check {', '.join(map(flag, sorted(changed)))}" if changed else "give data of its kind"
                 )
                 raise InputError(f"--from: that run's weights do not fit this model; {cure}") from error
+            if isinstance(prepared.task, Adapts):
+                prepared.task.adapt(self.network)
 
     @classmethod
     def _inherited_settings(

@@ -14,10 +14,11 @@ from cellwright.training.progress import Progress, Row, best_of
 from cellwright.training.recipe import Recipe
 from cellwright.training.run import BEST, CURVE, LAST, Run
 from cellwright.training.signals import deferred_interrupt
-from cellwright.training.task import Task
+from cellwright.training.task import Refits, Task
 
 CHECKPOINT_SECONDS = 60.0
 _CURVE_SECONDS = 120.0
+_REFIT_RATE, _REFIT_WARM_UP = 0.3, 0.1  # shares of the run's first rate, and of the refit's updates
 
 
 class Loop:
@@ -74,6 +75,29 @@ class Loop:
             raise KeyboardInterrupt
         if progress.has_stalled(self.recipe):
             note("stopped early: validation no longer improves (see --patience)", self.quiet)
+
+    def refit(self) -> None:
+        """If the task can, let the best weights learn from the validation part too. They replace the best.
+
+        Only the result is saved, so a run that is killed meanwhile does this again when it is resumed.
+        """
+        if not (isinstance(self.task, Refits) and self.group.by_leader(lambda: self.run.has(BEST))):
+            return
+        groups, row = self.group.by_leader(lambda: self.run.read_checkpoint(BEST))
+        if "refit_steps" in row or (task := self.task.refit(groups["weights"], row["step"])) is None:
+            return
+        note("refitting with the validation part", self.quiet)
+        learner, steps = Learner(task, self.recipe, self.group), task.steps_per_epoch
+        try:
+            for step, batch in enumerate(task.batches(0, 0, self.group.share)):
+                share = min((step + 1) / (_REFIT_WARM_UP * steps), 1 - step / steps)
+                learner.step(batch, _REFIT_RATE * self.recipe.learning_rate * share)
+        except FloatingPointError as error:
+            raise Diverged(
+                f"{self.run.folder}: the refit diverged ({error}); the weights from before it are kept"
+            ) from None
+        weights = {"weights": learner.result.state_dict()}
+        self.group.by_leader(lambda: self.run.write_checkpoint(BEST, weights, row | {"refit_steps": steps}))
 
     def draw_curve(self) -> None:
         if history := self.progress.history:

@@ -1,7 +1,7 @@
 """What the training loop needs from a task."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -39,6 +39,22 @@ class Task(Protocol):
 
     def validate(self, model: Any) -> dict[str, float]:
         """Scores by name, among them "loss" and the criterion."""
+
+
+@runtime_checkable
+class Refits(Protocol):
+    """A task that also learns from its validation part, once that has chosen the weights."""
+
+    def refit(self, weights: dict[str, torch.Tensor], steps: int) -> Task | None:
+        """A task of one epoch on all the data, whose model begins with `weights`, the result of `steps`."""
+
+
+@runtime_checkable
+class Adapts(Protocol):
+    """A task that fits part of its model without gradients."""
+
+    def adapt(self, model: Any) -> None:
+        """Fit that part of an earlier run's model to the new data."""
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
