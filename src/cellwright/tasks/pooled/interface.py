@@ -3,12 +3,11 @@
 import numpy as np
 from torch import Tensor
 
-from cellwright.data.spelling import Alphabet
+from cellwright.data.labelled.tables import TEXT_SEPARATOR
 from cellwright.interface import Caller, ExportOptions, Input, Interface
 from cellwright.tasks.pooled import sequences, texts
 from cellwright.tasks.pooled.network import Network
 from cellwright.tasks.pooled.schema import Schema
-from cellwright.tasks.spelling import Speller
 
 
 class _PooledInterface(Interface):
@@ -22,11 +21,13 @@ class TextInterface(_PooledInterface):
     def __init__(self, network: Network, schema: Schema, options: ExportOptions) -> None:
         coding = schema.coding
         assert isinstance(coding, texts.TextCoding)
-        speller = Speller(Alphabet(coding.characters))
+        speller = coding.speller
         tokens = Input.of_strings(coding.words, 1, texts.UNKNOWN)
         super().__init__(network, schema, options, tokens=tokens, code_points=speller.input)
         self.speller = speller
         self.metadata["tokenizer"] = {"normal_form": "NFKC", "casefold": True, "pattern": texts.TOKEN.pattern}
+        if schema.table and len(columns := schema.table.named("text")) > 1:
+            self.metadata |= {"texts": columns, "text_separator": TEXT_SEPARATOR}
 
     def forward(self, caller: Caller, tokens: Tensor, code_points: Tensor) -> dict[str, Tensor]:
         batch = texts.TextBatch(tokens, self.speller(code_points), self.lengths(caller, *tokens.shape))

@@ -1,7 +1,7 @@
 """A trained model that gives each text or numeric sequence one answer."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cellwright import plots
 from cellwright.data.labelled import Example, Source, open_source
-from cellwright.data.labelled.sequences import checked
+from cellwright.data.labelled.arrays import sequence
 from cellwright.data.table import csv_line
 from cellwright.errors import InputError
 from cellwright.interface import ExportOptions, Interface
@@ -31,6 +31,7 @@ _EXAMPLES_AT_ONCE, _VALUES_AT_ONCE = 4096, 1 << 21
 
 class PooledModel(Model):
     network: Network
+    architecture = (*Model.architecture, "stride", "label_levels", "exact_labels")
 
     def __init__(self, settings: Settings, schema: Any) -> None:
         self.settings, self.schema = settings, Schema.from_json(schema)
@@ -46,7 +47,8 @@ class PooledModel(Model):
     def predict(self, examples: Any) -> Any:
         """The answer for a text or for an array (time, channels), or a list of answers for several.
 
-        An answer is a label, a list of labels, or a number.
+        An answer is a label, a list of labels, or a number. Texts may also be the rows of a DataFrame, or
+        each a dict by column, as a model of several text columns needs them.
         """
         outputs, single = self._outputs(examples)
         answers = self.network.target.answers(outputs)
@@ -88,7 +90,7 @@ class PooledModel(Model):
         label_first = None if plain is None else not plain
         source = self._open(file, encoding, needs_labels=False, label_first=label_first, keep=keep)
         if source.bare_labels and plain is None:
-            note(f"{file}: each line's first word is taken for a label; --plain reads it as text", False)
+            note(f"{file}: each line is taken to begin with a label; --plain says that it does not", False)
         lines = (
             f"{csv_line(example.kept)},{line}" if keep else line
             for block, outputs in self._blocks(source)
@@ -104,11 +106,24 @@ class PooledModel(Model):
         """The network's outputs for what `predict` takes, and whether that is a single example."""
         coding = self.schema.coding
         contents, single = (
-            _arrays(given, coding.channels) if isinstance(coding, SequenceCoding) else _texts(given)
+            _arrays(given, coding.channels) if isinstance(coding, SequenceCoding) else self._texts(given)
         )
         examples = (Example(number, "", content) for number, content in enumerate(contents, 1))
-        blocks = self._blocks(Source(self.schema.kind, examples, "", "", _example_fault))
+        blocks = self._blocks(Source(self.schema.kind, examples, "", _example_fault))
         return torch.cat([torch.empty(0, self.network.target.width), *(rows for _, rows in blocks)]), single
+
+    def _texts(self, given: Any) -> tuple[list[str], bool]:
+        single = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+        contents = given if isinstance(given, pd.DataFrame) else [given] if single else list(given)
+        if isinstance(contents, list) and contents and all(isinstance(each, Mapping) for each in contents):
+            contents = pd.DataFrame(contents)
+        if isinstance(contents, pd.DataFrame):
+            request = self.schema.request(contents, "utf-8", self.settings)._replace(needs_labels=False)
+            return [each.content for each in open_source(request).examples] if len(contents) else [], single
+        for number, content in enumerate(contents, 1):
+            if not isinstance(content, str):
+                raise _example_fault(number, f"is of type {type(content).__name__}; give this model texts")
+        return contents, single
 
     def _blocks(self, source: Source) -> Iterator[tuple[list[Example], Tensor]]:
         """A bounded number of examples at a time, with their outputs."""
@@ -129,17 +144,6 @@ def _example_fault(number: int, message: str) -> InputError:
     return InputError(f"example {number}: {message}")
 
 
-def _texts(given: Any) -> tuple[list[str], bool]:
-    single = isinstance(given, str) or not isinstance(given, Iterable)
-    contents = [given] if single else list(given)
-    if hasattr(given, "keys") and not hasattr(given, "to_list"):  # whose keys would pass for texts
-        raise InputError(f"give a text or a list of texts, not a {type(given).__name__}")
-    for number, content in enumerate(contents, 1):
-        if not isinstance(content, str):
-            raise InputError(f"example {number}: is of type {type(content).__name__}; give this model texts")
-    return contents, single
-
-
 def _arrays(given: Any, channels: int) -> tuple[list[np.ndarray], bool]:
     """One sequence is a run of steps, each a number or `channels` of them."""
     expected = f"give numbers shaped (time, {channels}), or a list of such arrays"
@@ -152,4 +156,4 @@ def _arrays(given: Any, channels: int) -> tuple[list[np.ndarray], bool]:
     for number, array in enumerate(arrays, 1):
         if array.shape[1:] != (channels,) and not (array.ndim == channels == 1):
             raise InputError(f"example {number}: has the shape {array.shape}; {expected}")
-    return [checked(array.reshape(-1, channels), f"example {n}") for n, array in enumerate(arrays, 1)], single
+    return [sequence(array.reshape(-1, channels), n, _example_fault) for n, array in enumerate(arrays, 1)], single

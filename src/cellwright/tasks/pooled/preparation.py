@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,10 +70,8 @@ def prepare(
     """`source` is the training file. `open_valid` opens the validation file, if there is one."""
     before = Schema.from_json(earlier.schema) if earlier else None
     resuming = bool(earlier and earlier.resuming)
-    if before and before.kind != source.kind:
-        raise InputError(f"{files.train}: holds {source.kind}, and the earlier run read {before.kind}")
     empty = before.coding.store() if before else Texts() if source.kind == "texts" else Recordings()
-    own, place = _read(source, empty, settings), f"{files.train} ({source.layout})"
+    own, place = _read(files.train, source, empty, settings), f"{files.train} ({source.layout})"
     if source.kind == "texts" and not len(own.store.steps):
         raise InputError(f"{place}: every text is empty; check the texts")
     target = before.target if before and resuming else _target(own, source, settings, place, before)
@@ -83,8 +82,8 @@ def prepare(
     provisional = before.coding if before else _coding(own.store, np.arange(0), settings, target, None)
     other, judged = None, np.arange(0)
     if files.valid:
-        valid_source = open_valid(Schema(target, source.reading, provisional))
-        other = _read(valid_source, provisional.store(), settings)
+        valid_source = open_valid(Schema(target, source.schema, provisional))
+        other = _read(files.valid, valid_source, provisional.store(), settings)
         judged = _new_examples(other.store, groups, facts)
     train, held = np.arange(len(truth)), np.arange(0)
     if not len(judged):
@@ -128,13 +127,13 @@ def prepare(
     return Prepared(
         PooledTask(settings, build, target.criterion, Part(inputs, truth, train), valid),
         settings,
-        earlier.schema if earlier and resuming else Schema(target, source.reading, coding).as_json(),
-        "\n".join([*source.description, "; ".join(facts)]),
-        unused=_unused(source, files, earlier),
+        earlier.schema if earlier and resuming else Schema(target, source.schema, coding).as_json(),
+        (f"{source.schema.describe()}\n" if source.schema else "") + "; ".join(facts),
+        unused=_unused(source, files, settings),
     )
 
 
-def _read(source: Source, store: Store, settings: Settings) -> _Examples:
+def _read(path: Path, source: Source, store: Store, settings: Settings) -> _Examples:
     numeric, first, count = settings.target_kind == Number.kind, 0, 0
     numbering, values = Numbering(), array("d" if numeric else "i")
     for count, example in enumerate(with_targets(source, settings), 1):  # noqa: B007
@@ -144,16 +143,16 @@ def _read(source: Source, store: Store, settings: Settings) -> _Examples:
             first = first or example.number
     if not len(store):
         missing = "value of the target" if count else "examples"
-        raise InputError(f"{source.name}: has no {missing}; give a file with some")
+        raise InputError(f"{path}: has no {missing}; give a file with some")
     read = np.array(values) if numeric else pd.Categorical.from_codes(np.array(values), numbering.types())
     return _Examples(store, read, first, count - len(store))
 
 
 def _target(own: _Examples, source: Source, settings: Any, place: str, before: Schema | None) -> Target:
-    if isinstance(own.values, pd.Categorical) and source.bare_labels and not settings.label_levels:
-        settings = replace(settings, label_levels=coarsest_levels(own.values.categories))
-    if isinstance(own.values, np.ndarray) and source.target_name:
-        settings = replace(settings, target=source.target_name)
+    if settings.target_kind == OneLabel.kind and source.bare_labels and not settings.label_levels:
+        settings = replace(settings, label_levels=coarsest_levels(pd.Categorical(own.values).categories))
+    if settings.target_kind == Number.kind and source.schema and source.schema.has_header:
+        settings = replace(settings, target=source.schema.target)
     target = choose_target(own.values, settings, place, before.target if before else None)
     if isinstance(target, OneLabel) and source.unsure_start:
         _refuse_heading(own, target.encode(own.values), source)
@@ -211,13 +210,14 @@ def _fitted(
     fitted["batch_size"] = min(Settings.batch_size, max(examples // _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH))
     steps = math.ceil(examples / (settings.batch_size if "batch_size" in given else fitted["batch_size"]))
     fitted["epochs"] = max(Settings.epochs, math.ceil(_FEWEST_PLANNED_STEPS / steps))
-    if earlier:  # its weights hold the vectors
-        settings = replace(settings, vectors=None)
     return replace(settings, **{name: value for name, value in fitted.items() if name not in given})
 
 
-def _unused(source: Source, files: Files, earlier: Earlier | None) -> dict[str, str]:
-    names = [*source.unused, *_OTHER_KINDS_OPTIONS[source.kind]]
-    kept = ["vectors", "stride", "label_levels", "exact_labels"] if earlier else []
-    reasons = dict.fromkeys(kept, "the run that --from names has settled it")
-    return reasons | dict.fromkeys(names, f"{files.train} holds {source.kind} ({source.layout})")
+def _unused(source: Source, files: Files, settings: Settings) -> dict[str, str]:
+    names = ["series", "time", "categorical", "date_order", "time_zone", *_OTHER_KINDS_OPTIONS[source.kind]]
+    names += ["channels_first"] * (".npz" not in files.train.name.lower())
+    if not source.table:
+        names += ["text", "label", "ignore", "missing", "decimal", "header", "sheet"]
+    elif source.kind == "texts" and settings.target_kind != Number.kind:
+        names += ["missing", "decimal"]
+    return dict.fromkeys(names, f"{files.train} holds {source.kind} ({source.layout})")

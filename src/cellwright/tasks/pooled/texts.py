@@ -23,6 +23,7 @@ from cellwright.data.vectors import Vectors
 from cellwright.tasks.embedding import WordEmbedding, pretrained
 from cellwright.tasks.pooled.coding import MOST_STEPS, Inputs, check_steps
 from cellwright.tasks.settings.supervised import Settings
+from cellwright.tasks.spelling import Speller
 
 # Thai and Lao, Tibetan and Myanmar, Khmer, kana, and the Chinese characters.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u31f0-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -134,7 +135,7 @@ class TextCoding:
     def inputs(self, store: Texts) -> Inputs:
         types = store.numbering.types() or [""]  # padding is the first type
         numbers = np.array([self.numbers.get(token, UNKNOWN) for token in types])
-        spellings = self._alphabet.spell(types)
+        spellings = self.speller.spell(types)
 
         def batch(indices: np.ndarray, training: bool) -> TextBatch:
             tokens, lengths = store.padded(indices)
@@ -151,8 +152,8 @@ class TextCoding:
         return {word: number for number, word in enumerate(self.words, 1)}
 
     @cached_property
-    def _alphabet(self) -> Alphabet:
-        return Alphabet(self.characters)
+    def speller(self) -> Speller:
+        return Speller(Alphabet(self.characters))
 
 
 class TextEncoder(nn.Module):

@@ -31,6 +31,11 @@ class Settings(TableOptions, TextSettings):
     patience: int | None = 2
     least_gain: float | None = 0.001
 
+    def named(self) -> list[str]:
+        """The columns that the options name."""
+        options = (vars(self).get(name) or [] for name in ("text", "label", "target", "series", "time"))
+        return [name for own in options for name in ([own] if isinstance(own, str) else own)]
+
     @property
     def target_kind(self) -> str:
         """The `kind` of one of the classes in `tasks.targets`."""

@@ -1,0 +1,123 @@
+"""Tables in which a row is an example: texts, or a whole sequence as in the UCR archive."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import compress, islice, repeat
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cellwright.data.labelled.arrays import numbers, sequence
+from cellwright.data.labelled.source import Example, Request, Source
+from cellwright.data.roles import LABEL_NAMES, USUAL_NAMES, infer
+from cellwright.data.schema import Column, Schema
+from cellwright.data.table import Table
+
+TEXT_SEPARATOR = "\u241e"  # the token between an example's several texts
+
+_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+
+
+def plain_schema(kind: str, is_numeric: bool = False) -> Schema:
+    """For a model whose training file was no table."""
+    label = Column("label", "number" if is_numeric else "category", "target")
+    return Schema([label, Column("text", "text", "text")] if kind == "texts" else [label], kind, False)
+
+
+def from_table(request: Request) -> Source:
+    path, encoding, settings = request[:3]
+    if not request.kind:
+        table, schema = infer(path, encoding, "regress" if request.is_numeric else "classify", settings)
+    elif request.kind == "texts":
+        schema = request.schema or plain_schema("texts", request.is_numeric)
+        table = schema.open(path, encoding, request.needs_labels, request.classes)
+    else:
+        schema = request.schema or plain_schema("rows")
+        names = schema.named("target")
+        table = Table.open(path, encoding, expect=names, usual=LABEL_NAMES, otherwise=False, sheet=schema.sheet)
+    if len(targets := schema.named("target")) > 1 and settings.target_kind != "several labels":
+        raise table.fault(1, f"{len(targets)} columns hold labels; name one, or give --multi-label")
+    source = Source("series", iter(()), "", table.fault, table, schema)
+    if schema.kind == "series":
+        return source
+    is_named = table.has_header and targets[0].casefold() in map(str.casefold, [*USUAL_NAMES, *settings.named()])
+    source = source._replace(unsure_start=not is_named and settings.header is None)
+    kept = [table.column(name, "name one of them with --keep") for name in request.keep]
+    if schema.kind == "rows":
+        return _from_rows(source, table, schema, kept, request)
+    layout = f"text in {' and '.join(map(repr, schema.named('text')))}, "
+    layout += f"{'target' if request.is_numeric else 'label'} in {targets[0]!r}" + " and more" * bool(targets[1:])
+    return source._replace(kind="texts", examples=_texts(table, schema, kept, request), layout=layout)
+
+
+def _texts(table: Table, schema: Schema, kept: list[str], request: Request) -> Iterator[Example]:
+    texts, targets = schema.named("text"), schema.named("target") * request.needs_labels
+    for chunk in table.chunks([*texts, *targets, *kept]):
+        for name in texts + targets * request.is_numeric:
+            if chunk[name].dtype == object and (is_list := chunk[name].map(type) == list).any():  # noqa: E721
+                raise table.fault(is_list.idxmax(), f"give {name!r} one string or number, not a list")
+        labels = _labels(table, schema, chunk[targets], request) if targets else repeat("")
+        joined = map(f" {TEXT_SEPARATOR} ".join, zip(*(chunk[name].tolist() for name in texts), strict=True))
+        cells = zip(*(chunk[name].tolist() for name in kept), strict=True) if kept else repeat(())
+        yield from map(Example, chunk.index.tolist(), labels, joined, cells)
+
+
+def _labels(table: Table, schema: Schema, frame: pd.DataFrame, request: Request) -> Iterable[Any]:
+    """A list of labels becomes JSON text, and so do the names of the columns that hold a 1."""
+    if request.is_numeric:
+        return schema.numbers(table, frame.iloc[:, 0]).tolist()
+    if frame.shape[1] == 1:
+        several = request.settings.target_kind == "several labels"
+        return (_label(cell, several) if isinstance(cell, list) else cell for cell in frame.iloc[:, 0].tolist())
+    flags = frame.apply(lambda cells: cells.astype(str).str.lower().map(_FLAGS))
+    for row, column in np.argwhere(flags.isna())[:1]:
+        cure = "give each of several --label columns 0 or 1"
+        raise table.fault(frame.index[row], f"has {frame.iat[row, column]!r} in {frame.columns[column]!r}; {cure}")
+    names = list(frame)
+    return (json.dumps(list(compress(names, row))) for row in flags.to_numpy(bool).tolist())
+
+
+def _label(items: list[Any], several: bool) -> str:
+    return json.dumps(list(map(str, items))) if several or len(items) > 1 else "".join(map(str, items))
+
+
+def _from_rows(source: Source, table: Table, schema: Schema, kept: list[str], request: Request) -> Source:
+    """Rows may differ in length, and a later file's may lack their labels."""
+
+    def records() -> Iterator[tuple[int, list[str]]]:
+        if table.text:
+            return (row for row in table.text.records() if any(row[1]) and row[1] != table.text.header)
+        return (row for c in table.chunks() for row in zip(c.index, c.to_numpy(str).tolist(), strict=True))
+
+    def place_of(name: str) -> int | None:
+        if schema.has_header != table.has_header:
+            return None
+        return None if (found := table.find(name)) is None else table.names.index(found)
+
+    unused = [place for place in map(place_of, schema.named("unused")) if place is not None]
+    label, is_guessed = place_of(schema.target), False
+    if request.kind and (label is None or not table.has_header):
+        label = [column.name for column in schema.columns].index(schema.target)
+        sample = [cells for _, cells in islice(records(), 50)]
+        is_labelled = request.begins_with_labels(["".join(cells[label : label + 1]) for cells in sample])
+        spare = {len(cells) - len(unused) - (request.length or 0) for cells in sample}
+        if request.label_first is None and request.length and spare in ({0}, {1}):
+            is_labelled = spare == {1}
+        else:
+            is_guessed = is_labelled
+        label = label if is_labelled else None
+    dropped = sorted(unused if label is None else {*unused, label}, reverse=True)
+    places, codes = list(map(table.names.index, kept)), set(schema.missing)
+
+    def examples() -> Iterator[Example]:
+        for line, cells in records():
+            cells += [""] * (len(table.names) - len(cells))
+            own = "" if label is None else request.label(line, cells[label]), [cells[place] for place in places]
+            for place in dropped:
+                del cells[place]
+            values = numbers(["" if cell in codes else cell for cell in cells] if codes else cells, line, request)
+            yield Example(line, own[0], sequence(values[:, None], line, table.fault), own[1])
+
+    layout = "values, without labels" if label is None else "a label, then values"
+    return source._replace(kind="sequences", examples=examples(), layout=layout, bare_labels=is_guessed)
