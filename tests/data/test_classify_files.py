@@ -7,6 +7,7 @@ import pytest
 from cellwright.data.labelled import Request, open_source
 from cellwright.errors import InputError
 from cellwright.tasks.pooled.texts import tokenize
+from cellwright.tasks.settings import classify, regress
 from cellwright.tasks.targets.classes import Classes, coarsest_levels
 
 ROWS = [("good", "Warm, fresh bread today"), ("bad", "It was #1 for dirt"), ("good", "A fine old room")] * 2
@@ -20,7 +21,9 @@ def each(pattern):
 def read(folder, name, content=None, **request):
     if content is not None:
         (folder / name).write_bytes((gzip.compress if name.endswith(".gz") else bytes)(content.encode()))
-    return list(open_source(Request(folder / name, **request)).examples)
+    own = {name: request.pop(name) for name in Request._fields if name in request}
+    settings = (regress if request.pop("numeric", False) else classify).Settings(**request)
+    return list(open_source(Request(folder / name, own.pop("encoding", "utf-8"), settings, **own)).examples)
 
 
 @pytest.mark.parametrize(
@@ -145,16 +148,14 @@ def test_channels_and_lengths_in_ts_and_npz(tmp_path):
         ("a.csv", "text,label\nfine,a\nfine, too,b\nfine,a\n", "line 3: has 3 cells"),
         ("a.csv", "title,story,label\n" + each('"{text}","{text}",{label}\n'), "'title', 'story'.*--text"),
         ("a.csv", "text,shop,mood\n" + each('"{text}",x,{label}\n'), "'shop', 'mood'.*--label"),
-        ("a.csv", "text\nfine\nfoul\n", "no column could be the label"),
+        ("a.csv", "text\nfine\nfoul\n", "could be the label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"\n', "line 2: is no JSON object"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"label": 2}\n', "line 2: give 'text'"),
-        ("a.jsonl", json.dumps({"text": "a", "label": [1, 2]}), "line 1: give 'label' one"),
+        ("a.jsonl", json.dumps({"text": ["a", "b"], "label": 1}), "line 1: give 'text' one"),
         ("a.txt", "__label__a x\n__label__a __label__b y\n", "line 2: has 2 labels"),
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tfive\n", "line 3: 'five' is no number"),
         ("a.tsv", "1\t2\t3\n1\t2\t3\n2\t4\tinf\n", "line 3: has an infinite value"),
-        ("a.csv", "t1,t2,label\n1,2,0\n3,4,1\n", "labels after other columns"),
-        ("a.csv", "t1,t2,t3,activity\n1,2,0,0\n3,4,1,1\n", "labels after other columns"),
-        ("a.tsv", '1\t2\t3\n""\n2\t4\t5\n', "line 2: has no values"),
+        ("a.csv", "t1,t2,t3,activity\n1,2,0,0\n3,4,1,1\n", "name it with --label"),
+        ("a.tsv", "1\t2\t3\n2\t\t\n2\t4\t5\n", "line 2: has no values"),
         ("a.ts", "1,2:a\n", "no line @data"),
         ("a.ts", "@data\n1,2:3,4\n", "line 2: does not end with a colon and a label"),
         ("a.ts", "@data\n?,?:a\n", "line 2: has no values"),

@@ -64,8 +64,9 @@ def from_ts(request: Request) -> Source:
             sizes = [field.count(",") + 1 for field in fields]
             if length.isdecimal() and (wrong := set(sizes) - {int(length)}):
                 raise request.fault(
-                    number, f"has {min(wrong)} values where @seriesLength is {length}; "
-                    "mend the line, or write @equalLength false"
+                    number,
+                    f"has {min(wrong)} values where @seriesLength is {length}; "
+                    "mend the line, or write @equalLength false",
                 )
             longest = max(sizes)
             padded = ",".join(f + ",nan" * (longest - size) for f, size in zip(fields, sizes, strict=True))

@@ -35,19 +35,25 @@ def from_table(request: Request) -> Source:
     else:
         schema = request.schema or plain_schema("rows")
         names = schema.named("target")
-        table = Table.open(path, encoding, expect=names, usual=LABEL_NAMES, otherwise=False, sheet=schema.sheet)
+        table = Table.open(
+            path, encoding, expect=names, usual=LABEL_NAMES, otherwise=False, sheet=schema.sheet
+        )
     if len(targets := schema.named("target")) > 1 and settings.target_kind != "several labels":
         raise table.fault(1, f"{len(targets)} columns hold labels; name one, or give --multi-label")
     source = Source("series", iter(()), "", table.fault, table, schema)
     if schema.kind == "series":
         return source
-    is_named = table.has_header and targets[0].casefold() in map(str.casefold, [*USUAL_NAMES, *settings.named()])
+    is_named = table.has_header and targets[0].casefold() in map(
+        str.casefold, [*USUAL_NAMES, *settings.named()]
+    )
     source = source._replace(unsure_start=not is_named and settings.header is None)
     kept = [table.column(name, "name one of them with --keep") for name in request.keep]
     if schema.kind == "rows":
         return _from_rows(source, table, schema, kept, request)
     layout = f"text in {' and '.join(map(repr, schema.named('text')))}, "
-    layout += f"{'target' if request.is_numeric else 'label'} in {targets[0]!r}" + " and more" * bool(targets[1:])
+    layout += f"{'target' if request.is_numeric else 'label'} in {targets[0]!r}" + " and more" * bool(
+        targets[1:]
+    )
     return source._replace(kind="texts", examples=_texts(table, schema, kept, request), layout=layout)
 
 
@@ -69,11 +75,15 @@ def _labels(table: Table, schema: Schema, frame: pd.DataFrame, request: Request)
         return schema.numbers(table, frame.iloc[:, 0]).tolist()
     if frame.shape[1] == 1:
         several = request.settings.target_kind == "several labels"
-        return (_label(cell, several) if isinstance(cell, list) else cell for cell in frame.iloc[:, 0].tolist())
+        return (
+            _label(cell, several) if isinstance(cell, list) else cell for cell in frame.iloc[:, 0].tolist()
+        )
     flags = frame.apply(lambda cells: cells.astype(str).str.lower().map(_FLAGS))
     for row, column in np.argwhere(flags.isna())[:1]:
         cure = "give each of several --label columns 0 or 1"
-        raise table.fault(frame.index[row], f"has {frame.iat[row, column]!r} in {frame.columns[column]!r}; {cure}")
+        raise table.fault(
+            frame.index[row], f"has {frame.iat[row, column]!r} in {frame.columns[column]!r}; {cure}"
+        )
     names = list(frame)
     return (json.dumps(list(compress(names, row))) for row in flags.to_numpy(bool).tolist())
 
@@ -113,10 +123,15 @@ def _from_rows(source: Source, table: Table, schema: Schema, kept: list[str], re
     def examples() -> Iterator[Example]:
         for line, cells in records():
             cells += [""] * (len(table.names) - len(cells))
-            own = "" if label is None else request.label(line, cells[label]), [cells[place] for place in places]
+            own = (
+                "" if label is None else request.label(line, cells[label]),
+                [cells[place] for place in places],
+            )
             for place in dropped:
                 del cells[place]
-            values = numbers(["" if cell in codes else cell for cell in cells] if codes else cells, line, request)
+            values = numbers(
+                ["" if cell in codes else cell for cell in cells] if codes else cells, line, request
+            )
             yield Example(line, own[0], sequence(values[:, None], line, table.fault), own[1])
 
     layout = "values, without labels" if label is None else "a label, then values"

@@ -156,4 +156,6 @@ def _arrays(given: Any, channels: int) -> tuple[list[np.ndarray], bool]:
     for number, array in enumerate(arrays, 1):
         if array.shape[1:] != (channels,) and not (array.ndim == channels == 1):
             raise InputError(f"example {number}: has the shape {array.shape}; {expected}")
-    return [sequence(array.reshape(-1, channels), n, _example_fault) for n, array in enumerate(arrays, 1)], single
+    return [
+        sequence(array.reshape(-1, channels), n, _example_fault) for n, array in enumerate(arrays, 1)
+    ], single

@@ -22,12 +22,13 @@ from cellwright.tasks.pooled.schema import Schema
 from cellwright.tasks.pooled.sequences import Recordings, SequenceCoding
 from cellwright.tasks.pooled.task import Part, PooledTask
 from cellwright.tasks.pooled.texts import TextCoding, Texts
-from cellwright.tasks.settings.supervised import SEQUENCES, Settings
+from cellwright.tasks.settings.supervised import BY_TARGET, SEQUENCES, Settings
 from cellwright.tasks.targets import Number, OneLabel, Target, Values, choose_target
 from cellwright.tasks.targets.classes import coarsest_levels
 from cellwright.tasks.targets.labels import UNSEEN
 
 _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH = 15, 16
+_USUAL_STEPS_PER_EPOCH, _LARGEST_BATCH = 300, 128
 _FEWEST_PLANNED_STEPS = 1000
 _OTHER_KINDS_OPTIONS = {
     "texts": ["stride"],
@@ -205,9 +206,16 @@ def _check_labels(valid: Part, target: Target, files: Files) -> Iterable[str]:
 def _fitted(
     settings: Settings, given: set[str], source: Source, examples: int, earlier: Earlier | None
 ) -> Settings:
-    """A small set needs smaller batches and more epochs, or it makes too few updates to learn from."""
-    fitted = dict(SEQUENCES) if source.kind == "sequences" and not earlier else {}
-    fitted["batch_size"] = min(Settings.batch_size, max(examples // _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH))
+    """A small set needs smaller batches and more epochs, or it makes too few updates to learn from.
+
+    A large one learns as well from larger batches, and sooner.
+    """
+    fitted = dict(SEQUENCES) if source.kind == "sequences" else {}
+    fitted = {} if earlier else fitted | BY_TARGET.get((settings.target_kind, source.kind), {})
+    if settings.vectors:  # they set the width
+        fitted.pop("embedding_size", None)
+    largest = min(max(examples // _USUAL_STEPS_PER_EPOCH, Settings.batch_size), _LARGEST_BATCH)
+    fitted["batch_size"] = min(max(examples // _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH), largest)
     steps = math.ceil(examples / (settings.batch_size if "batch_size" in given else fitted["batch_size"]))
     fitted["epochs"] = max(Settings.epochs, math.ceil(_FEWEST_PLANNED_STEPS / steps))
     return replace(settings, **{name: value for name, value in fitted.items() if name not in given})

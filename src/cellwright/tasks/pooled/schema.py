@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple, Self
 
-from cellwright.data.labelled import Request
 from cellwright.data import schema as tables
+from cellwright.data.labelled import Request
 from cellwright.tasks.pooled.sequences import SequenceCoding
 from cellwright.tasks.pooled.texts import TextCoding, hash_tables
 from cellwright.tasks.targets import OneLabel, Target, target_from_json
@@ -39,7 +39,9 @@ class Schema(NamedTuple):
     def request(self, path: Any, encoding: str, settings: Any) -> Request:
         """For reading another file as the training file was read."""
         classes, length = self.target.metadata().get("classes", ()), getattr(self.coding, "length", None)
-        return Request(path, encoding, settings, self.kind, self.table, classes, self.target.recognises, length)
+        return Request(
+            path, encoding, settings, self.kind, self.table, classes, self.target.recognises, length
+        )
 
 
 def from_format_1(settings: dict[str, Any], stored: Any) -> dict[str, Any]:

@@ -9,6 +9,12 @@ from cellwright.training.options import NOT_NEGATIVE, SHARE, About, between
 
 # What differs for numeric sequences, unless it is asked for.
 SEQUENCES: dict[str, Any] = {"dropout": 0.2, "adversarial": 0.5, "schedule": "linear", "patience": 6}
+# And for each kind of target, with texts or with sequences.
+BY_TARGET: dict[tuple[str, str], dict[str, Any]] = {
+    ("several labels", "texts"): {"embedding_size": 128, "hidden_size": 128, "adversarial": 0.0},
+    ("number", "texts"): {"dropout": 0.2, "adversarial": 0.0},
+    ("number", "sequences"): {"dropout": 0.0, "adversarial": 0.0},
+}
 
 
 @dataclass(frozen=True)

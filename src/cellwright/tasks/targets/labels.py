@@ -27,11 +27,11 @@ _FEW_CLASSES = 10
 # How much of the classes' log frequencies a prediction includes. 1 gives the likeliest class, and 0 the one
 # that would be likeliest if all were equally common.
 _USUAL_PRIOR_WEIGHT = 0.5
-_PRIOR_WEIGHTS = np.linspace(1, -0.5, 7)
+_PRIOR_WEIGHTS = np.linspace(1, -0.25, 11)
 
 _THRESHOLDS = np.linspace(-8, 4, 121)  # as logits
 _SMOOTHING = 0.3  # the deviation, in logits, of the kernel that evens out a label's F1 over the thresholds
-_BORROWED_ITEMS = 30  # a label with this many validation items is steered as much by all labels as by its own
+_BORROWED_ITEMS = 50  # a label with this many validation items is steered as much by all labels as by its own
 
 
 class _Labels(Target):
