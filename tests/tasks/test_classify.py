@@ -212,7 +212,7 @@ def test_labels_with_levels_and_labels_that_look_like_formulas(cellwright):
         ("text,label\n" + "".join(f"x,{n}\n" for n in range(30)), "", "has 30 classes"),
         ("text,label\nx,a\n" + "y " * 51 + ",b\n", "", "line 3: has over 50 tokens"),
         ("1,2,3\n2,3,4\n" * 2, "--vectors v.txt", "holds sequences"),
-        ("1,2,3\n2,3,4\n" * 2, "--label y", "--label: has no effect"),
+        ("1,2,3\n2,3,4\n" * 2, "--label y", "has no column 'y'"),
         ("1,2,3\n2,3,4\n" * 2, "--decay 3", "--schedule is linear"),
         ("text,label\n" + "x,a\ny,b\n" * 2, "--channels-first", "holds texts"),
     ],
@@ -256,7 +256,7 @@ def test_vectors_may_move_and_may_cover_words_left_out_of_the_vocabulary(tmp_pat
 def test_resuming_keeps_the_encoding_and_another_cannot_spoil_the_run(tmp_path):
     (file := tmp_path / "a.txt").write_text("good thé chaud\nbad café froid\n" * 3, "utf-8")
     first = train(file, run := tmp_path / "run", encoding="latin-1", max_steps=1, **QUICK)
-    with pytest.raises(RunError, match="original --encoding"):
+    with pytest.raises(RunError, match="began with --encoding latin-1"):
         train(file, run, encoding="utf-8", resume=True, **QUICK)
     assert load(run).probabilities("chaud") == first.probabilities("chaud")
     assert train(file, run, resume=True, max_steps=2, **QUICK).schema.coding == first.schema.coding

@@ -187,6 +187,8 @@ class Delimited:
             return False
         if any(recurring(cells for _, cells in self.records())):
             return False
+        if hints.otherwise is None and len(names) == 1 and not first[0].isidentifier():
+            return False  # the first of a column of short texts
         if hints.otherwise is None:
             cure = "begin the file with the names that the training file had"
             raise InputError(f"{self.source}, line {self.above}: may be a header or a row of data; {cure}")

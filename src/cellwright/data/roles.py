@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from cellwright.data import timeline
-from cellwright.data.delimited import is_prose
+from cellwright.data.delimited import folded, is_prose
 from cellwright.data.numbers import is_missing, is_number, shown_mark
 from cellwright.data.schema import Column, Schema
 from cellwright.data.table import Source, Table, listed
@@ -67,8 +67,8 @@ def infer(source: Source, encoding: str, task: str, settings: Any) -> tuple[Tabl
     return table, timeline.with_step(table, schema) if schema.named("time") else schema
 
 
-def matched(schema: Schema, table: Table, needs_target: bool) -> dict[str, str]:
-    """The schema's name for each column of a later table that it needs."""
+def matched(schema: Schema, table: Table, needs_target: bool, values: Iterable[str] = ()) -> dict[str, str]:
+    """The schema's name for each column of a later table that it needs. `values` are the target's."""
     targets, texts, times = map(schema.named, ("target", "text", "time"))
     every = [column.name for column in schema.columns]
     guess = _Roles(table, "regress" if schema.column(targets[0]).type == "number" else "classify", True)
@@ -81,7 +81,20 @@ def matched(schema: Schema, table: Table, needs_target: bool) -> dict[str, str]:
     needed = schema.named("target", "text", "series", "time", "known", "input")
     found = {own: name for name in needed if (own := table.find(name))}
     if len(texts) == len(targets) == 1:  # texts may come in any layout, and under any usual names
-        guess.roles = {own: schema.column(name).role for own, name in found.items() if table.has_header}
+        is_trusted = table.has_header or table.find(texts[0]) in prose
+        guess.roles = {own: schema.column(name).role for own, name in found.items() if is_trusted}
+        if (
+            schema.has_header
+            and guess.named("target")
+            and not (guess.named("text") or guess._called(TEXT_NAMES))
+        ):
+            table.column(texts[0], "give the columns that the training file had")  # the layout is the same
+        if not (guess.named("target") or table.has_header) and len(table.names) > 1:
+            known = set(map(folded, values))
+            holding = [
+                n for n in guess.free() if _share(lambda c: folded(c) in known, table.sample[n]) >= 0.5
+            ]
+            guess.roles |= dict.fromkeys(holding * (len(holding) == 1), "target")
         if not guess.named("text"):
             guess.find_text()
         if needs_target and not guess.named("target"):

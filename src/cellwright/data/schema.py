@@ -108,7 +108,7 @@ class Schema(NamedTuple):
             otherwise=False if not self.has_header else None if self.kind == "texts" else True,
             sheet=self.sheet,
         )
-        table.rename(roles.matched(self, table, needs_target))
+        table.rename(roles.matched(self, table, needs_target, values))
         return table
 
     def numbers(self, table: Table, cells: pd.Series) -> np.ndarray:
