@@ -221,6 +221,8 @@ def test_slstm_survives_huge_gates():
         (lambda: cells.LSTMCell(3, 4, variant="nfg", forget_bias=1), "no forget gate"),
         (lambda: cells.LSTMCell(3, 4, proj_size=4), "proj_size"),
         (lambda: cells.GRUCell(3, 4, bias=False, forget_bias=1), "needs bias"),
+        (lambda: cells.GRUCell(3, 4, chrono=1), "chrono must be"),
+        (lambda: cells.LSTMCell(3, 4, chrono=9, forget_bias=1), "without forget_bias"),
         (lambda: cells.SRUCell(3, 4, bias=False, highway_bias=1), "needs bias"),
         (lambda: cells.SLSTMCell(3, 4, heads=3), "heads"),
         (lambda: cells.IndRNNCell(3, 4, max_steps=0), "max_steps"),

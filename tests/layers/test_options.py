@@ -183,6 +183,20 @@ def test_forget_bias_is_set_in_every_cell(name, gate, sign):
         layer.reset_parameters()
 
 
+@pytest.mark.parametrize(
+    "name, signs", [("LSTM", [-1, 1]), ("GRU", [0, 1]), ("SRU", [1]), ("MinGRU", [-1]), ("SLSTM", [-1, 1])]
+)
+def test_chrono_spreads_the_memory_times_evenly(name, signs):
+    torch.manual_seed(0)
+    layer = LAYERS[name](2, 200, 2, chrono=1000)
+    for index in range(2):
+        total = sum(weight for key, weight in layer.weights(index).items() if key.startswith("bias"))
+        gates = [sign * bias for sign, bias in zip(signs, total.view(-1, 200), strict=False) if sign]
+        times = 1 / (1 - gates[0].sigmoid())  # for which a leaky unit remembers
+        assert torch.equal(gates[0], gates[-1])
+        torch.testing.assert_close(times.sort()[0], torch.linspace(2, 1000, 200), atol=120, rtol=0)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("setting", ["plain", "noisy", "autocast"])
 def test_recompute_changes_no_result(backend, setting):

@@ -19,6 +19,8 @@ class Cell(nn.Module):
     bias_ih: Tensor | None
     bias_hh: Tensor | None
 
+    forget_bias: float | None = None
+    chrono: int | None = None  # the longest dependency to prepare the gates for, in steps
     recurrent_weights: tuple[str, ...] = ("weight_hh",)  # what `weight_dropout` masks
     state_names: tuple[str, ...] = ("h",)
     gate_names: tuple[str, ...] = ()  # in the order of their computation
@@ -50,15 +52,29 @@ class Cell(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    def set_gate_bias(self, gate: int, value: float | None) -> None:
-        """Makes the biases of gate number `gate` sum to `value`, if one is given."""
-        if value is None:
-            return
-        if self.bias_ih is None:
-            raise ValueError("forget_bias needs bias=True")
+    def set_gate_bias(self, gate: int, value: float | Tensor) -> None:
+        """Makes the biases of gate number `gate` sum to `value`."""
         for bias, share in (self.bias_ih, value), (getattr(self, "bias_hh", None), 0):
             if bias is not None:
-                nn.init.constant_(bias.detach().view(-1, self.hidden_size)[gate], share)
+                bias.detach().view(-1, self.hidden_size)[gate] = share
+
+    def set_memory(self, keep: int | None, write: int | None = None) -> None:
+        """Applies `forget_bias` or `chrono`, given the numbers of the gates that keep and write the state."""
+        if self.forget_bias is None and self.chrono is None:
+            return
+        if self.bias_ih is None:
+            raise ValueError(f"{'forget_bias' if self.chrono is None else 'chrono'} needs bias=True")
+        value: Any = self.forget_bias
+        if self.chrono is not None:
+            if self.forget_bias is not None or self.chrono < 2:
+                raise ValueError(f"chrono must be 2 or more steps, without forget_bias; got {self.chrono}")
+            # Tallec and Ollivier (2018): each unit remembers for a time of its own, and writes as slowly.
+            value = self.bias_ih.new_empty(self.hidden_size, dtype=torch.float32)
+            value = value.uniform_(1, self.chrono - 1).log()
+        if keep is not None:
+            self.set_gate_bias(keep, value)
+        if write is not None and (keep is None or self.chrono is not None):
+            self.set_gate_bias(write, -value)
 
     def initial_state(self, batch: int) -> Tensor | tuple[Tensor, ...]:
         like = next(self.parameters())

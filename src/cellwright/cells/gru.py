@@ -23,16 +23,17 @@ class GRUCell(Cell):
         bias: bool = True,
         reset_after: bool = True,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **factory: Any,
     ) -> None:
         super().__init__(input_size, hidden_size)
-        self.reset_after, self.forget_bias = reset_after, forget_bias
+        self.reset_after, self.forget_bias, self.chrono = reset_after, forget_bias, chrono
         self.add_gates(factory, 3, bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self.set_gate_bias(1, self.forget_bias)
+        self.set_memory(keep=1)
 
     def forward(self, x: Tensor, h: Tensor, mask: Mask = 1) -> Tensor:
         sizes = [2 * self.hidden_size, self.hidden_size]
@@ -60,10 +61,11 @@ class MinGRUCell(Cell):
         hidden_size: int,
         bias: bool = True,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **factory: Any,
     ) -> None:
         super().__init__(input_size, hidden_size)
-        self.forget_bias = forget_bias
+        self.forget_bias, self.chrono = forget_bias, chrono
         self.add_parameters(
             factory, weight_ih=(2 * hidden_size, input_size), bias_ih=bias and (2 * hidden_size,)
         )
@@ -71,7 +73,7 @@ class MinGRUCell(Cell):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self.set_gate_bias(0, self.forget_bias and -self.forget_bias)  # the gate writes: 1 - z forgets
+        self.set_memory(keep=None, write=0)
 
     def forward(self, x: Tensor, h: Tensor, mask: Mask = 1) -> Tensor:
         gate, candidate = linear(x, self.weight_ih, self.bias_ih).chunk(2, -1)

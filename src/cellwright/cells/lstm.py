@@ -37,6 +37,7 @@ class LSTMCell(Cell):
         variant: str = "np",
         layer_norm: bool = False,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **factory: Any,
     ) -> None:
         if variant not in LSTM_VARIANTS:
@@ -52,7 +53,7 @@ class LSTMCell(Cell):
         super().__init__(
             input_size, hidden_size, (proj_size or hidden_size, hidden_size, *[gates] * (variant == "fgr"))
         )
-        self.variant, self.forget_bias = variant, forget_bias
+        self.variant, self.forget_bias, self.chrono = variant, forget_bias, chrono
         self.gate_names = tuple(_GATES[name] for name in LSTM_VARIANTS[variant] if name in _GATES)
         self.add_gates(factory, blocks, bias)
         self.add_parameters(
@@ -72,10 +73,8 @@ class LSTMCell(Cell):
         for parameter, value in (self.gain_ih, 1), (self.gain_hh, 1), (self.gain_c, 1), (self.shift_c, 0):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
-        if self.variant == "cifg":
-            self.set_gate_bias(0, self.forget_bias and -self.forget_bias)
-        else:
-            self.set_gate_bias(LSTM_VARIANTS[self.variant].find("f"), self.forget_bias)
+        numbers = {name: number for number, name in enumerate(LSTM_VARIANTS[self.variant])}
+        self.set_memory(keep=numbers.get("f"), write=numbers.get("i"))
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...], mask: Mask = 1) -> tuple[Tensor, ...]:
         h, c = state[:2]
@@ -139,12 +138,13 @@ class SLSTMCell(Cell):
         bias: bool = True,
         heads: int = 1,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **factory: Any,
     ) -> None:
         if heads < 1 or hidden_size % heads:
             raise ValueError(f"heads must divide hidden_size {hidden_size}; got {heads}")
         super().__init__(input_size, hidden_size, (hidden_size,) * 4)
-        self.heads, self.forget_bias = heads, forget_bias
+        self.heads, self.forget_bias, self.chrono = heads, forget_bias, chrono
         size, rows = hidden_size // heads, 4 * hidden_size
         self.add_parameters(
             factory, weight_ih=(rows, input_size), weight_hh=(heads, 4 * size, size), bias_ih=bias and (rows,)
@@ -153,7 +153,7 @@ class SLSTMCell(Cell):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self.set_gate_bias(1, self.forget_bias)
+        self.set_memory(keep=1, write=0)
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...], mask: Mask = 1) -> tuple[Tensor, ...]:
         h, c, n, m = state

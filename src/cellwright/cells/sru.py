@@ -28,12 +28,13 @@ class SRUCell(Cell):
         bias: bool = True,
         highway_bias: float = 0.0,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **factory: Any,
     ) -> None:
         if highway_bias and not bias:
             raise ValueError("highway_bias needs bias=True")
         super().__init__(input_size, hidden_size, (hidden_size, hidden_size))
-        self.highway_bias, self.forget_bias = highway_bias, forget_bias
+        self.highway_bias, self.forget_bias, self.chrono = highway_bias, forget_bias, chrono
         rows, gates = (3 if input_size == hidden_size else 4) * hidden_size, 2 * hidden_size
         self.add_parameters(
             factory, weight_ih=(rows, input_size), weight_hh=(gates,), bias_ih=bias and (gates,)
@@ -48,7 +49,7 @@ class SRUCell(Cell):
         if self.bias_ih is not None:
             nn.init.zeros_(self.bias_ih)
             self.set_gate_bias(1, self.highway_bias)
-        self.set_gate_bias(0, self.forget_bias)
+        self.set_memory(keep=0)
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor], mask: Mask = 1) -> tuple[Tensor, Tensor]:
         _, c = state

@@ -72,6 +72,7 @@ class LSTM(BuiltIn, StockBase, nn.LSTM):
         variant: str = "np",
         layer_norm: bool = False,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
@@ -84,6 +85,7 @@ class LSTM(BuiltIn, StockBase, nn.LSTM):
             variant=variant,
             layer_norm=layer_norm,
             forget_bias=forget_bias,
+            chrono=chrono,
         )
 
     def stock_class(self) -> type[nn.RNNBase] | None:
@@ -110,10 +112,19 @@ class GRU(BuiltIn, StockBase, nn.GRU):
         *,
         reset_after: bool = True,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
-        self._build(cells.GRUCell, device, dtype, bias=bias, reset_after=reset_after, forget_bias=forget_bias)
+        self._build(
+            cells.GRUCell,
+            device,
+            dtype,
+            bias=bias,
+            reset_after=reset_after,
+            forget_bias=forget_bias,
+            chrono=chrono,
+        )
 
     def stock_class(self) -> type[nn.RNNBase] | None:
         return nn.GRU if self._equations[0].reset_after else None
@@ -202,11 +213,18 @@ class SRU(BuiltIn):
         *,
         highway_bias: float = 0.0,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
         self._build(
-            cells.SRUCell, device, dtype, bias=bias, highway_bias=highway_bias, forget_bias=forget_bias
+            cells.SRUCell,
+            device,
+            dtype,
+            bias=bias,
+            highway_bias=highway_bias,
+            forget_bias=forget_bias,
+            chrono=chrono,
         )
 
 
@@ -226,10 +244,11 @@ class MinGRU(BuiltIn):
         dtype: torch.dtype | None = None,
         *,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
-        self._build(cells.MinGRUCell, device, dtype, bias=bias, forget_bias=forget_bias)
+        self._build(cells.MinGRUCell, device, dtype, bias=bias, forget_bias=forget_bias, chrono=chrono)
 
 
 class SLSTM(BuiltIn):
@@ -249,10 +268,13 @@ class SLSTM(BuiltIn):
         *,
         heads: int = 1,
         forget_bias: float | None = None,
+        chrono: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, **options)
-        self._build(cells.SLSTMCell, device, dtype, bias=bias, heads=heads, forget_bias=forget_bias)
+        self._build(
+            cells.SLSTMCell, device, dtype, bias=bias, heads=heads, forget_bias=forget_bias, chrono=chrono
+        )
 
 
 introduce({RNN: nn.RNN, LSTM: nn.LSTM, GRU: nn.GRU})
