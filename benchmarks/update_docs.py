@@ -193,6 +193,17 @@ def losses(entries):
     return table(["Suite", "Cases in which a peer was faster", "The worst: our speed over that peer's"], rows)
 
 
+def tasks(entries):
+    rows = [
+        [each["call"], f"{each['ours']:.2g}"]
+        + [ratio(each[peer] / each["ours"]) if peer in each else "" for peer in ("plain", "unpacked")]
+        for name in sorted(entries)
+        if name.startswith("task ")
+        for each in entries[name]["results"]
+    ]
+    return table(["Call", "Ours, seconds", "Over plain PyTorch", "Over an unpacked BiLSTM"], rows)
+
+
 def plain_table(name):
     """For an entry whose results map headings to text."""
 
@@ -213,6 +224,7 @@ BLOCKS = {
     "step": step,
     "compile": first_call,
     "losses": losses,
+    "tasks": tasks,
     "disturbances": plain_table("disturbances"),
     "long-sequences": plain_table("long sequences"),
 }

@@ -1,20 +1,23 @@
 """Times `train` and `predict` of each task beside the same model in plain PyTorch.
 
-python -m benchmarks.tasks DATA_FOLDER [TASK ...]
+python -m benchmarks.tasks DATA_FOLDER [MODULE ...] [--save benchmarks/results.json]
 
-A task's module has `cases(data, scratch)`, which yields a name and two functions: ours, and the plain one.
+Each module here with a function `cases(data, scratch)` is run. That yields a name and two functions: ours,
+and the plain one.
 """
 
+import argparse
 import importlib
-import statistics
-import sys
+import pkgutil
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.tasks import bilstm
+from cellwright.bench import machine, results_file
 
-TURNS = 3
+# The first turn also compiles, so there are two at least. Quick cases get more.
+FEWEST_TURNS, MOST_TURNS, ENOUGH_SECONDS = 2, 5, 4
 
 
 def seconds(contender, packed):
@@ -23,20 +26,41 @@ def seconds(contender, packed):
     return time.perf_counter() - started
 
 
-data, *tasks = sys.argv[1:]
-print(f"{'':44}{'cellwright':>11}{'plain':>18}{'plain, unpacked':>18}")
-for task in tasks or ["lm", "tag", "classify", "forecast"]:
-    module = importlib.import_module(f"benchmarks.tasks.{task}")
+def best_times(contenders):
+    """They take turns, so that a busy machine slows all alike."""
+    turns = []
+    while len(turns) < FEWEST_TURNS or (len(turns) < MOST_TURNS and sum(map(sum, turns)) < ENOUGH_SECONDS):
+        turns.append({name: seconds(*contender) for name, contender in contenders.items()}.values())
+    return dict(zip(contenders, map(min, zip(*turns, strict=True)), strict=True))
+
+
+def results(module, data):
     with tempfile.TemporaryDirectory() as scratch:
-        for name, ours, plain in module.cases(Path(data), Path(scratch)):
-            contenders = [(ours, True), (plain, True), (plain, False)][
-                : 3 if hasattr(module, "bilstm") else 2
-            ]
-            # In turns, so that a busy machine slows all alike.
-            turns = [[seconds(*contender) for contender in contenders] for _ in range(TURNS)]
-            own, *others = map(statistics.median, zip(*turns, strict=True))
-            print(
-                f"{name:44}{own:9.2f} s",
-                *(f"{other:7.2f} s{other / own:7.2f}x" for other in others),
-                flush=True,
-            )
+        for name, ours, plain in module.cases(data, Path(scratch)):
+            contenders = {"ours": (ours, True), "plain": (plain, True)}
+            if hasattr(module, "bilstm"):
+                contenders["unpacked"] = plain, False
+            times = best_times(contenders)
+            others = (f"{key} {time / times['ours']:5.2f}x" for key, time in list(times.items())[1:])
+            print(f"{name:60}{times['ours']:8.3f} s", *others, sep="   ", flush=True)
+            yield {"call": name} | times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("modules", nargs="*")
+    parser.add_argument("--save", type=Path, help="replace these modules' results in this file")
+    options = parser.parse_args()
+    every = [
+        each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]) if each.name != "__main__"
+    ]
+    for name in options.modules or every:
+        module = importlib.import_module(f"benchmarks.tasks.{name}")
+        if hasattr(module, "cases"):
+            entry = {"results": list(results(module, options.data)), "machine": machine.describe("cpu")}
+            if options.save:
+                results_file.update(options.save, {f"task {name}": entry})
+
+
+main()

@@ -79,21 +79,20 @@ def plain_predict(saved, file):
 
 
 def cases(data, scratch):
-    file, saved, steps = data / "ptb/ptb.train.txt.gz", scratch / "plain.pt", 60
+    file, saved, steps = data / "ptb/ptb.train.txt.gz", scratch / "plain.pt", 30
     lines = (data / "ptb/ptb.valid.txt").read_text().splitlines(keepends=True)
     few, many = scratch / "few.txt", scratch / "many.txt"
     few.write_text("".join(lines[:100]))
-    many.write_text("".join(lines[:2000]))
+    many.write_text("".join(lines[:1000]))
     runs = []
 
     def ours():
         runs.append(tempfile.mkdtemp(dir=scratch))
         train(file, runs[-1], valid=few, preset="kim-small", max_steps=steps, quiet=True)
 
-    yield f"train lm, kim-small, {steps} steps", ours, lambda: plain_train(file, few, steps, saved)
-    for name, text in ("100", few), ("2,000", many):
-        yield (
-            f"predict lm, {name} sentences",
-            lambda text=text: list(cw.load(runs[-1]).predict_file(text)),
-            lambda text=text: plain_predict(saved, text),
-        )
+    yield f"lm: train `kim-small`, {steps} updates", ours, lambda: plain_train(file, few, steps, saved)
+    yield (
+        "lm: predict 1,000 sentences",
+        lambda: list(cw.load(runs[-1]).predict_file(many)),
+        lambda: plain_predict(saved, many),
+    )

@@ -85,7 +85,7 @@ class Plain(nn.Module):
 def plain_train(file, out, batch_size):
     text = TaggedText()
     everything, names = text.extend(open_tagged(file).tagged()), text.tags.numbering.types()
-    training, validation = hold_out(np.zeros(len(everything)), 0)
+    training, validation = hold_out(np.zeros(len(everything)), 0, text.fingerprints())
     tagset = Tagset.build(names, (block[1:] for block in text.blocks(everything)))
     words = text.words.numbering.types()
     lexicon = Lexicon.build(words, text.words.counts(validation), S.min_count, S.max_vocabulary)
@@ -155,17 +155,14 @@ def our_predict(tagger, file):
 
 
 def cases(data, scratch):
-    small, chunks = data / "ud-chinese-gsdsimp/zh_gsdsimp-ud-dev.conllu.gz", data / "conll2000"
-    for name, training, batch_size, tagged in [
-        ("Chinese UPOS", small, 4, small),
-        ("CoNLL-2000", chunks / "test.txt.gz", S.batch_size, chunks / "train.txt.gz"),
-    ]:
-        ours, plain = (functools.partial(f, training, scratch, batch_size) for f in (our_train, plain_train))
-        tagger, model = cw.load(ours()), plain()
-        counts = [sum(len(words) for words, _ in open_tagged(file).tagged()) for file in (training, tagged)]
-        yield f"tag train, {name}, {counts[0]:,} tokens", ours, plain
-        yield (
-            f"tag predict, {name}, {counts[1]:,} tokens",
-            functools.partial(our_predict, tagger, tagged),
-            functools.partial(plain_predict, model, tagged),
-        )
+    file, runs, models = data / "conll2000/test.txt.gz", [], []
+    yield (
+        "tag: train an epoch of 47,000 tokens",
+        lambda: runs.append(our_train(file, scratch, S.batch_size)),
+        lambda: models.append(plain_train(file, scratch, S.batch_size)),
+    )
+    yield (
+        "tag: predict 47,000 tokens",
+        functools.partial(our_predict, cw.load(runs[0]), file),
+        functools.partial(plain_predict, models[0], file),
+    )

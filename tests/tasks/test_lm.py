@@ -239,6 +239,11 @@ def test_gibberish_is_less_likely_than_sentences_even_where_most_words_are_new(t
     assert learned.predict("<unk> <unk> <unk> <unk>").log_probability > real[0].log_probability
 
 
+def test_keep_is_refused_with_its_reason(cellwright):
+    status, out, err = cellwright("predict --keep id", STORED / "lm", STORED / "text.txt")
+    assert status == 1 and not out and "scores whole lines" in err
+
+
 def test_an_unknown_character_is_one_of_unicodes():
     untrained = model.LanguageModel(Settings(unit="char", hidden_size=8), lexicon_of(12).as_json())
     untrained.network.eval()

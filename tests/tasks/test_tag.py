@@ -291,7 +291,7 @@ def test_pretrained_vectors_serve_words_that_training_never_shows(file, tmp_path
         ("", "holds no tokens"),
         ("a X\n\nb X\n", "holds only the tag 'X'"),
         ("a X\nb Y\n", "has one sentence"),
-        ("".join(f"a T{n}\n" for n in range(3001)), "3,001 tags, and the limit is 3,000"),
+        ("".join(f"w{n} T{n}\n" for n in range(3001)), "3,001 tags, and the limit is 3,000"),
     ],
     ids=["empty", "one tag", "one sentence", "too many tags"],
 )

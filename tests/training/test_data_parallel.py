@@ -40,11 +40,14 @@ def note_threads():
     names = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
     Path(out, f"threads-{os.environ['RANK']}").write_text(names)
 
-options = {"hidden_size": 16, "dropout": 0.3, "quiet": True}
+options = {"hidden_size": 16, "dropout": 0.3, "valid": text, "quiet": True}
 whole = train(text, f"{out}/whole", max_steps=6, **options)
 train(text, f"{out}/paused", max_steps=2, **options)
-resumed = train(text, f"{out}/paused", max_steps=6, resume=True, quiet=True)
+resumed = train(text, f"{out}/paused", valid=text, max_steps=6, resume=True, quiet=True)
 torch.testing.assert_close(resumed.network.state_dict(), whole.network.state_dict(), rtol=0, atol=0)
+# Only the first process needs the earlier run, and all begin the new tokens alike.
+earlier = "missing" if torch.distributed.get_rank() else f"{out}/whole"
+train(sys.argv[4], f"{out}/grown", start_from=earlier, dropout=0.0, max_steps=3, optimizer="sgd", quiet=True)
 train(text, f"{out}/lone-stream", batch_size=1, max_steps=3, **options | {"dropout": 0.0})
 for kind, (task, file, options) in json.loads(sys.argv[3]).items():
     model_class(task).train(file, f"{out}/{kind}", **options)
@@ -88,7 +91,7 @@ def test_the_command_makes_the_updates_of_one_process_on_the_joined_batch(animal
 def shared_runs(animals, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     (folder / "program.py").write_text(PROGRAM)
-    torchrun(folder / "program.py", animals, folder, json.dumps(EVERY_KIND))
+    torchrun(folder / "program.py", animals, folder, json.dumps(EVERY_KIND), KINDS["lm"][1])
     return folder
 
 
@@ -96,10 +99,26 @@ def shared_runs(animals, tmp_path_factory):
 def test_processes_resume_exactly_share_errors_and_may_sit_idle(shared_runs, animals, tmp_path):
     assert sorted(path.name for path in shared_runs.glob("refused-*")) == ["refused-0", "refused-1"]
     train = model_class("lm").train
-    train(animals, tmp_path / "one", batch_size=1, max_steps=3, hidden_size=16, dropout=0.0, quiet=True)
+    train(
+        animals,
+        tmp_path / "one",
+        valid=animals,
+        batch_size=1,
+        max_steps=3,
+        hidden_size=16,
+        dropout=0.0,
+        quiet=True,
+    )
     assert_same_weights(shared_runs / "lone-stream", tmp_path / "one")
-    alone = train(animals, shared_runs / "paused", resume=True, max_steps=60, quiet=True)
+    alone = train(animals, shared_runs / "paused", valid=animals, resume=True, max_steps=60, quiet=True)
     assert alone.perplexity(animals) < load(shared_runs / "whole").perplexity(animals)
+
+
+@pytest.mark.slow
+def test_processes_start_from_a_run_as_one_does(shared_runs, tmp_path):
+    options = {"start_from": shared_runs / "whole", "dropout": 0.0, "max_steps": 3, "optimizer": "sgd"}
+    model_class("lm").train(KINDS["lm"][1], tmp_path, quiet=True, **options)
+    assert_same_weights(shared_runs / "grown", tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

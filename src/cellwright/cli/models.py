@@ -71,14 +71,14 @@ def predict(
         bool | None,
         Option(
             "--plain/--columns",
-            help="Taggers: FILE is running text, or has a token a line. "
+            help="Taggers: FILE is running text, or in a format that they train on. "
             "Classifiers: its lines have no label, or begin with one.",
         ),
     ] = None,
     cell: OwnCell = None,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Tag, classify or continue a file, or score each of its lines."""
+    """Tag, classify, estimate or continue a file, or score each of its lines."""
     if out:
         _check_new(out)
     model = load(run, cell)

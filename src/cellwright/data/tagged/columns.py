@@ -96,6 +96,12 @@ class Columns:
                 f"{self.path}: has no column of tags beside its words; give a tag for each word, "
                 "or check --word-column and --tag-column"
             )
+        is_guess = not (
+            self.names or self.has_asked_tags or self._request.word_column or self._request.trained_on
+        )
+        if is_guess and len(set(self.tokens(self.tags))) > 3 * len(set(self.tokens(self.words))):
+            fault = f"column {self.tags + 1} has far more values than the others, and may be the words"
+            raise InputError(f"{self.path}: {fault}; give --word-column and --tag-column")
         return self.tags
 
     def schema(self) -> Schema:
@@ -191,7 +197,7 @@ def items(cell: Cell, is_list: bool = False, expected: int | None = None) -> lis
     Commas also part the items, if that gives the `expected` number.
     """
     if isinstance(cell, list):
-        return ["" if item is None else str(item) for item in cell]
+        return ["" if item is None else str(item).strip() or item for item in cell]
     if is_list and _is_list(cell):
         return [bare or _unquoted(quoted) for quoted, bare in _ITEM.findall(cell[1:-1])]
     if expected and 0 < cell.count(",") == expected - 1 and "," not in cell.split():

@@ -14,7 +14,7 @@ CONLLU = "ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS
 DOCUMENT_START = "-DOCSTART-"
 COLUMNS_LINE = re.compile(r"# *global\.columns *= *(\S.*)")  # begins a file of CoNLL-U Plus
 
-_USUAL_NAMES = *TAG_NAMES, "ner", "ner_tags", "upos", "xpos", "sentence_id", "sentence #"  # rare as tokens
+USUAL_NAMES = *TAG_NAMES, "ner", "ner_tags", "upos", "xpos", "sentence_id", "sentence #"  # rare as tokens
 _COMMENT = re.compile(r'"?(# +([\w. -]+ =( |$)|new(doc|par)\b|(sent_id|text|id)\b:? +\S)|sep=\W+$)')
 _ID = re.compile(r"\d+([-.]\d+)?")
 _QUOTED = r'"(?:[^"]|"")*+"'
@@ -44,7 +44,7 @@ def header_signs(rows: list[list[str]], request: Request) -> dict[str, Any]:
     )
     spaced = [" " in row[-1] for row in rows]
     return {
-        "usual": {*_USUAL_NAMES, *map(folded, filter(None, request.trained_on))},
+        "usual": {*USUAL_NAMES, *map(folded, filter(None, request.trained_on))},
         "values": {folded(cell) for row in unnamed for cell in row if _is_code(cell)},
         "header": request.header,
         "otherwise": unnamed != top or are_codes or (2 * sum(spaced) > len(rows) and not spaced[0]),
@@ -88,7 +88,8 @@ class Layout:
 
     @classmethod
     def _split_by(cls, separator: str, lines: list[str], width: int = 0) -> Self:
-        quoted = separator in _CELL or 2 * sum(line.count('"') >= 4 for line in lines) > len(lines)
+        has_quotes = (any(map(_WHOLLY_QUOTED.fullmatch, split(line, separator))) for line in lines)
+        quoted = separator in _CELL or 2 * sum(has_quotes) > len(lines)
         layout = cls(separator, quoted=quoted)
         rows = [row for row in map(layout.cells, lines) if any(row) or separator == " "]
         widths = Counter(map(len, rows))

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import pyarrow.parquet
 
+from cellwright.data.delimited import ONE_COLUMN
 from cellwright.data.table import Table, csv_line, format_of, json_records
 from cellwright.data.tagged.columns import Columns, Request, items
-from cellwright.data.tagged.layout import DOCUMENT_START, header_signs
+from cellwright.data.tagged.layout import DOCUMENT_START, USUAL_NAMES, header_signs
 from cellwright.data.tagged.source import (
     LONGEST_SENTENCE,
     TOO_LONG,
@@ -46,7 +47,9 @@ class TableFile(Source):
             sheet=request.sheet,
             separator=separator,
         )
-        self._table = table = opened(header=request.header if header is None else header, otherwise=False)
+        self._table = table = opened(
+            header=request.header if header is None else header, usual=USUAL_NAMES, otherwise=False
+        )
         if self._format == "workbook":
             rows = [[cell for cell in row if cell] for row in table.sample.to_numpy().tolist()]
             self._table = table = opened(**header_signs([table.names] * table.has_header + rows, request))
@@ -81,9 +84,8 @@ class TableFile(Source):
         added = [self._new_name("tokens")] * cuts + [self._new_name(name)] * (column is None)
         write = functools.partial(self._line, column, added)
         if table.text and table.has_header:
-            yield Sentence(
-                [], lambda _: [self._delimited([*((table.text and table.text.header) or ()), *added])]
-            )
+            header = self._delimited([*(table.text.header or ()), *added])
+            yield Sentence([], lambda _: [header])
         rows = self._rows(with_records=table.text is None)
         if not columns.sentence_a_row:
             for group in self._sentences(rows):
@@ -129,7 +131,7 @@ class TableFile(Source):
         for row in rows:
             if not row.cells[column] or isinstance(row.cells[column], list):
                 raise self._table.fault(row.number, f"has no {what}; fill it in, or remove the row")
-        return [unicodedata.normalize("NFC", as_typed(row.cells[column])) for row in rows]
+        return [as_typed(row.cells[column]) for row in rows]
 
     def _words(self, row: _Row) -> list[str]:
         words = self._items(row, self.columns.words)
@@ -175,10 +177,9 @@ class TableFile(Source):
         return self._delimited([*row.cells[:column], *values, *row.cells[column + 1 :]])
 
     def _delimited(self, cells: list[Any]) -> str:
-        mark = self._table.text.separator if self._table.text else ""
+        mark = self._table.text.separator if self._table.text else ONE_COLUMN
         return csv_line(
-            cells,
-            mark if mark in "\t;| " else "\t" if ".tsv" in self.path.name.lower() and mark != "," else ",",
+            cells, mark if mark != ONE_COLUMN else "\t" if ".tsv" in self.path.name.lower() else ","
         )
 
 

@@ -20,7 +20,7 @@ from cellwright.data.spool import TokenSequences
 from cellwright.data.streams import Window
 from cellwright.data.text import read_lines
 from cellwright.data.vocabulary import UNKNOWN
-from cellwright.errors import RunError, require
+from cellwright.errors import InputError, RunError, require
 from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.lm import preparation
 from cellwright.tasks.lm.interface import LanguageInterface
@@ -129,7 +129,14 @@ class LanguageModel(Model):
             return self.predict([sentences])[0]
         return list(self._scored(sentences))
 
-    def predict_file(self, file: PathLike, *, encoding: str = "utf-8") -> Iterator[str]:
+    def predict_file(
+        self, file: PathLike, *, encoding: str = "utf-8", keep: Iterable[str] = ()
+    ) -> Iterator[str]:
+        if keep:
+            raise InputError(
+                "--keep: a language model scores whole lines, which have no columns; "
+                "give it the texts alone, and match the scores to them by the column `line`"
+            )
         rows = (
             f"{number}\t{score.log_probability:.4f}\t{score.perplexity:.4f}\t{score.tokens}\t{score.unknown_tokens}"
             for number, score in enumerate(self._scored(read_lines(Path(file), encoding)), 1)
