@@ -70,11 +70,14 @@ def _texts(table: Table, schema: Schema, kept: list[str], request: Request) -> I
 
 
 def _labels(table: Table, schema: Schema, frame: pd.DataFrame, request: Request) -> Iterable[Any]:
-    """A list of labels becomes JSON text, and so do the names of the columns that hold a 1."""
     if request.is_numeric:
         return schema.numbers(table, frame.iloc[:, 0]).tolist()
+    return labels_of(table, frame, request.settings.target_kind == "several labels")
+
+
+def labels_of(table: Table, frame: pd.DataFrame, several: bool) -> Iterable[str]:
+    """A list of labels becomes JSON text, and so do the names of the columns that hold a 1."""
     if frame.shape[1] == 1:
-        several = request.settings.target_kind == "several labels"
         return (
             _label(cell, several) if isinstance(cell, list) else cell for cell in frame.iloc[:, 0].tolist()
         )

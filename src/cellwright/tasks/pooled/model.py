@@ -31,7 +31,6 @@ _EXAMPLES_AT_ONCE, _VALUES_AT_ONCE = 4096, 1 << 21
 
 class PooledModel(Model):
     network: Network
-    architecture = (*Model.architecture, "stride", "label_levels", "exact_labels")
 
     def __init__(self, settings: Settings, schema: Any) -> None:
         self.settings, self.schema = settings, Schema.from_json(schema)

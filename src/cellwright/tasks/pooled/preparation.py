@@ -96,7 +96,7 @@ def prepare(
     coding, vectors = provisional, None
     if not resuming:
         target.fit(truth[train])
-        settings = _fitted(settings, given, source, len(train), earlier)
+        settings = fitted_settings(settings, given, source.kind, len(train), bool(earlier))
         if before or len(held):
             coding = _coding(own.store, held, settings, target, before)
     if isinstance(coding, TextCoding):
@@ -203,15 +203,15 @@ def _check_labels(valid: Part, target: Target, files: Files) -> Iterable[str]:
         yield f"{unseen:,} validation labels are not in training, and count as wrong"
 
 
-def _fitted(
-    settings: Settings, given: set[str], source: Source, examples: int, earlier: Earlier | None
+def fitted_settings(
+    settings: Settings, given: set[str], kind: str, examples: int, inherits: bool
 ) -> Settings:
     """A small set needs smaller batches and more epochs, or it makes too few updates to learn from.
 
     A large one learns as well from larger batches, and sooner.
     """
-    fitted = dict(SEQUENCES) if source.kind == "sequences" else {}
-    fitted = {} if earlier else fitted | BY_TARGET.get((settings.target_kind, source.kind), {})
+    fitted = dict(SEQUENCES) if kind == "sequences" else {}
+    fitted = {} if inherits else fitted | BY_TARGET.get((settings.target_kind, kind), {})
     if settings.vectors:  # they set the width
         fitted.pop("embedding_size", None)
     largest = min(max(examples // _USUAL_STEPS_PER_EPOCH, Settings.batch_size), _LARGEST_BATCH)
@@ -222,7 +222,8 @@ def _fitted(
 
 
 def _unused(source: Source, files: Files, settings: Settings) -> dict[str, str]:
-    names = ["series", "time", "categorical", "date_order", "time_zone", *_OTHER_KINDS_OPTIONS[source.kind]]
+    names = ["series", "time", "categorical", "date_order", "time_zone", "per", "window"]
+    names += _OTHER_KINDS_OPTIONS[source.kind]
     names += ["channels_first"] * (".npz" not in files.train.name.lower())
     if not source.table:
         names += ["text", "label", "ignore", "missing", "decimal", "header", "sheet"]

@@ -1,7 +1,7 @@
 """The options that classifiers and regressors share."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cellwright.tasks.settings.base import TextSettings
 from cellwright.tasks.settings.tables import TableOptions, columns
@@ -15,6 +15,19 @@ BY_TARGET: dict[tuple[str, str], dict[str, Any]] = {
     ("number", "texts"): {"dropout": 0.2, "adversarial": 0.0},
     ("number", "sequences"): {"dropout": 0.0, "adversarial": 0.0},
 }
+# And for an answer at each step of a series.
+STEPS: dict[str, Any] = {
+    "cell": "gru",
+    "dropout": 0.1,
+    "batch_size": 16,
+    "epochs": 25,
+    "patience": 8,
+    "least_gain": None,
+    "schedule": "linear",
+    "learning_rate": 7e-3,
+    "weight_decay": 0.05,
+    "clip": 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,14 @@ class Settings(TableOptions, TextSettings):
         int | None,
         About("Sequences: time steps read at once. By default more for longer ones.", between(1, 10_000)),
     ] = None
+    per: Annotated[
+        Literal["step", "series"] | None,
+        About("Series: what gets an answer. By default each series, if its target never changes."),
+    ] = None
+    window: Annotated[
+        int,
+        About("Series: the steps that one update learns from. Memory reaches further.", between(2, 10_000)),
+    ] = 128
     word_dropout: Annotated[
         float, About("Texts: the chance that a word is hidden in training; more for rare ones.", SHARE)
     ] = 0.05

@@ -1,0 +1,196 @@
+"""An answer at each step, as the training loop sees it."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cellwright.tasks.settings.supervised import Settings
+from cellwright.tasks.stepwise.features import Features
+from cellwright.tasks.stepwise.lanes import draw_lanes
+from cellwright.tasks.stepwise.linear import drifts, linear_models
+from cellwright.tasks.stepwise.network import LINEAR_MEMBERS, MEMBERS, Network, blended
+from cellwright.tasks.targets import OneLabel, Target
+from cellwright.training.task import Outcome, State
+
+_PASSES_AN_EPOCH = 4
+_FEWEST_UPDATES, _MOST_UPDATES = 30, 200  # an epoch
+_LONGEST_STRETCH, _WARM_UP = 32, 2  # in windows
+_COLD_WEIGHT = 0.05  # of the first step after a cut: a later file may begin as abruptly
+_MOST_COMPARED = 1 << 15  # outputs of the validation part on which the blend is chosen
+_BLOCKS = 8
+_MOST_FITTED = 50_000  # rows, for what is fitted before training
+_LEAST_SPREAD = 0.05
+_REFIT_SHARE = 0.3  # of the updates that led to the best weights
+_BLENDS = torch.tensor([each for each in itertools.product(range(5), repeat=MEMBERS) if sum(each) == 4]) / 4
+
+
+class Part(NamedTuple):
+    """The training or the validation rows."""
+
+    x: Tensor  # (rows, width), for all series end to end
+    starts: np.ndarray
+    truth: np.ndarray  # for all rows
+    scored: np.ndarray  # the numbers of this part's rows
+
+    def spans(self, lead: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The first row and length of what is read of each series: from its start, or `lead` rows early."""
+        bounds = self.scored.searchsorted(self.starts)
+        has_rows = np.diff(bounds) > 0
+        firsts, ends = self.starts[:-1][has_rows], self.scored[bounds[1:][has_rows] - 1] + 1
+        if lead is not None:
+            firsts = np.maximum(firsts, self.scored[bounds[:-1][has_rows]] - lead)
+        return firsts, ends - firsts
+
+    def is_read(self) -> np.ndarray:
+        """Marks the rows of the `spans`."""
+        (firsts, lengths), count = self.spans(), len(self.truth)
+        begun, ended = (
+            np.bincount(rows, minlength=count)[:count].cumsum() for rows in (firsts, firsts + lengths)
+        )
+        return begun > ended
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    drifted: Tensor
+    resets: Tensor
+    truth: Tensor
+    weights: Tensor  # 0 for a row that is read but not scored
+
+
+class StepTask:
+    """Truncated backpropagation through time: each update takes a window of each lane, and keeps its state.
+
+    With `whole_series`, where a series begins means something, as it does for an engine. Otherwise the file
+    just happens to begin there.
+    """
+
+    item_name = "steps"
+
+    def __init__(
+        self,
+        settings: Settings,
+        features: Features,
+        target: Target,
+        train: Part,
+        valid: Part,
+        whole_series: bool,
+        weights: dict[str, Tensor] | None = None,
+    ) -> None:
+        self.settings, self.features, self.target, self.criterion = (
+            settings,
+            features,
+            target,
+            target.criterion,
+        )
+        self.train, self.valid, self._whole_series, self._weights = train, valid, whole_series, weights
+        self._spans, window = train.spans(), settings.window
+        updates = math.ceil(_PASSES_AN_EPOCH * self._spans[1].sum() / (settings.batch_size * window))
+        self.steps_per_epoch = min(max(updates, _FEWEST_UPDATES), _MOST_UPDATES)
+        self._longest = min(_LONGEST_STRETCH, self.steps_per_epoch) * window
+        if not whole_series:
+            self._longest = min(self._longest, math.ceil(self._spans[1].max() / 2))
+        # A row that is not scored gets any target, so that its loss is finite before it is weighted by zero.
+        self._truth = np.repeat(train.truth[train.scored[:1]], len(train.truth), 0)
+        self._is_scored = np.zeros(len(train.truth), np.float32)
+        self._truth[train.scored], self._is_scored[train.scored] = train.truth[train.scored], 1
+
+        rows = train.scored[_sample(len(train.scored), _MOST_FITTED)]
+        x, truth, count = train.x[rows], train.truth[rows], len(features.numbers)
+        series, self._drifts = train.starts.searchsorted(rows, "right"), torch.zeros(x.shape[1])
+        self._drifts[:count] = torch.tensor(drifts(x[:, :count].numpy(), series, target.strata(truth)))
+        self._linear = linear_models(x, torch.from_numpy(truth), self._drifts, target)
+
+    def build_model(self) -> Network:
+        network = Network(
+            self.settings, self.train.x.shape[1], self.features.measured, copy.deepcopy(self.target)
+        )
+        if self._weights:
+            network.load_state_dict(self._weights)
+        else:
+            rows = np.flatnonzero(self.train.is_read())[:_MOST_FITTED]
+            resets = torch.from_numpy(np.isin(rows, self.train.starts))[:, None]
+            averages, _ = network.averages.run(self.train.x[rows, None], resets=resets)
+            network.spreads.copy_(averages[:, 0].std(0, correction=0) + _LEAST_SPREAD)
+        network.linear.copy_(self._linear)
+        return network
+
+    def refit(self, weights: dict[str, Tensor], steps: int) -> "StepTask | None":
+        """On the rows that were held out too, which may be the newest. A file of its own stays held out."""
+        if self.valid.x is not self.train.x:
+            return None
+        everything = self.train._replace(scored=np.union1d(self.train.scored, self.valid.scored))
+        task = StepTask(
+            self.settings, self.features, self.target, everything, self.valid, self._whole_series, weights
+        )
+        has_networks = bool(weights["shares"][LINEAR_MEMBERS:].any())
+        task.steps_per_epoch = min(math.ceil(_REFIT_SHARE * steps), 2 * _MOST_UPDATES) if has_networks else 1
+        return task
+
+    def batches(self, epoch: int, first: int, share: slice) -> Iterator[Batch | None]:
+        random, window = np.random.default_rng([self.settings.seed, epoch]), self.settings.window
+        size = self.steps_per_epoch * window, self.settings.batch_size
+        lanes = draw_lanes(*self._spans, self._longest, *size, random)
+        warmth = np.square(lanes.places / min(_WARM_UP * window, self._longest / 4), dtype=np.float32)
+        is_cold = lanes.is_cut | (not self._whole_series)
+        weights = self._is_scored[lanes.rows] * np.where(is_cold, (_COLD_WEIGHT + warmth).clip(max=1), 1)
+        weights /= max(weights.mean(), 1e-12)
+        noise = random.standard_normal((lanes.stretches.max() + 1, len(self._drifts)), np.float32)
+        offsets = torch.from_numpy(noise) * self._drifts
+        for start in range(first * window, size[0], window):
+            own = slice(start, start + window), share
+            if not (rows := lanes.rows[own]).size:
+                yield None
+                continue
+            x = _take(self.train.x, rows)
+            others = lanes.places[own] == 0, self._truth[rows.ravel()], weights[own].ravel()
+            yield Batch(x, x + _take(offsets, lanes.stretches[own]), *map(torch.from_numpy, others))
+
+    def outcome(self, model: Any, batch: Batch, state: State) -> Outcome:
+        members, state = model.recurrent_members(batch.x, batch.drifted, state, resets=batch.resets)
+        losses = [model.target.losses(outputs.flatten(0, 1), batch.truth) for outputs in members]
+        objective, count = (sum(losses) * batch.weights).mean(), len(batch.weights)
+        return Outcome(objective, count, objective.item() * count / len(members), count, state)
+
+    def validate(self, model: Network) -> dict[str, float]:
+        """Also sets the members' shares."""
+        x, _, truth, scored = self.valid
+        members, truth = torch.empty(len(scored), MEMBERS, model.target.width), truth[scored]
+        for rows, outputs in model.read(x, *self.valid.spans(_LONGEST_STRETCH * self.settings.window)):
+            places = scored.searchsorted(rows.numpy()).clip(max=len(scored) - 1)
+            is_scored = scored[places] == rows.numpy()
+            members[places[is_scored]] = outputs[is_scored]
+        shares = _best_blend(members, truth, model.target, model.shares.device)
+        model.shares.copy_(shares)
+        scores = model.target.validate([(blended(members, shares), truth)])
+        return scores | {"recurrent_share": float(shares[LINEAR_MEMBERS:].sum())}
+
+
+def _sample(count: int, most: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+
+
+def _take(table: Tensor, rows: np.ndarray) -> Tensor:
+    return table.index_select(0, torch.from_numpy(rows.ravel())).view(*rows.shape, -1)
+
+
+def _best_blend(members: Tensor, truth: np.ndarray, target: Target, device: torch.device) -> Tensor:
+    """The recurrent members take part only if their gain exceeds its standard error.
+
+    Neighbouring rows err together, so that error is estimated from a few long blocks.
+    """
+    rows = np.flatnonzero(truth >= 0) if isinstance(target, OneLabel) else np.arange(len(truth))
+    rows = rows[_sample(len(rows), max(_MOST_COMPARED // target.width, 1000))]
+    members, wanted = members[rows].to(device), torch.from_numpy(truth[rows]).to(device)
+    losses = torch.stack([target.losses(blended(members, each), wanted) for each in _BLENDS.to(device)]).cpu()
+    means = losses.mean(1)
+    best, linear = means.argmin(), means.masked_fill(_BLENDS[:, LINEAR_MEMBERS:].any(1), torch.inf).argmin()
+    blocks = (losses[linear] - losses[best]).tensor_split(min(_BLOCKS, len(rows)))
+    gains = torch.stack([block.mean() for block in blocks])
+    return _BLENDS[best if len(gains) > 1 and gains.mean() > gains.std() / len(gains) ** 0.5 else linear]
