@@ -19,6 +19,7 @@ from cellwright.data.streams import Streams
 from cellwright.data.vectors import read_vectors
 from cellwright.data.vocabulary import Vocabulary
 from cellwright.errors import InputError, RunError
+from cellwright.tasks.spelling import Speller
 
 TEXT = "café au lait\n\n  two\tspaces \nlast line\n"
 
@@ -193,7 +194,7 @@ def test_copies_are_held_out_together_and_a_very_common_one_is_trained_on():
 def test_spelling_marks_ends_and_rare_characters_and_keeps_both_ends_of_a_long_word():
     alphabet = Alphabet.build(["ab", "b😀", "c"], np.array([2, 1, 0]))
     assert alphabet.characters == "ab"
-    short, long = alphabet.spell(["b😀", "a" * 40 + "b" * 16]).tolist()
+    short, long = Speller(alphabet).spell(["b😀", "a" * 40 + "b" * 16]).tolist()
     assert short == [START, 5, UNKNOWN, END] + [PADDING] * 30
     assert long == [START, *[4] * 16, *[5] * 16, END]
 

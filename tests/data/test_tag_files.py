@@ -177,6 +177,13 @@ def test_quotes_between_tabs_belong_to_the_token(opened):
     )
 
 
+def test_tables_between_tabs_may_be_written_without_quoting(opened):
+    sentences = [*SENTENCES, [('"', "O"), ('""', "O"), ('"', "O")]]
+    tokens = "".join(f"{n}\t{word}\t{tag}\n" for n, s in enumerate(sentences) for word, tag in s)
+    rows = "".join("\t".join(map(" ".join, zip(*s, strict=True))) + "\n" for s in sentences)
+    assert pairs(opened(tokens)) == pairs(opened(rows)) == sentences
+
+
 def test_columns_by_name_or_number(opened):
     assert pairs(opened(SAVED["conllu"], "Lemma", "XPOS"))[2] == [("_", "x")] * 4
     assert pairs(opened("O a b\nX c d\n", "3", "1")) == [[("b", "O"), ("d", "X")]]

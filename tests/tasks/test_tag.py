@@ -154,6 +154,14 @@ def test_json_lines_with_numbered_tags_from_training_to_prediction(cellwright, f
     assert cw.load("run").evaluate(data) == cw.load("run").evaluate(NAMES)
 
 
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--tag-names A,B", "no tag is a number"), ("--tag-column 2", "joined to its tag")],
+)
+def test_options_that_do_not_suit_the_file_are_refused(option, message, cellwright, file):
+    assert message in cellwright(f"train tag --out run {option}", file("a/X b/Y\nc/X d/Y\n"))[2]
+
+
 def test_a_header_gains_the_new_column(tagger, file):
     lines = tagger.predict_file(file("word,pos\n" + rows("{},x", WORDS)))
     assert list(lines) == ("word,pos,tag\n" + rows("{},x,{}", WORDS, TAGS)).splitlines()

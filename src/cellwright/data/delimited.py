@@ -34,20 +34,21 @@ Rows = list[list[str]]
 
 
 class Hints(NamedTuple):
-    """What is known of the header. Names and values are `folded`."""
+    """What is known of the file. Names and values are `folded`."""
 
     asked: Collection[str] = ()  # names that the user gave
     usual: Collection[str] = ()  # names that such columns often have
     values: Collection[str] = ()  # that only data holds, such as a model's classes
     header: bool | None = None
     otherwise: bool | None = True  # where nothing tells; None asks
+    quoted: bool = True  # false if a quote is a character like any other
 
 
 class Delimited:
     """`blocks` reads the text anew. `header` is the row of names as written, if there is one."""
 
     def __init__(self, source: str, blocks: Callable[[], Iterator[str]], hints: Hints, separator: str = ""):
-        self.source, self._blocks = source, blocks
+        self.source, self._blocks, self._quoted = source, blocks, hints.quoted
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         numbered = enumerate(split_lines(blocks(), source), 1)
         lines = list(islice((pair for pair in numbered if pair[1].strip(f'{_SEPARATORS}"')), SAMPLE))
@@ -73,7 +74,7 @@ class Delimited:
         """The line and cells of each row below the header, however many; an empty line has none."""
         numbered = islice(enumerate(split_lines(self._blocks(), self.source), 1), self.above, None)
         pieces = in_blocks(numbered, SAMPLE)
-        return chain.from_iterable(_rows(deque(p), self.separator, pieces, self.source) for p in pieces)
+        return chain.from_iterable(self._split(deque(p), pieces) for p in pieces)
 
     def sample(self) -> pd.DataFrame:
         """The first rows, cut or padded to the table's width."""
@@ -88,7 +89,7 @@ class Delimited:
             if parsed := self._parse(text):
                 frame = self._frame(pd.RangeIndex(line, line + len(parsed[0])), parsed)
             else:
-                rows = _rows(deque(enumerate(text[:-1].split("\n"), line)), self.separator, more, self.source)
+                rows = self._split(deque(enumerate(text[:-1].split("\n"), line)), more)
                 frame = self._frame(*self._columns(list(map(self._checked, rows))))
             if self.width == 1:
                 frame = pd.concat([waiting, frame])
@@ -115,7 +116,9 @@ class Delimited:
         """
         mark, names = re.escape(self.separator), list(map(str, range(self.width)))
         plainly_quoted = rf'(?:(?:"(?:[^"\n]++|"")*+"|(?! *")[^{mark}\n]*+)[{mark}\n])*+'
-        if self.separator != " " and ('"' not in text or re.fullmatch(plainly_quoted, text)):
+        if self.separator != " " and (
+            '"' not in text or (self._quoted and re.fullmatch(plainly_quoted, text))
+        ):
             with suppress(pa.ArrowInvalid):
                 table = pyarrow.csv.read_csv(
                     pa.BufferReader(text.encode()),
@@ -125,6 +128,9 @@ class Delimited:
                 )
                 return list(map(pc.utf8_trim_whitespace, table.columns))
         return None
+
+    def _split(self, lines: deque[tuple[int, str]], more: Iterable[list]) -> Iterator[tuple[int, list[str]]]:
+        return _rows(lines, self.separator, more, self.source, self._quoted)
 
     def _checked(self, row: tuple[int, list[str]]) -> tuple[int, list[str]]:
         line, cells = row
@@ -211,7 +217,11 @@ def is_numbering(cells: list[str], below: Rows) -> bool:
 
 
 def _rows(
-    lines: deque[tuple[int, str]], separator: str, more: Iterable[list] = (), source: str = ""
+    lines: deque[tuple[int, str]],
+    separator: str,
+    more: Iterable[list] = (),
+    source: str = "",
+    may_quote: bool = True,
 ) -> Iterator[tuple[int, list[str]]]:
     """A quoted cell may run on into `more` lines. With a `source` to name, bad quoting is refused."""
 
@@ -227,7 +237,7 @@ def _rows(
         number, line = lines.popleft()
         line = " ".join(line.split()) if separator == " " else line
         cells, taken = line.split(separator) if line.strip(" ") else [], list[tuple[int, str]]()
-        if '"' in line:
+        if may_quote and '"' in line:
             try:
                 text = continued(line, taken)
                 quoted = next(csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True))

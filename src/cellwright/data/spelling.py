@@ -11,7 +11,6 @@ PADDING, START, END, UNKNOWN = range(4)
 LONGEST_WORD = 32  # of a longer one, only both ends are read
 
 _MOST_CHARACTERS = 10_000
-_WORDS_AT_ONCE = 1 << 15
 
 
 class Alphabet:
@@ -39,21 +38,6 @@ class Alphabet:
     def __len__(self) -> int:
         return UNKNOWN + 1 + len(self.characters)
 
-    def spell(self, words: Sequence[str]) -> np.ndarray:
-        """A row for each word: START, its characters, END, and PADDING."""
-        width, half = min(max(map(len, words), default=0), LONGEST_WORD) or 1, LONGEST_WORD // 2
-        table = np.full((len(words), width + 2), PADDING, np.int16)
-        table[:, 0] = START
-        for start in range(0, len(words), _WORDS_AT_ONCE):
-            block = [
-                w if len(w) <= width else w[:half] + w[-half:] for w in words[start : start + _WORDS_AT_ONCE]
-            ]
-            points = np.array(block, f"U{width}").view(np.uint32).reshape(-1, width)
-            lengths, rows = np.fromiter(map(len, block), int), table[start : start + len(block)]
-            rows[:, 1:-1] = self.numbers.take(points, mode="clip") * (np.arange(width) < lengths[:, None])
-            rows[np.arange(len(block)), lengths + 1] = END
-        return table
-
 
 class Spelled(NamedTuple):
     """A batch of words. Each distinct one is spelled once."""
@@ -63,7 +47,7 @@ class Spelled(NamedTuple):
 
     @classmethod
     def of(cls, words: np.ndarray, table: np.ndarray) -> Self:
-        """`words` are rows of a `table` made by `Alphabet.spell`."""
+        """`words` are rows of a `table` made by `Speller.spell`."""
         distinct, rows = np.unique(words, return_inverse=True)
         characters = table[distinct]
         characters = characters[:, : np.count_nonzero(characters.any(0))].astype(np.int64)

@@ -60,6 +60,7 @@ class Table:
         otherwise: bool | None = True,
         sheet: str | None = None,
         separator: str = "",
+        quoted: bool = True,
     ) -> Self:
         """`expect` are names that the user gave. The other signs of a header are those of `Hints`."""
         if isinstance(source, pd.DataFrame):
@@ -71,7 +72,7 @@ class Table:
             )
             return cls(name, list(first), lambda: _json_chunks(path, encoding, list(first)), "line")
         asked = {folded(each) for each in expect if not re.fullmatch(r"\d\d?", each)}  # labels look so too
-        hints = Hints(asked, set(map(folded, usual)), set(map(folded, values)), header, otherwise)
+        hints = Hints(asked, set(map(folded, usual)), set(map(folded, values)), header, otherwise, quoted)
         try:
             if kind == "parquet":
                 return cls._of_frame(pd.read_parquet(path, dtype_backend="pyarrow"), name)
@@ -183,9 +184,13 @@ def csv_rows(cells: pd.DataFrame) -> list[str]:
     return list(map(",".join, zip(*columns, strict=True)))
 
 
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run it. A sign alone is shown as it is."""
+    return len(text := text.strip()) > 1 and text.startswith(("=", "+", "-", "@")) and not is_number(text)
+
+
 def _inert(cell: object) -> object:
-    runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number(cell)
-    return f"'{cell}" if runs else cell
+    return f"'{cell}" if isinstance(cell, str) and is_formula(cell) else cell
 
 
 def _sheet(path: Path, name: str | None, expected: set[str]) -> str:

@@ -11,7 +11,7 @@ from cellwright.data.tagged.source import LONGEST_SENTENCE, Sentence, Source, is
 from cellwright.data.tagged.tables import TableFile
 from cellwright.data.text import is_pipe, read_lines
 
-__all__ = ["LONGEST_SENTENCE", "ColumnFile", "Request", "Sentence", "Source", "open_tagged"]
+__all__ = ["LONGEST_SENTENCE", "ColumnFile", "Request", "Sentence", "SlashFile", "Source", "open_tagged"]
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 100_000
 
@@ -40,5 +40,7 @@ def open_tagged(path: Path, request: Request = Request()) -> Source:  # noqa: B0
     # Lines of prose that each have a comma are no table.
     is_marked = columns.names or columns.tags is not None or layout.separator == "\t" or is_spreadsheet(path)
     if not layout.conllu and (columns.sentences is not None or (columns.sentence_a_row and is_marked)):
-        return TableFile(path, request, bool(columns.names), layout.separator)
+        # A writer that quotes its cells would have doubled a quote that is a token.
+        quoted = layout.separator in ",;" or not any('"' in line.split() for line in sample)
+        return TableFile(path, request, header=bool(columns.names), separator=layout.separator, quoted=quoted)
     return file

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cellwright.data.numbers import is_number
-from cellwright.data.table import csv_line
+from cellwright.data.table import csv_line, is_formula
 from cellwright.data.tagged.columns import Columns, Request
 from cellwright.data.tagged.layout import COLUMNS_LINE, DOCUMENT_START, Layout, split
 from cellwright.data.tagged.source import (
@@ -134,7 +133,7 @@ class ColumnFile(Source):
         cells = split(line, separator)
         for place, cell in enumerate(cells):
             text = cell.strip(' "')
-            if _FORMULA_SIGN.match(text) and text != DOCUMENT_START and not is_number(text):
+            if is_formula(text) and text != DOCUMENT_START:
                 cells[place] = _FORMULA_SIGN.sub(r"'\g<0>", cell, count=1)
         return separator.join(cells)
 

@@ -35,21 +35,15 @@ class _Row(NamedTuple):
 class TableFile(Source):
     """Predictions are delimited text for a workbook, and JSON Lines for Parquet."""
 
-    def __init__(self, path: Path, request: Request, header: bool | None = None, separator: str = "") -> None:
-        """`header` and `separator` are those of delimited text, where they were found already."""
+    def __init__(self, path: Path, request: Request, **found: Any) -> None:
+        """`found` are arguments of `Table.open` that the first lines of a text have settled already."""
         super().__init__(path, request)
         self._format = format_of(path, request.encoding)
         opened = functools.partial(
-            Table.open,
-            path,
-            request.encoding,
-            expect=request.names(),
-            sheet=request.sheet,
-            separator=separator,
+            Table.open, path, request.encoding, expect=request.names(), sheet=request.sheet
         )
-        self._table = table = opened(
-            header=request.header if header is None else header, usual=USUAL_NAMES, otherwise=False
-        )
+        found.setdefault("header", request.header)
+        self._table = table = opened(usual=USUAL_NAMES, otherwise=False, **found)
         if self._format == "workbook":
             rows = [[cell for cell in row if cell] for row in table.sample.to_numpy().tolist()]
             self._table = table = opened(**header_signs([table.names] * table.has_header + rows, request))

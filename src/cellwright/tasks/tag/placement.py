@@ -14,6 +14,7 @@ _PLACEHOLDERS = "", "_", "-", "?", "-1"
 _FEWEST_ROWS = 8  # so many lines of running text would hardly have the same number of words
 _MOST_PIECES_A_TOKEN = 2.5
 _USUAL_COLUMNS = 4  # at most; CoNLL-U's ten say nothing about a file of another format
+_NUMBERS = re.compile(r"-?\d+(,|(,-?\d+)*)")
 _SENTENCE_END = re.compile(r"\w[.!?]\W*$")
 
 
@@ -56,7 +57,7 @@ def column_for_tags(source: Source, tags: Collection[str], trained_on: TrainingF
 def has_numbers(source: Source, column: int | None) -> bool:
     """Whether the tags that are replaced are numbers, so that the new ones must be too."""
     found = [] if column is None else source.columns.tokens(column)
-    return bool(found) and all(tag.lstrip("-").isdecimal() for tag in found)
+    return bool(found) and all(_NUMBERS.fullmatch(tag) for tag in found)
 
 
 def _tag_column(source: Source, tags: Collection[str]) -> int | None:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from cellwright.data.batching import hold_out
-from cellwright.data.tagged import ColumnFile, Request, Source, open_tagged
+from cellwright.data.tagged import ColumnFile, Request, SlashFile, Source, open_tagged
 from cellwright.errors import InputError
 from cellwright.tasks.embedding import pretrained
 from cellwright.tasks.model import Earlier, Files, Prepared
 from cellwright.tasks.settings.tag import Settings
 from cellwright.tasks.tag.lexicon import Lexicon
-from cellwright.tasks.tag.placement import TrainingFile
+from cellwright.tasks.tag.placement import TrainingFile, has_numbers
 from cellwright.tasks.tag.tagset import Tagset
 from cellwright.tasks.tag.task import TaggedText, TaggingTask
 
@@ -82,9 +82,12 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
         "file": trained_on._asdict(),
         "groups_copies": True,
     }
+    unused = {"tag_names": "no tag is a number"} if not has_numbers(source, columns.tags) else {}
+    if isinstance(source, SlashFile):
+        unused |= dict.fromkeys([*_COLUMN_OPTIONS, "header"], "each word is joined to its tag")
     task = TaggingTask(settings, lexicon, tagset, text, (train, valid), counts, vectors)
     summary = f"{columns.schema().describe()}\n{'; '.join(filter(None, notes))}"
-    return Prepared(task, settings, stored if resuming else schema, summary)
+    return Prepared(task, settings, stored if resuming else schema, summary, unused=unused)
 
 
 def _request(settings: Settings, encoding: str) -> Request:
