@@ -100,6 +100,13 @@ SAVED = {
     "sentence rows without a header": TEXTS.to_csv(sep="\t", index=False, header=False),
     "tags first": TEXTS.iloc[:, ::-1].set_axis(["Marken", "Satz"], axis=1).to_csv(sep=";"),
     "tags between commas": TEXTS.assign(labels=LISTS.ner_tags.str.join(",")).to_csv(index=False),
+    "named sentences": pd.DataFrame(
+        {
+            "Sentence #": [f"Sentence {n} of {n + 9}" for n in range(6)],
+            "Sentence": TEXTS.text,
+            "Tag": LISTS.ner_tags,
+        }
+    ).to_csv(index=False),
     "python lists": LISTS.to_csv(),
     "numpy lists": LISTS.map(np.array).to_csv(index=False),
     "json lists": LISTS.map(json.dumps).to_csv(index=False, sep="\t"),

@@ -34,7 +34,7 @@ class Request(NamedTuple):
     names_from_file: bool = True  # unless the tagger learned the numbers themselves
     header: bool | None = None
     sheet: str | None = None
-    trained_on: Sequence[str] = ()  # the names of the training file's words and tags, which come first
+    trained_on: Sequence[str] = ()  # the names of the training file's words and tags
     optional: Sequence[str] = ()  # the options that give way to the default if the file lacks their column
 
     def names(self) -> list[str]:
@@ -58,11 +58,11 @@ class Columns:
 
         self.passed_over: list[str] = []  # the options whose columns the file lacks
         trained_words, trained_tags = request.trained_on or ("", "")
-        words = self._find("word_column", [trained_words], [*WORD_NAMES])
-        tags = self._find("tag_column", [trained_tags], [])
+        words = self._find("word_column", "", [*WORD_NAMES, trained_words])
+        tags = self._find("tag_column", trained_tags, [])
         self.has_asked_tags = tags is not None
         if words is None and (texts := [c for c in long if c != tags and not self._is_in_runs(c)]):
-            words = max(texts, key=lambda c: len(set(self.tokens(c))))
+            words = max(texts, key=lambda c: (folded(self.name(c)) == "sentence", len(set(self.tokens(c)))))
         self.sentence_a_row = words in long and (words in self.lists or len(long) > 1 or not has_breaks)
 
         self.sentences: int | None = None
@@ -119,10 +119,10 @@ class Columns:
             )
         return Schema(columns, "texts", bool(self.names))
 
-    def _find(self, option: str, first: list[str], otherwise: list[str]) -> int | None:
-        """The column that an option chooses, unless one is named in `first`."""
+    def _find(self, option: str, first: str, otherwise: list[str]) -> int | None:
+        """The column that an option chooses, unless one is called `first`."""
         request, column = self._request, getattr(self._request, option)
-        if (found := self._named(*first, column or "")) is not None:
+        if (found := self._named(first, column or "")) is not None:
             return found
         if column is not None:
             if column.isdecimal() and 1 <= int(column) <= self.width:
@@ -161,7 +161,7 @@ class Columns:
         if self._request.sentence_column == "none":
             return None
         named = [name for name in self._folded if _SENTENCE_NAME.fullmatch(name)]
-        found = self._find("sentence_column", [], named)
+        found = self._find("sentence_column", "", named)
         if found is not None or has_breaks:
             return None if found in taken else found
         # Of a document's and a sentence's numbers, the latter change more often.
