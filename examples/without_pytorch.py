@@ -68,19 +68,30 @@ def tag(model, texts):
     return [list(zip(tokens, column, strict=False)) for tokens, column in zip(sentences, tags.T, strict=True)]
 
 
-def classify(model, examples):
-    """For each text, or array shaped (time, channels), its label and the probability of each class."""
+def example_inputs(model, examples):
+    """Texts, dicts of texts by column, or arrays shaped (time, channels), as the model takes them."""
+    if "texts" in model.about:
+        joint = f" {model.about['text_separator']} "
+        examples = [joint.join(row[name] for name in model.about["texts"]) for row in examples]
     if model.about["kind"] == "texts":
-        outputs = model.run(**text_inputs([model.tokenize(text) for text in examples]))
-    else:
-        values = np.full((max(map(len, examples)), len(examples), model.about["channels"]), np.nan)
-        for number, example in enumerate(examples):
-            values[: len(example), number] = example
-        outputs = model.run(values=values)
-    tables = [
-        dict(zip(model.about["classes"], row, strict=True)) for row in outputs["probabilities"].tolist()
-    ]
+        return text_inputs([model.tokenize(text) for text in examples])
+    values = np.full((max(map(len, examples)), len(examples), model.about["channels"]), np.nan)
+    for number, example in enumerate(examples):
+        values[: len(example), number] = example
+    return {"values": values}
+
+
+def classify(model, examples):
+    """For each example its label, or its list of labels, and the probability of each class."""
+    outputs, classes = model.run(**example_inputs(model, examples)), model.about["classes"]
+    tables = [dict(zip(classes, row, strict=True)) for row in outputs["probabilities"].tolist()]
+    if "labels" in outputs:
+        outputs["label"] = [np.array(classes)[flags].tolist() for flags in outputs["labels"]]
     return list(zip(outputs["label"], tables, strict=True))
+
+
+def regress(model, examples):
+    return model.run(**example_inputs(model, examples))["prediction"].tolist()
 
 
 def forecast(model, rows):
@@ -114,13 +125,14 @@ def next_tokens(model, text):
 
 
 def predict(model, argument):
+    answer = regress if model.about["task"] == "regress" else classify
     match model.about["task"], model.about.get("kind"):
         case "tag", _:
             return tag(model, [argument])[0]
-        case "classify", "texts":
-            return classify(model, [argument])[0]
-        case "classify", "sequences":
-            return classify(model, [np.array([step.split(",") for step in argument.split()], float)])[0]
+        case _, "texts":
+            return answer(model, [json.loads(argument) if "texts" in model.about else argument])[0]
+        case _, "sequences":
+            return answer(model, [np.array([step.split(",") for step in argument.split()], float)])[0]
         case "forecast", _:
             with open(argument, encoding="utf-8-sig", newline="") as file:
                 return forecast(model, list(csv.DictReader(file)))

@@ -204,6 +204,7 @@ CASES = {
     ),
     "tag": ("tag", "names.tsv", {}),
     "texts": ("classify", "reviews.csv", {}),
+    "several-labels": ("classify", "reviews.csv", {"multi_label": True, "adversarial": 0.3}),
     "sequences": ("classify", "slopes.ts", {}),
     "forecast": ("forecast", "sales.csv", {"target": "sales", "horizon": 3}),
 }

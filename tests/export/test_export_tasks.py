@@ -127,6 +127,24 @@ def test_from_text_to_its_class(deploy):
 
 
 @pytest.mark.slow
+def test_from_two_texts_to_several_labels(deploy):
+    rows = [{"title": f"owl {n}", "body": text} for n, text in enumerate(TEXTS * 4)]
+    pd.DataFrame(rows).assign(label=["a,b", "b", "c,a", "d"] * 5).to_csv("train.csv", index=False)
+    model = deploy("classify", "train.csv", "--multi-label --text title --text body --embedding-size 4")
+    assert len({tuple(labels) for labels in model.predict(rows)}) > 1
+    assert_same_classes(served("classify(model, given)", rows), model, rows)
+
+
+@pytest.mark.slow
+def test_from_numbers_to_a_number_far_from_zero(deploy):
+    draw = np.random.default_rng(0)
+    np.savez("train.npz", x=(x := draw.normal(size=(40, 12, 2))), y=1e9 + 0.123 + draw.normal(size=40))
+    model, examples = deploy("regress", "train.npz", "--embedding-size 4"), [x[0], x[1, :5], x[2, :1]]
+    results = served("regress(model, given)", [example.tolist() for example in examples])
+    assert results == pytest.approx(model.predict(examples), abs=1e-4, rel=0)
+
+
+@pytest.mark.slow
 def test_from_numbers_with_gaps_to_their_class(deploy):
     draw = np.random.default_rng(0)
     x = draw.normal([0, 1e9], [1, 5], (40, 12, 2))

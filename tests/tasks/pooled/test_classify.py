@@ -16,19 +16,10 @@ from cellwright.tasks.classify import Classifier, Settings, train
 from cellwright.tasks.confusion import Confusion
 from cellwright.tasks.model import Files
 from cellwright.tasks.pooled import task, texts
-from cellwright.training import curve
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLES = Path(__file__).parents[2] / "samples"
 REVIEWS = SAMPLES / "reviews.csv"
 QUICK = {"quiet": True, "device": "cpu"}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_curves():
-    """Drawing takes longer than these runs do."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(curve, "draw", lambda *_: b"")
-        yield
 
 
 @pytest.fixture(scope="module")
