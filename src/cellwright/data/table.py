@@ -174,6 +174,11 @@ def csv_line(cells: Iterable[object], separator: str = ",") -> str:
     return line.getvalue().removesuffix("\r\n")
 
 
+def csv_header(kept: Sequence[str], predicted: Sequence[str]) -> str:
+    """A copied column that is called like a predicted one is marked, so that it cannot pass for that."""
+    return csv_line([*(f"{name} (given)" if name in predicted else name for name in kept), *predicted])
+
+
 def csv_rows(cells: pd.DataFrame) -> list[str]:
     """`csv_line` for each row of a frame. Only the few cells that may need quoting are visited in Python."""
     columns = []

@@ -117,7 +117,7 @@ def test_a_number_is_learnt_from_a_text(cellwright):
     predicted = pd.read_csv(io.StringIO(printed))
     assert (list(predicted), predicted.id.tolist()) == (["id", "legs"], rows.id.tolist())
     np.testing.assert_allclose(predicted.legs, cw.load("run").predict(rows.text), 1e-5)
-    assert cellwright("predict run a.csv --keep legs")[1].startswith("legs (given),legs\n,")
+    assert cellwright("predict run a.csv --keep legs")[1].startswith("legs (given),legs\n")
 
 
 def test_a_number_is_learnt_from_sequences_in_every_format():

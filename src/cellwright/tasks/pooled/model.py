@@ -13,7 +13,7 @@ from torch import Tensor
 from cellwright import plots
 from cellwright.data.labelled import Example, Source, open_source
 from cellwright.data.labelled.arrays import sequence
-from cellwright.data.table import csv_line
+from cellwright.data.table import csv_header, csv_line
 from cellwright.errors import InputError
 from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.model import Model, PathLike
@@ -95,7 +95,7 @@ class PooledModel(Model):
             for block, outputs in self._blocks(source)
             for example, line in zip(block, target.lines(outputs), strict=True)
         )
-        return itertools.chain([csv_line([*keep, *target.columns()])], lines)
+        return itertools.chain([csv_header(keep, target.columns())], lines)
 
     def _open(self, file: PathLike, encoding: str, **asked: Any) -> Source:
         """`asked` are fields of a Request."""

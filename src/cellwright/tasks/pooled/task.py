@@ -18,7 +18,7 @@ from cellwright.training.task import Outcome, State
 
 _STEPS_AT_ONCE = 1 << 15
 _JUDGED_AT_ONCE = 2048
-_FEWEST_JUDGED = 60
+_FEWEST_JUDGED = {"brier": 60, "scaled_mse": 5}  # by criterion; a number tells far more than a label
 
 
 class Part(NamedTuple):
@@ -45,7 +45,7 @@ class PooledTask(ExampleTask):
         self._adversarial = settings.adversarial
         # A handful of examples would favour an untrained model that is lucky, so training examples join them.
         shuffled = np.random.default_rng(settings.seed).permutation(train.indices)
-        self._extra = train._replace(indices=shuffled[: max(0, _FEWEST_JUDGED - len(valid.indices))])
+        self._extra = train._replace(indices=shuffled[: max(0, _FEWEST_JUDGED[criterion] - len(valid.indices))])
 
     def training_batch(self, indices: np.ndarray) -> list[tuple[Any, Tensor]]:
         """In one piece, unless its examples are very long."""

@@ -13,7 +13,7 @@ SEQUENCES: dict[str, Any] = {"dropout": 0.2, "adversarial": 0.5, "schedule": "li
 BY_TARGET: dict[tuple[str, str], dict[str, Any]] = {
     ("several labels", "texts"): {"embedding_size": 128, "hidden_size": 128, "adversarial": 0.0},
     ("number", "texts"): {"dropout": 0.2, "adversarial": 0.0},
-    ("number", "sequences"): {"dropout": 0.0, "adversarial": 0.0},
+    ("number", "sequences"): {"dropout": 0.1, "adversarial": 0.2},
 }
 # And for an answer at each step of a series.
 STEPS: dict[str, Any] = {

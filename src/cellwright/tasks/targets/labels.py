@@ -302,7 +302,8 @@ class SeveralLabels(_Labels):
         logits = outputs + self.prior
         margins = logits - self.thresholds
         least = margins.amax(-1, keepdim=True).clamp(max=0) if self.never_empty else 0.0
-        return {"labels": margins >= least, "probabilities": logits.sigmoid()}
+        # Written out, as onnxruntime's own sigmoid gets only the first digits of a small probability right.
+        return {"labels": margins >= least, "probabilities": 1 / (1 + (-logits).exp())}
 
     def _flags(self, truth: Tensor) -> Tensor:
         """(items, width), with a one for each label."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cellwright import plots
@@ -89,9 +90,13 @@ class Number(Target):
         yield f"targets from {np.nanmin(values):.6g} to {np.nanmax(values):.6g}"
 
     def forward(self, outputs: Tensor) -> dict[str, Tensor]:
-        numbers = outputs[..., 0].double() * self.deviation + self.mean
-        is_bounded = (self.low, self.high) != (None, None)
-        return {"prediction": numbers.clamp(self.low, self.high) if is_bounded else numbers}
+        # As a tensor, since export would narrow Python's numbers to float32.
+        constants = [self.mean, self.deviation, *self._limits()]
+        mean, deviation, low, high = torch.tensor(constants, dtype=torch.float64, device=outputs.device)
+        return {"prediction": (outputs[..., 0].double() * deviation + mean).clamp(low, high)}
+
+    def _limits(self) -> tuple[float, float]:
+        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
 
     def losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
         return (outputs[:, 0] - ((truth - self.mean) / self.deviation).float()).square()
@@ -102,8 +107,7 @@ class Number(Target):
 
     def _sums(self, outputs: np.ndarray, truth: np.ndarray) -> Sums:
         numbers = outputs[:, 0] * self.deviation + self.mean
-        low, high = -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
-        errors = (numbers.clip(low, high) - truth) / self.deviation
+        errors = (numbers.clip(*self._limits()) - truth) / self.deviation
         return {
             "loss": np.square((numbers - truth) / self.deviation).sum(),
             "absolute": np.abs(errors).sum(),
