@@ -30,12 +30,16 @@ def pets(count, seed=0):
     sets = [sorted(draw.sample(ANIMALS, draw.randrange(3))) for _ in range(count)]
     texts = [f"{noise(draw)} {' and '.join(labels)}".strip() for labels in sets]
     legs = [sum(2 if label == "owl" else 4 for label in labels) for labels in sets]
-    return pd.DataFrame({"id": [f"p{n:03}" for n in range(count)], "text": texts, "labels": sets, "legs": legs})
+    return pd.DataFrame(
+        {"id": [f"p{n:03}" for n in range(count)], "text": texts, "labels": sets, "legs": legs}
+    )
 
 
 def prepared(file, valid=None, task=classify, **options):
     model = classify.Classifier if task is classify else regress.Regressor
-    return model.prepare(Files(Path(file), valid and Path(valid), "utf-8"), task.Settings(**options), set(options))
+    return model.prepare(
+        Files(Path(file), valid and Path(valid), "utf-8"), task.Settings(**options), set(options)
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +62,9 @@ def test_several_labels_are_learnt(cellwright):
 
 
 def flagged(rows):
-    return rows[["id", "text"]].assign(**{name: [int(name in own) for own in rows.labels] for name in ANIMALS})
+    return rows[["id", "text"]].assign(
+        **{name: [int(name in own) for own in rows.labels] for name in ANIMALS}
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +85,10 @@ def flagged(rows):
         (
             "a.txt",
             lambda rows, file: file.write_text(
-                "".join(f"{''.join(f'__label__{x} ' for x in row.labels)}{row.text}\n" for row in rows.itertuples())
+                "".join(
+                    f"{''.join(f'__label__{x} ' for x in row.labels)}{row.text}\n"
+                    for row in rows.itertuples()
+                )
             ),
             {},
         ),
@@ -109,7 +118,11 @@ def test_a_number_is_learnt_from_a_text(cellwright):
     status, _, said = cellwright("train regress a.csv --target legs --out run --epochs 8")
     assert (status, "30 without a target" in said) == (0, True)
     scores = json.loads(cellwright("evaluate run a.csv --json --plot a.svg")[1])
-    assert (scores["examples"], scores["r2"] > 0.9, scores["mae"] < scores["baseline_mae"] / 3) == (270, True, True)
+    assert (scores["examples"], scores["r2"] > 0.9, scores["mae"] < scores["baseline_mae"] / 3) == (
+        270,
+        True,
+        True,
+    )
     assert "predicted legs" in Path("a.svg").read_text()
     rows.drop(columns="legs").to_csv("b.csv", index=False)
     printed = cellwright("predict run b.csv --keep id")[1]
@@ -128,21 +141,32 @@ def test_a_number_is_learnt_from_sequences_in_every_format():
     np.savez("a.npz", x=x, y=y)
     np.savetxt("a.tsv", np.c_[y, x], delimiter="\t")
     np.savetxt("unlabelled.tsv", x, delimiter="\t")
-    lines = (f"{','.join(map(str, values))}:{target}\n".replace("nan", "?") for values, target in zip(x, y, strict=True))
+    lines = (
+        f"{','.join(map(str, values))}:{target}\n".replace("nan", "?")
+        for values, target in zip(x, y, strict=True)
+    )
     Path("a.ts").write_text("@problemName a\n@targetLabel true\n@data\n" + "".join(lines))
     model = regress.train("a.ts", "run", epochs=30, **QUICK)
     assert (scores := model.evaluate("a.ts"))["r2"] > 0.9
     for name in "a.npz", "a.tsv":
         assert prepared(name, task=regress).schema["target"]["mean"] == model.network.target.mean
         assert model.evaluate(name) == pytest.approx(scores | {"examples": 79})
-    assert [*model.predict_file("unlabelled.tsv")] == [*model.predict_file("a.tsv")] == [*model.predict_file("a.npz")]
+    assert (
+        [*model.predict_file("unlabelled.tsv")]
+        == [*model.predict_file("a.tsv")]
+        == [*model.predict_file("a.npz")]
+    )
     with pytest.raises(InputError, match="train regress"):
         prepared("a.ts")
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("a b c,1\nd e f,1\n", "always 1"), ("a b c,\nd e f,\n", "no value"), ("a b c,1\nd e f,2\ng h i,x\n", "line 4")],
+    [
+        ("a b c,1\nd e f,1\n", "always 1"),
+        ("a b c,\nd e f,\n", "no value"),
+        ("a b c,1\nd e f,2\ng h i,x\n", "line 4"),
+    ],
 )
 def test_a_target_that_cannot_be_learnt_is_refused(rows, message):
     Path("a.csv").write_text(f"text,stars\n{rows}")
@@ -153,7 +177,12 @@ def test_a_target_that_cannot_be_learnt_is_refused(rows, message):
 def test_every_text_column_is_read():
     """The label is right only if both columns are."""
     draw = random.Random(0)
-    rows = [(a, b, f"{noise(draw, 2)} {a}", f"{b} {noise(draw, 2)}") for a in "ab" for b in "xy" for _ in range(30)]
+    rows = [
+        (a, b, f"{noise(draw, 2)} {a}", f"{b} {noise(draw, 2)}")
+        for a in "ab"
+        for b in "xy"
+        for _ in range(30)
+    ]
     Path("a.tsv").write_text("".join(f"{a}{b}\t{first}\t{second}\n" for a, b, first, second in rows))
     model = classify.train("a.tsv", "run", text=[2, 3], epochs=15, **QUICK)
     assert model.evaluate("a.tsv")["accuracy"] == 1
@@ -166,22 +195,34 @@ def test_copies_stay_on_one_side():
     spellings = [(spell(text), label) for spell in (str, str.upper, " {}".format) for text, label in rows]
     pd.DataFrame(spellings, columns=["text", "label"]).to_csv("a.csv", index=False)
     work = prepared("a.csv").task
-    assert (len(work.valid.indices), set(work.train.indices % 100) & set(work.valid.indices % 100)) == (30, set())
+    assert (len(work.valid.indices), set(work.train.indices % 100) & set(work.valid.indices % 100)) == (
+        30,
+        set(),
+    )
 
     Path("b.txt").write_text(f"a {rows[0][0].title()}\nb a new text\n")
     work, _, _, summary, *_ = prepared("a.csv", "b.txt")
-    assert (len(work.train.indices), work.valid.indices.tolist(), "1 validation examples are copies" in summary) == (300, [1], True)
+    assert (
+        len(work.train.indices),
+        work.valid.indices.tolist(),
+        "1 validation examples are copies" in summary,
+    ) == (300, [1], True)
     assert len(prepared("a.csv", "a.csv").task.train.indices) == 270
 
     np.savez("a.npz", x=np.tile(np.random.default_rng(0).normal(size=(50, 6)), (2, 1)), y=np.arange(100) % 2)
     work = prepared("a.npz").task
-    assert (len(work.valid.indices), set(work.train.indices % 50) & set(work.valid.indices % 50)) == (10, set())
+    assert (len(work.valid.indices), set(work.train.indices % 50) & set(work.valid.indices % 50)) == (
+        10,
+        set(),
+    )
 
 
 def test_predictions_keep_in_step_with_their_rows(cellwright):
     run = FOLDER / "texts"
     Path("blank.csv").write_text("text\nThe soup was cold.\n\nWe found the bed lovely.\n")
-    Path("ids.csv").write_text('id,text,note\n007,The soup was cold.,"a,b"\n8,,=1+1\n9,We found the bed lovely.,\n')
+    Path("ids.csv").write_text(
+        'id,text,note\n007,The soup was cold.,"a,b"\n8,,=1+1\n9,We found the bed lovely.,\n'
+    )
     plain = cellwright(f"predict {run} blank.csv")[1].splitlines()
     kept = cellwright(f"predict {run} ids.csv --keep note --keep ID")[1].splitlines()
     starts = ["note,ID,", '"a,b",007,', "'=1+1,8,", ",9,"]

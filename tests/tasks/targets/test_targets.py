@@ -28,7 +28,9 @@ def several():
     """Five labels, from common to rare, with outputs that are right more often than not."""
     random = np.random.default_rng(0)
     flags = random.random((3000, 5)) < [0.5, 0.3, 0.1, 0.05, 0.02]
-    target, values, truth = fitted([",".join(map(str, np.flatnonzero(row))) for row in flags], multi_label=True)
+    target, values, truth = fitted(
+        [",".join(map(str, np.flatnonzero(row))) for row in flags], multi_label=True
+    )
     return target, values, truth, flags, torch.tensor(random.normal(4 * flags - 2, 2)).float()
 
 

@@ -45,7 +45,9 @@ class PooledTask(ExampleTask):
         self._adversarial = settings.adversarial
         # A handful of examples would favour an untrained model that is lucky, so training examples join them.
         shuffled = np.random.default_rng(settings.seed).permutation(train.indices)
-        self._extra = train._replace(indices=shuffled[: max(0, _FEWEST_JUDGED[criterion] - len(valid.indices))])
+        self._extra = train._replace(
+            indices=shuffled[: max(0, _FEWEST_JUDGED[criterion] - len(valid.indices))]
+        )
 
     def training_batch(self, indices: np.ndarray) -> list[tuple[Any, Tensor]]:
         """In one piece, unless its examples are very long."""
