@@ -1,7 +1,9 @@
-"""Classifiers with the default settings, beside the same network, recipe and readers in plain PyTorch."""
+"""Classifiers and regressors of whole examples, beside the same network, recipe and readers in plain PyTorch."""
 
 import functools
+import gzip
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ import cellwright as cw
 from benchmarks.tasks import bilstm
 from cellwright.data.batching import scoring_batches
 from cellwright.data.labelled import open_source
-from cellwright.tasks.classify import Classifier, Settings, train
+from cellwright.tasks import model_class
 from cellwright.tasks.model import Files
 from cellwright.tasks.pooled.texts import TextEncoder
 from cellwright.training import curve
@@ -51,7 +53,7 @@ class Plain(nn.Module):
         self.encoder = PlainTextEncoder(like.encoder, settings.dropout) if is_text else like.encoder
         self.lstm = nn.LSTM(like.encoder.output_size, settings.hidden_size, bidirectional=True)
         self.dropout, self.output = nn.Dropout(settings.dropout), like.output
-        self.mean_weight = like.encoder.mean_weight
+        self.mean_weight, self.target = like.encoder.mean_weight, like.target
 
     def forward(self, batch):
         x, scores = self.encoder(batch)
@@ -64,84 +66,79 @@ class Plain(nn.Module):
             pooled = pooled + self.mean_weight * hidden.sum(0) / lengths[:, None]
         return self.output(self.dropout(pooled))
 
-    def loss(self, batch, targets, adversarial):
+    def loss(self, batch, truth, adversarial):
         x, scores = self.encoder(batch)
         if adversarial:
-            start, chance = x.detach().requires_grad_(), 1 / self.output.out_features
-            losses = functional.cross_entropy(
-                self.read(start, batch.lengths) + scores, targets, reduction="none"
-            )
-            (gradient,) = torch.autograd.grad(losses.sum(), start)
-            lead = ((-losses.detach()).exp() - chance).clamp(min=0) / (1 - chance)
-            size = adversarial * lead * x.detach().square().sum(2).mean(0).sqrt()
+            start = x.detach().requires_grad_()
+            outputs = self.read(start, batch.lengths) + scores
+            (gradient,) = torch.autograd.grad(self.target.losses(outputs, truth).sum(), start)
+            skill = self.target.skill(outputs.detach(), truth)
+            size = adversarial * skill * x.detach().square().sum(2).mean(0).sqrt()
             x = x + gradient * (size / (gradient.square().sum((0, 2)).sqrt() + 1e-12))[:, None]
-        return functional.cross_entropy(self.read(x, batch.lengths) + scores, targets)
+        return self.target.losses(self.read(x, batch.lengths) + scores, truth).mean()
 
 
 @torch.no_grad()
-def logits_of(model, inputs, indices):
+def outputs_of(model, inputs, indices):
     result = torch.empty(len(indices), model.output.out_features)
     for places in scoring_batches(inputs.lengths[indices]):
         result[places] = model(inputs.batch(indices[places], False))
     return result
 
 
-def plain_train(file, out, encoding, epochs):
-    task, settings, *_ = Classifier.prepare(Files(file, None, encoding), Settings(), set())
+def plain_train(kind, file, out, epochs, options):
+    task, settings, *_ = kind.prepare(Files(file, None, "utf-8"), kind.settings_type(**options), set(options))
     model, history, step = Plain(task.build_model(), settings), [], 0
     average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.99)).eval()
     optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, weight_decay=0, fused=True)
     for epoch in range(epochs):
-        for ((batch, targets),) in task.batches(epoch, 0, slice(None)):
-            loss = model.loss(batch, targets, settings.adversarial)
+        for ((batch, truth),) in task.batches(epoch, 0, slice(None)):
+            loss = model.loss(batch, truth, settings.adversarial)
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), settings.clip, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
             if (step := step + 1) % 4 == 1:
                 average.update_parameters(model)
-        inputs, targets, indices = task.valid
-        logits, targets = logits_of(average.module, inputs, indices), torch.from_numpy(targets[indices])
-        history.append(
-            {
-                "step": step,
-                "train_loss": loss.item(),
-                "valid_loss": functional.cross_entropy(logits, targets).item(),
-                "valid_accuracy": (logits.argmax(1) == targets).float().mean().item(),
-            }
-        )
+        inputs, truth, indices = task.valid
+        scores = average.module.target.validate([(outputs_of(average.module, inputs, indices), truth[indices])])
+        history.append({"step": step, "train_loss": loss.item()} | {f"valid_{k}": v for k, v in scores.items()})
         torch.save(average.module.state_dict(), out / "best.pt")
         torch.save([model.state_dict(), average.state_dict(), optimizer.state_dict()], out / "last.pt")
     (out / "curve.png").write_bytes(curve.draw(history, history[-1]))
 
 
-def plain_predict(model, like, file, encoding):
+def plain_predict(model, like, file):
     store = like.schema.coding.store()
-    for example in open_source(like.schema.request(file, encoding, like.settings)).examples:
+    for example in open_source(like.schema.request(file, "utf-8", like.settings)).examples:
         store.put(example.content)
-    rows = logits_of(model, like.schema.coding.inputs(store), np.arange(len(store))).softmax(1)
-    return [
-        ",".join([like.classes[best], *(f"{p:.6g}" for p in row)])
-        for best, row in zip(rows.argmax(1).tolist(), rows.tolist(), strict=True)
-    ]
+    return list(model.target.lines(outputs_of(model, like.schema.coding.inputs(store), np.arange(len(store)))))
+
+
+def pair(name, task, file, epochs, options, scratch):
+    """The cases for training and for predicting."""
+    kind, run, plain_run = model_class(task), *(Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
+    quietly = {"overwrite": True, "quiet": True, "device": "cpu"}
+    ours = functools.partial(kind.train, file, run, epochs=epochs, **quietly, **options)
+    plain = functools.partial(plain_train, kind, file, plain_run, epochs, options)
+    yield f"{task}: train {f'{epochs} epochs' if epochs > 1 else 'an epoch'} of {name}", ours, plain
+    model = cw.load(run)
+    yield (
+        f"{task}: predict {name}",
+        lambda: list(model.predict_file(file, plain=False)),
+        functools.partial(plain_predict, Plain(model.network, model.settings).eval(), model, file),
+    )
 
 
 def cases(data, scratch):
-    sets = [
-        ("SST-2", data / "sst2/stsa.binary.train", 1),
-        ("Japanese vowels", data / "japanese-vowels/JapaneseVowels_TRAIN.ts", 10),
-    ]
-    for name, file, epochs in sets:
-        run, plain_run = Path(tempfile.mkdtemp(dir=scratch)), Path(tempfile.mkdtemp(dir=scratch))
-        ours = functools.partial(train, file, run, epochs=epochs, overwrite=True, quiet=True, device="cpu")
-        ours(max_steps=1)  # compiles the kernels
-        plain = functools.partial(plain_train, file, plain_run, "utf-8", epochs)
-        yield f"classify: train {name}, {epochs} epoch{'s' * (epochs > 1)}", ours, plain
-        model = cw.load(run)
-        yield (
-            f"classify: predict {name}",
-            lambda model=model, file=file: list(model.predict_file(file, plain=False)),
-            functools.partial(
-                plain_predict, Plain(model.network, model.settings).eval(), model, file, "utf-8"
-            ),
-        )
+    """The regressor learns SST-2's labels as numbers, which takes as long as any others."""
+    texts, comments = scratch / "sst2.txt", scratch / "goemotions.tsv"
+    with (data / "sst2/stsa.binary.train").open("rb") as file:
+        texts.write_bytes(b"".join(islice(file, 3000)))
+    with gzip.open(data / "goemotions/train.tsv.gz") as file:
+        comments.write_bytes(b"".join(islice(file, 3000)))
+    yield from pair("3,000 texts", "classify", texts, 1, {}, scratch)
+    yield from pair("3,000 texts, several labels", "classify", comments, 1, {"multi_label": True}, scratch)
+    yield from pair("3,000 texts", "regress", texts, 1, {}, scratch)
+    vowels = data / "japanese-vowels/JapaneseVowels_TRAIN.ts"
+    yield from pair("270 sequences", "classify", vowels, 10, {}, scratch)

@@ -58,6 +58,9 @@ def _is_table(sample: list[str], request: Request) -> bool:
     for separator in ";", r"\|", ",(?! )":  # a comma before a space is prose
         for pattern in f"^{_WORD} *{separator}", f"{separator} *{_WORD}$":
             words = [found[1] for line in sample if (found := re.search(pattern, line))]
-            if len(words) > max(1, 0.9 * len(sample) - 1) and request.label_first is not False:
-                return not request.kind or bool(request.keep) or any(map(request.is_label, words))
+            are_labels = all(map(is_number, words)) or 2 * len(set(words)) <= len(words)
+            if request.kind and not request.keep:
+                are_labels = request.label_first is not False and any(map(request.is_label, words))
+            if are_labels and len(words) > max(1, 0.9 * len(sample) - 1):
+                return True
     return False

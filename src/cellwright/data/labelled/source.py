@@ -68,9 +68,7 @@ class Request(NamedTuple):
 
     def label(self, line: int, cell: str) -> Any:
         """An example's label, from its text."""
-        if not (self.is_numeric and self.needs_labels):
-            return cell
-        return self.number(line, cell)
+        return self.number(line, cell) if self.is_numeric and self.needs_labels else cell
 
     def number(self, line: int, cell: str) -> float:
         value = math.nan if is_missing(cell.strip()) else number(cell)

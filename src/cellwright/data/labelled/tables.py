@@ -12,7 +12,7 @@ from cellwright.data.labelled.arrays import numbers, sequence
 from cellwright.data.labelled.source import Example, Request, Source
 from cellwright.data.roles import LABEL_NAMES, USUAL_NAMES, infer
 from cellwright.data.schema import Column, Schema
-from cellwright.data.table import Table
+from cellwright.data.table import Table, listed
 
 TEXT_SEPARATOR = "\u241e"  # the token between an example's several texts
 
@@ -43,17 +43,13 @@ def from_table(request: Request) -> Source:
     source = Source("series", iter(()), "", table.fault, table, schema)
     if schema.kind == "series":
         return source
-    is_named = table.has_header and targets[0].casefold() in map(
-        str.casefold, [*USUAL_NAMES, *settings.named()]
-    )
+    known = {name.casefold() for name in (*USUAL_NAMES, *settings.named())}
+    is_named = table.has_header and targets[0].casefold() in known
     source = source._replace(unsure_start=not is_named and settings.header is None)
     kept = [table.column(name, "name one of them with --keep") for name in request.keep]
     if schema.kind == "rows":
         return _from_rows(source, table, schema, kept, request)
-    layout = f"text in {' and '.join(map(repr, schema.named('text')))}, "
-    layout += f"{'target' if request.is_numeric else 'label'} in {targets[0]!r}" + " and more" * bool(
-        targets[1:]
-    )
+    layout = f"text in {listed(schema.named('text'))}, target in {listed(targets)}"
     return source._replace(kind="texts", examples=_texts(table, schema, kept, request), layout=layout)
 
 
@@ -126,16 +122,11 @@ def _from_rows(source: Source, table: Table, schema: Schema, kept: list[str], re
     def examples() -> Iterator[Example]:
         for line, cells in records():
             cells += [""] * (len(table.names) - len(cells))
-            own = (
-                "" if label is None else request.label(line, cells[label]),
-                [cells[place] for place in places],
-            )
+            written, copied = "" if label is None else cells[label], [cells[place] for place in places]
             for place in dropped:
                 del cells[place]
-            values = numbers(
-                ["" if cell in codes else cell for cell in cells] if codes else cells, line, request
-            )
-            yield Example(line, own[0], sequence(values[:, None], line, table.fault), own[1])
+            values = numbers(["" if cell in codes else cell for cell in cells], line, request)[:, None]
+            yield Example(line, request.label(line, written), sequence(values, line, table.fault), copied)
 
     layout = "values, without labels" if label is None else "a label, then values"
     return source._replace(kind="sequences", examples=examples(), layout=layout, bare_labels=is_guessed)
