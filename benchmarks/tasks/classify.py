@@ -1,4 +1,4 @@
-"""Classifiers and regressors of whole examples, beside the same network, recipe and readers in plain PyTorch."""
+"""Classifiers and regressors of examples, beside the same network, recipe and readers in plain PyTorch."""
 
 import functools
 import gzip
@@ -101,8 +101,12 @@ def plain_train(kind, file, out, epochs, options):
             if (step := step + 1) % 4 == 1:
                 average.update_parameters(model)
         inputs, truth, indices = task.valid
-        scores = average.module.target.validate([(outputs_of(average.module, inputs, indices), truth[indices])])
-        history.append({"step": step, "train_loss": loss.item()} | {f"valid_{k}": v for k, v in scores.items()})
+        scores = average.module.target.validate(
+            [(outputs_of(average.module, inputs, indices), truth[indices])]
+        )
+        history.append(
+            {"step": step, "train_loss": loss.item()} | {f"valid_{k}": v for k, v in scores.items()}
+        )
         torch.save(average.module.state_dict(), out / "best.pt")
         torch.save([model.state_dict(), average.state_dict(), optimizer.state_dict()], out / "last.pt")
     (out / "curve.png").write_bytes(curve.draw(history, history[-1]))
@@ -112,7 +116,9 @@ def plain_predict(model, like, file):
     store = like.schema.coding.store()
     for example in open_source(like.schema.request(file, "utf-8", like.settings)).examples:
         store.put(example.content)
-    return list(model.target.lines(outputs_of(model, like.schema.coding.inputs(store), np.arange(len(store)))))
+    return list(
+        model.target.lines(outputs_of(model, like.schema.coding.inputs(store), np.arange(len(store))))
+    )
 
 
 def pair(name, task, file, epochs, options, scratch):

@@ -33,7 +33,7 @@ class SupervisedModel(Model):
     ) -> Prepared:
         if earlier and earlier.schema["kind"] == "series":
             return stepwise.prepare(None, None, files, settings, given, earlier)
-        source = open_source(Request(files.train, files.encoding, _with_columns(settings, earlier)))
+        source = open_source(_request(files, settings, earlier))
         if earlier and (kind := earlier.schema["kind"]) != source.kind:
             raise InputError(f"{files.train}: holds {source.kind}; give {kind}, as the earlier run had")
         if source.kind == "series":
@@ -46,10 +46,16 @@ class SupervisedModel(Model):
         return preparation.prepare(source, open_valid, files, settings, given, earlier)
 
 
-def _with_columns(settings: Any, earlier: Earlier | None) -> Any:
-    """A resumed run reads the columns that it began with, whatever would be inferred today."""
-    if not (earlier and earlier.resuming and (table := Schema.from_json(earlier.schema).table)):
-        return settings
-    targets = table.named("target")
-    named: dict[str, Any] = {"label": targets} if hasattr(settings, "label") else {"target": targets[0]}
-    return replace(settings, text=table.named("text") or None, **named)
+def _request(files: Files, settings: Any, earlier: Earlier | None) -> Request:
+    """A resumed run reads its file as it began to, whatever would be inferred today."""
+    if earlier and earlier.resuming:
+        schema = Schema.from_json(earlier.schema)
+        if schema.kind == "sequences":
+            return schema.request(files.train, files.encoding, settings)
+        if schema.table:  # with the options, which may have overruled the signs of a header
+            targets = schema.table.named("target")
+            named: dict[str, Any] = (
+                {"label": targets} if hasattr(settings, "label") else {"target": targets[0]}
+            )
+            settings = replace(settings, text=schema.table.named("text"), **named)
+    return Request(files.train, files.encoding, settings)

@@ -13,7 +13,7 @@ from stored_runs import FOLDER
 import cellwright as cw
 from cellwright.errors import InputError
 from cellwright.tasks import classify, regress
-from cellwright.tasks.model import Files
+from cellwright.tasks.model import Earlier, Files
 
 QUICK = {"quiet": True, "device": "cpu", "hidden_size": 64, "embedding_size": 64}
 UNMOVED = {"max_steps": 1, "learning_rate": 1e-12, "quiet": True}
@@ -99,9 +99,8 @@ def test_every_layout_gives_the_same_labels(name, save, options):
     work, _, schema, *_ = prepared(name, multi_label=True, **options)
     assert schema["target"]["classes"] == ANIMALS
     assert [sorted(ANIMALS[n] for n in row if n >= 0) for row in work.train.truth] == rows.labels.tolist()
-    if " ".join(rows.labels[0]) not in Path(name).read_text(errors="ignore").split(","):
-        with pytest.raises(InputError, match=r"--multi-label|--label|has no label"):
-            prepared(name, **options)
+    with pytest.raises(InputError, match=r"--multi-label|--label|has no label"):
+        prepared(name, **options)
 
 
 def test_an_archive_may_have_a_column_for_each_label():
@@ -263,3 +262,16 @@ def test_a_regressor_keeps_its_scaling_on_new_data():
     pets(20).to_csv("a.csv")
     with pytest.raises(InputError, match="holds texts"):
         regress.train("a.csv", "other", start_from="old", target="legs")
+
+
+def test_a_run_of_format_1_resumes_on_rows_that_are_now_read_as_steps():
+    """Such a run stored no table, and took any header above a label and numbers."""
+    Path("a.csv").write_text(
+        "label,ax,ay\n" + "".join(f"{'ab'[n % 2]},{n % 7},{n % 11}\n" for n in range(30))
+    )
+    coding = {"means": [0], "deviations": [1], "changes": [1], "has_gaps": False, "stride": 1, "length": 2}
+    stored = {"kind": "sequences", "classes": ["a", "b"], "label_levels": None, "columns": [None, None]}
+    _, schema = classify.Classifier.migrated(1, {"exact_labels": False}, stored | {"coding": coding})
+    settings, files = classify.Settings(), Files(Path("a.csv"), None, "utf-8")
+    work = classify.Classifier.prepare(files, settings, set(), Earlier(settings, schema, True)).task
+    assert (work.train.truth.tolist(), set(work.train.inputs.lengths)) == ([0, 1] * 15, {2})

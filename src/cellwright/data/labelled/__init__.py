@@ -1,10 +1,11 @@
 """Labelled texts and numeric sequences, streamed from whichever format a file has."""
 
 import re
+from itertools import islice
 
 import pandas as pd
 
-from cellwright.data.labelled import arrays, lines, tables
+from cellwright.data.labelled import formats, tables
 from cellwright.data.labelled.source import Example, Request, Source
 from cellwright.data.numbers import is_number
 from cellwright.data.roles import USUAL_NAMES
@@ -31,17 +32,17 @@ def _open(request: Request) -> Source:
         return tables.from_table(request)
     ending = request.path.name.lower().removesuffix(".gz").rpartition(".")[2]
     if ending == "npz":
-        return arrays.from_npz(request)
+        return formats.from_npz(request)
     if format_of(request.path, request.encoding) != "text":
         return tables.from_table(request)
-    if not (sample := request.sample()):
+    if not (sample := [line for _, line in islice(request.lines(), 200)]):
         raise InputError(f"{request.path}: is empty; give a file with examples")
     if ending == "ts" or sample[0].lower().startswith("@problemname"):
-        return arrays.from_ts(request)
-    is_marked = lines.MARKED_LABEL.search(sample[0]) and not re.match(r"__label__\w+[,;]", sample[0])
+        return formats.from_ts(request)
+    is_marked = formats.MARKED_LABEL.search(sample[0]) and not re.match(r"__label__\w+[,;]", sample[0])
     if not is_marked and (ending in ("csv", "tsv") or _is_table(sample, request)):
         return tables.from_table(request)
-    return lines.from_lines(sample, request)
+    return formats.from_lines(sample, request)
 
 
 def _is_table(sample: list[str], request: Request) -> bool:

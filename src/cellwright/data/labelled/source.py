@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 from cellwright.data.numbers import is_missing, number
@@ -50,13 +49,14 @@ class Request(NamedTuple):
     def is_numeric(self) -> bool:
         return self.settings.target_kind == "number"
 
+    @property
+    def has_several(self) -> bool:
+        return self.settings.target_kind == "several labels"
+
     def lines(self) -> Iterator[tuple[int, str]]:
         """Those that hold anything. Spreadsheets save an empty row as its separators."""
         lines = enumerate(map(str.strip, read_lines(self.path, self.encoding)), 1)
         return (pair for pair in lines if pair[1].strip(",;\t "))
-
-    def sample(self) -> list[str]:
-        return [line for _, line in islice(self.lines(), 200)]
 
     def begins_with_labels(self, first_fields: Sequence[str]) -> bool:
         if self.label_first is None:

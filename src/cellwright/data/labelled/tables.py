@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cellwright.data.labelled.arrays import numbers, sequence
+from cellwright.data.labelled.formats import numbers, sequence
 from cellwright.data.labelled.source import Example, Request, Source
 from cellwright.data.roles import LABEL_NAMES, USUAL_NAMES, infer
 from cellwright.data.schema import Column, Schema
@@ -34,11 +34,9 @@ def from_table(request: Request) -> Source:
         table = schema.open(path, encoding, request.needs_labels, request.classes)
     else:
         schema = request.schema or plain_schema("rows")
-        names = schema.named("target")
-        table = Table.open(
-            path, encoding, expect=names, usual=LABEL_NAMES, otherwise=False, sheet=schema.sheet
-        )
-    if len(targets := schema.named("target")) > 1 and settings.target_kind != "several labels":
+        names, sheet = schema.named("target"), schema.sheet
+        table = Table.open(path, encoding, expect=names, usual=LABEL_NAMES, otherwise=False, sheet=sheet)
+    if len(targets := schema.named("target")) > 1 and not request.has_several:
         raise table.fault(1, f"{len(targets)} columns hold labels; name one, or give --multi-label")
     source = Source("series", iter(()), "", table.fault, table, schema)
     if schema.kind == "series":
@@ -59,30 +57,24 @@ def _texts(table: Table, schema: Schema, kept: list[str], request: Request) -> I
         for name in texts + targets * request.is_numeric:
             if chunk[name].dtype == object and (is_list := chunk[name].map(type) == list).any():  # noqa: E721
                 raise table.fault(is_list.idxmax(), f"give {name!r} one string or number, not a list")
-        labels = _labels(table, schema, chunk[targets], request) if targets else repeat("")
+        labels: Iterable[Any] = repeat("")
+        if targets and request.is_numeric:
+            labels = schema.numbers(table, chunk[targets[0]]).tolist()
+        elif targets:
+            labels = labels_of(table, chunk[targets], request.has_several)
         joined = map(f" {TEXT_SEPARATOR} ".join, zip(*(chunk[name].tolist() for name in texts), strict=True))
         cells = zip(*(chunk[name].tolist() for name in kept), strict=True) if kept else repeat(())
         yield from map(Example, chunk.index.tolist(), labels, joined, cells)
 
 
-def _labels(table: Table, schema: Schema, frame: pd.DataFrame, request: Request) -> Iterable[Any]:
-    if request.is_numeric:
-        return schema.numbers(table, frame.iloc[:, 0]).tolist()
-    return labels_of(table, frame, request.settings.target_kind == "several labels")
-
-
 def labels_of(table: Table, frame: pd.DataFrame, several: bool) -> Iterable[str]:
     """A list of labels becomes JSON text, and so do the names of the columns that hold a 1."""
     if frame.shape[1] == 1:
-        return (
-            _label(cell, several) if isinstance(cell, list) else cell for cell in frame.iloc[:, 0].tolist()
-        )
+        return (_label(c, several) if isinstance(c, list) else c for c in frame.iloc[:, 0].tolist())
     flags = frame.apply(lambda cells: cells.astype(str).str.lower().map(_FLAGS))
     for row, column in np.argwhere(flags.isna())[:1]:
-        cure = "give each of several --label columns 0 or 1"
-        raise table.fault(
-            frame.index[row], f"has {frame.iat[row, column]!r} in {frame.columns[column]!r}; {cure}"
-        )
+        found = f"has {frame.iat[row, column]!r} in {frame.columns[column]!r}"
+        raise table.fault(frame.index[row], f"{found}; give each of several --label columns 0 or 1")
     names = list(frame)
     return (json.dumps(list(compress(names, row))) for row in flags.to_numpy(bool).tolist())
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cellwright import plots
 from cellwright.data.labelled import Example, Source, open_source
-from cellwright.data.labelled.arrays import sequence
+from cellwright.data.labelled.formats import sequence
 from cellwright.data.table import csv_header, csv_line
 from cellwright.errors import InputError
 from cellwright.interface import ExportOptions, Interface

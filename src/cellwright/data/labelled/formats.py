@@ -1,6 +1,8 @@
-"""Numeric sequences in the .ts format of the UCR and UEA archives, and in NumPy's."""
+"""The formats that are no tables: a text on each line, the UEA archive's .ts, and NumPy's .npz."""
 
 import gzip
+import json
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +11,41 @@ from typing import Any
 import numpy as np
 
 from cellwright.data.labelled.source import Example, Request, Source
+from cellwright.data.text import read_lines
 from cellwright.errors import InputError
 
+MARKED_LABEL = re.compile(r"(?<!\S)__label__(\S+)")  # fastText's
+
 _LARGEST = 1e100  # whose squares still add up
+
+
+def from_lines(sample: list[str], request: Request) -> Source:
+    if request.label_first is not False and any(map(MARKED_LABEL.search, sample)):
+        return Source("texts", _marked(request), "labels marked with __label__", request.fault)
+    if request.begins_with_labels([line.split(maxsplit=1)[0] for line in sample]):
+        pairs = ((n, line.split(maxsplit=1)) for n, line in request.lines())
+        examples = (Example(n, request.label(n, label), "".join(text)) for n, (label, *text) in pairs)
+        layout = "a label, then text"
+        return Source("texts", examples, layout, request.fault, bare_labels=True, unsure_start=True)
+    return Source("texts", _plain(request), "a text a line, without labels", request.fault)
+
+
+def _marked(request: Request) -> Iterator[Example]:
+    for number, line in request.lines():
+        labels = MARKED_LABEL.findall(line)
+        if len(set(labels)) > 1 and request.needs_labels and not request.has_several:
+            raise request.fault(number, f"has {len(labels)} labels; give one, or train with --multi-label")
+        label = json.dumps(labels) if request.has_several else request.label(number, "".join(labels[:1]))
+        yield Example(number, label, MARKED_LABEL.sub("", line))
+
+
+def _plain(request: Request) -> Iterator[Example]:
+    """A blank line before the last text is an empty text, so that predictions line up with the file."""
+    last = 0
+    for number, line in enumerate(read_lines(request.path, request.encoding), 1):
+        if line.strip():
+            yield from (Example(blank, "", "") for blank in range(last + 1, number))
+            yield Example(last := number, "", line)
 
 
 def sequence(values: np.ndarray, number: int, fault: Callable[[int, str], InputError]) -> np.ndarray:
@@ -45,9 +79,7 @@ def from_ts(request: Request) -> Source:
         if name.startswith("@"):
             header[name] = value
     else:
-        raise InputError(
-            f"{request.path}: has no line @data; give a .ts file as the UEA archive publishes it"
-        )
+        raise InputError(f"{request.path}: has no line @data; give a .ts file as the UEA archive has it")
     if header.get("@timestamps") == "true":
         raise InputError(f"{request.path}: has time stamps; give the values alone, at even steps")
     if header.get("@targetlabel") == "true" and not request.is_numeric:
@@ -63,10 +95,9 @@ def from_ts(request: Request) -> Source:
             label = request.label(number, fields.pop() if labelled else "")
             sizes = [field.count(",") + 1 for field in fields]
             if length.isdecimal() and (wrong := set(sizes) - {int(length)}):
+                cure = "mend the line, or write @equalLength false"
                 raise request.fault(
-                    number,
-                    f"has {min(wrong)} values where @seriesLength is {length}; "
-                    "mend the line, or write @equalLength false",
+                    number, f"has {min(wrong)} values where @seriesLength is {length}; {cure}"
                 )
             longest = max(sizes)
             padded = ",".join(f + ",nan" * (longest - size) for f, size in zip(fields, sizes, strict=True))
@@ -86,7 +117,7 @@ def from_npz(request: Request) -> Source:
     x = x[..., None] if x.ndim == 2 else x.swapaxes(1, 2) if request.settings.channels_first else x
     if not request.needs_labels:
         y = np.full(len(x), "")
-    if y is not None and y.ndim == 2 and request.settings.target_kind == "several labels":
+    if y is not None and y.ndim == 2 and request.has_several:
         y = np.array([str(np.flatnonzero(row).tolist()) for row in y])  # a column of 0 and 1 for each label
     if y is None or y.shape not in ((len(x),), (len(x), 1)):
         cure = f"one label for each of the {len(x)} examples, or with --multi-label a row of 0 and 1"
@@ -111,10 +142,8 @@ def _arrays(request: Request) -> dict[str, np.ndarray]:
         with open_file(request.path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return {name.lower(): np.asarray(array) for name, array in archive.items()}
     except (ValueError, EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(
-            f"{request.path}: cannot be read ({error}); save arrays of numbers or strings with numpy.savez, "
-            "and pad shorter sequences with NaN"
-        ) from None
+        cure = "save arrays of numbers or strings with numpy.savez, and pad shorter sequences with NaN"
+        raise InputError(f"{request.path}: cannot be read ({error}); {cure}") from None
     except OSError as error:
         raise InputError(f"{request.path}: {error.strerror}; give the path of a readable file") from None
 
