@@ -4,6 +4,7 @@ python without_pytorch.py tagger.onnx "Ada Lovelace lived in London."
 python without_pytorch.py topics.onnx "What a game!"
 python without_pytorch.py gestures.onnx "0.1 0.4 0.9 0.3"     channels of a step are joined by commas
 python without_pytorch.py sales.onnx sales.csv                 a row for each step, times in ISO 8601
+python without_pytorch.py wear.onnx pump.csv                   the rows of one series, likewise
 python without_pytorch.py book.onnx "It was a"
 """
 
@@ -118,6 +119,27 @@ def forecast(model, rows):
     return model.run(**{name: array[:, None] for name, array in inputs.items()})["forecast"][0].tolist()
 
 
+def answer_table(model, rows):
+    """For the rows of one series, oldest first: an answer at each step, or one for the series."""
+
+    def category(text):
+        return f"{float(text):.15g}" if re.fullmatch(r"-?[\d.]+", text) else text.strip().casefold()
+
+    about = model.about
+    inputs = {
+        "values": np.array([[float(row[name] or "nan") for name in about["values"]] for row in rows]),
+        "categories": np.array(
+            [[category(row[name]) for name in about["categories"]] for row in rows], object
+        ),
+    }
+    if about["times"]:
+        times = np.array([" ".join(row[name] for name in about["time"]) for row in rows])
+        is_dated = about["times"] == "dates"
+        inputs["times"] = times.astype("datetime64[us]").astype(np.int64) if is_dated else times.astype(float)
+    answers = next(iter(model.run(**{name: array[:, None] for name, array in inputs.items()}).values()))
+    return (answers[:, 0] if about["per"] == "step" else answers).tolist()
+
+
 def next_tokens(model, text):
     """The log-probability of each token of the vocabulary, were it to follow the text."""
     outputs = model.run(**text_inputs([[model.about["line_end"], *model.tokenize(text)]]))
@@ -133,6 +155,9 @@ def predict(model, argument):
             return answer(model, [json.loads(argument) if "texts" in model.about else argument])[0]
         case _, "sequences":
             return answer(model, [np.array([step.split(",") for step in argument.split()], float)])[0]
+        case _, "series":
+            with open(argument, encoding="utf-8-sig", newline="") as file:
+                return answer_table(model, list(csv.DictReader(file)))
         case "forecast", _:
             with open(argument, encoding="utf-8-sig", newline="") as file:
                 return forecast(model, list(csv.DictReader(file)))

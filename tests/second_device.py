@@ -206,6 +206,8 @@ CASES = {
     "texts": ("classify", "reviews.csv", {}),
     "several-labels": ("classify", "reviews.csv", {"multi_label": True, "adversarial": 0.3}),
     "sequences": ("classify", "slopes.ts", {}),
+    "steps": ("regress", "pumps.csv", {"target": "life", "ignore": "state", "window": 8}),
+    "labelled-steps": ("classify", "pumps.csv", {"label": "state", "ignore": "life", "window": 8}),
     "forecast": ("forecast", "sales.csv", {"target": "sales", "horizon": 3}),
 }
 

@@ -19,6 +19,9 @@ from cellwright.tasks import load
 DataFile = Annotated[
     Path, Argument(metavar="FILE", help="In a format that the task trains on, plain or .gz.")
 ]
+History = Annotated[
+    Path | None, Option(metavar="FILE", help="Series: the earlier rows, which FILE continues.")
+]
 
 
 def evaluate(
@@ -28,9 +31,7 @@ def evaluate(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw confusions or forecasts: .png, .svg or .pdf.")
     ] = None,
-    history: Annotated[
-        Path | None, Option(metavar="FILE", help="Series: the earlier rows, which FILE continues.")
-    ] = None,
+    history: History = None,
     batch_size: Annotated[
         int | None, Option(help="Language models: score the file in this many pieces side by side.")
     ] = None,
@@ -67,6 +68,7 @@ def predict(
     keep: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Copy this column to the output. Repeatable.")
     ] = None,
+    history: History = None,
     plain: Annotated[
         bool | None,
         Option(
@@ -83,7 +85,7 @@ def predict(
         _check_new(out)
     model = load(run, cell)
     lines = model.predict_file(
-        file, encoding=encoding, **_accepted(model.predict_file, plain=plain, keep=keep)
+        file, encoding=encoding, **_accepted(model.predict_file, plain=plain, keep=keep, history=history)
     )
     if out is None:
         show_lines(lines)

@@ -1,6 +1,7 @@
 """A trained model of a table of series."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from cellwright import plots
 from cellwright.data.panel import Panel
-from cellwright.data.table import Source, Table, csv_line, csv_rows
+from cellwright.data.table import Source, Table, csv_header, csv_rows
 from cellwright.errors import InputError
 from cellwright.interface import ExportOptions, Interface
 from cellwright.tasks.model import Model
@@ -95,7 +96,7 @@ class SeriesModel(Model):
                 ",".join, zip(csv_rows(cells.iloc[start : start + _LINES_AT_ONCE]), answers, strict=True)
             )
 
-        header = csv_line([*cells.columns, *target.columns()])
+        header = csv_header(list(cells.columns), target.columns())
         return itertools.chain(
             [header], itertools.chain.from_iterable(map(lines, range(0, len(steps), _LINES_AT_ONCE)))
         )
@@ -134,6 +135,10 @@ class SeriesModel(Model):
         self, source: Source, history: Source | None, encoding: str = "utf-8", needs_target: bool = False
     ) -> _Answers:
         schema, _, features, coding, _ = self.stored
+        if not isinstance(source, str | os.PathLike | pd.DataFrame):
+            raise InputError(
+                f"this model reads a table; give a DataFrame or a file, not a {type(source).__name__}"
+            )
         table = schema.open(source, encoding, needs_target)
         panel = read_panel(table, schema, self.settings.target_kind if needs_target else None)
         if history is not None:

@@ -168,7 +168,7 @@ def _per_step(data: _Data, settings: Settings, given: set[str], facts: list[str]
     else:
         # Where validation asks about the same series later on, the model may tell them by their names.
         asked = set() if other else set(np.unique(panel.series[held]))
-        same = len(asked) > 1 and asked <= set(np.unique(panel.series[train]))
+        same = bool(data.inputs) and len(asked) > 1 and asked <= set(np.unique(panel.series[train]))
         features = Features.fit(panel, [*data.inputs, *(schema.named("series") if same else named)], is_read)
         features = _checked(features.with_clock(panel, is_read, has_ages=by_series), panel)
     inputs = features.inputs(panel)
@@ -181,7 +181,7 @@ def _per_step(data: _Data, settings: Settings, given: set[str], facts: list[str]
 
     if not resuming:
         target.fit(truth[train])
-    origin = other.source if other else _describe_held(panel, held, by_series)
+    origin = other.source if other else _describe_held(panel, train, held)
     facts[:0] = [
         f"an answer at each step; {len(train):,} training and {len(held):,} validation rows ({origin})"
     ]
@@ -247,6 +247,7 @@ def _held_rows(
     return is_held
 
 
-def _describe_held(panel: Panel, held: np.ndarray, by_series: bool) -> str:
-    count = len(np.unique(panel.series[held]))
-    return f"{count:,} of {len(panel.keys):,} series" if by_series else "the latest"
+def _describe_held(panel: Panel, train: np.ndarray, held: np.ndarray) -> str:
+    series = np.unique(panel.series[held])
+    is_whole = len(panel.keys) > 1 and not np.isin(series, panel.series[train]).any()
+    return f"{len(series):,} of {len(panel.keys):,} series" if is_whole else "the latest"

@@ -24,6 +24,7 @@ _LONGEST_STRETCH, _WARM_UP = 32, 2  # in windows
 _COLD_WEIGHT = 0.05  # of the first step after a cut: a later file may begin as abruptly
 _MOST_COMPARED = 1 << 15  # outputs of the validation part on which the blend is chosen
 _BLOCKS = 8
+_LARGE_GAIN = 0.1  # as a share of the loss of a constant answer
 _MOST_FITTED = 50_000  # rows, for what is fitted before training
 _LEAST_SPREAD = 0.05
 _REFIT_SHARE = 0.3  # of the updates that led to the best weights
@@ -181,9 +182,10 @@ def _take(table: Tensor, rows: np.ndarray) -> Tensor:
 
 
 def _best_blend(members: Tensor, truth: np.ndarray, target: Target, device: torch.device) -> Tensor:
-    """The recurrent members take part only if their gain exceeds its standard error.
+    """The recurrent members take part if they gain two standard errors, or one where the gain is large.
 
-    Neighbouring rows err together, so that error is estimated from a few long blocks.
+    Neighbouring rows err together, so that error is estimated from a few long blocks. A large gain may well
+    come from one of them, such as the one that has the flood.
     """
     rows = np.flatnonzero(truth >= 0) if isinstance(target, OneLabel) else np.arange(len(truth))
     rows = rows[_sample(len(rows), max(_MOST_COMPARED // target.width, 1000))]
@@ -193,4 +195,8 @@ def _best_blend(members: Tensor, truth: np.ndarray, target: Target, device: torc
     best, linear = means.argmin(), means.masked_fill(_BLENDS[:, LINEAR_MEMBERS:].any(1), torch.inf).argmin()
     blocks = (losses[linear] - losses[best]).tensor_split(min(_BLOCKS, len(rows)))
     gains = torch.stack([block.mean() for block in blocks])
-    return _BLENDS[best if len(gains) > 1 and gains.mean() > gains.std() / len(gains) ** 0.5 else linear]
+    is_large = gains.mean() > _LARGE_GAIN * float(
+        target.losses(torch.zeros_like(members[:, 0]), wanted).mean()
+    )
+    error = gains.std() / len(gains) ** 0.5 if len(gains) > 1 else torch.inf
+    return _BLENDS[best if gains.mean() > (1 if is_large else 2) * error else linear]
