@@ -130,9 +130,9 @@ def plain_train(file, out, batch_size):
 @torch.no_grad()
 def plain_predict(model, file):
     source, text = open_tagged(file), TokenSequences()
-    sentences = [each for each in source.untagged(source.columns.tags, "tag", str.split) if each.words]
-    for sentence in sentences:
-        text.add(sentence.words)
+    sentences = [each for each in source.untagged(source.columns.tags, "tag", str.split) if each[0]]
+    for words, _ in sentences:
+        text.add(words)
     types, lengths, paths = Preprocessing(model.lexicon).read(text.numbering.types()), text.lengths(), {}
     for chosen in scoring_batches(lengths):
         padded, sizes = text.padded(chosen)
@@ -141,7 +141,7 @@ def plain_predict(model, file):
         )
         paths |= {index: path[:size] for index, path, size in zip(chosen, best.numpy(), sizes, strict=True)}
     tags = iter(model.tagset.write(np.concatenate([paths[index] for index in sorted(paths)]), lengths))
-    return [line for each in sentences for line in each.with_tags([next(tags) for _ in each.words])]
+    return [line for words, lines in sentences for line in lines([next(tags) for _ in words])]
 
 
 def our_train(file, scratch, batch_size):

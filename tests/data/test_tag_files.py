@@ -16,7 +16,7 @@ from seqeval.metrics import accuracy_score, classification_report
 from cellwright.data.sentences import split_sentences
 from cellwright.data.spans import mark_spans, outside_tag
 from cellwright.data.spool import Numbering
-from cellwright.data.tagged import Request, conll, open_tagged
+from cellwright.data.tagged import Request, open_tagged
 from cellwright.errors import InputError
 from cellwright.tasks.tag.scoring import Tally
 from cellwright.tasks.tag.tagset import Tagset
@@ -239,7 +239,7 @@ def test_a_formula_stays_text_in_a_spreadsheet_and_is_read_back(name, text, writ
         (joined(), (None, "3"), "has no column 3; give --tag-column a number from 1 to 2"),
         (SAVED["header"], ("token", "pos"), "one of 'Token', 'NER'"),
         ("".join(f"{'XO'[n % 2]} w{n}\n" for n in range(20)), (), "may be the words; give --word-column"),
-        (SAVED["slashes"].replace("rains/O", "rains"), (), "line 3: 'rains' has no tag; write word/TAG"),
+        (SAVED["slashes"].replace("rains/O", "rains"), (), "line 3: has 4 words and 3 tags"),
         (SAVED["sentence rows"].replace("It rains", "Rain"), (), "line 4: has 3 words and 4 tags"),
         (SAVED["sentence numbers"].replace("rains", ""), (), "line 13: has no word"),
         (SAVED["json lines"].replace('"B-NUM"', "null"), (), "line 1: has 6 words and 5 tags"),
@@ -257,9 +257,9 @@ def test_faults_name_their_place(text, names, message, opened):
 
 
 def test_an_endless_sentence_is_cut_or_refused(opened, monkeypatch):
-    monkeypatch.setattr(conll, "LONGEST_SENTENCE", 10)
+    monkeypatch.setattr("cellwright.data.tagged.source.LONGEST_SENTENCE", 10)
     assert [len(words) for words, _ in opened("a X\n" * 11).tagged(cut_at=4)] == [4, 4, 3]
-    with pytest.raises(InputError, match="line 11: is in a sentence of over"):
+    with pytest.raises(InputError, match="line 11: is in a sentence of over 10 tokens"):
         pairs(opened("a X\n" * 11))
 
 

@@ -5,13 +5,12 @@ from pathlib import Path
 
 from cellwright.data.table import format_of
 from cellwright.data.tagged.columns import WORD_NAMES, Request
-from cellwright.data.tagged.conll import ColumnFile
-from cellwright.data.tagged.slashes import SlashFile, joining_mark
-from cellwright.data.tagged.source import LONGEST_SENTENCE, Sentence, Source, is_spreadsheet
+from cellwright.data.tagged.conll import ColumnFile, SlashFile
+from cellwright.data.tagged.source import LONGEST_SENTENCE, Source, is_spreadsheet
 from cellwright.data.tagged.tables import TableFile
 from cellwright.data.text import is_pipe, read_lines
 
-__all__ = ["LONGEST_SENTENCE", "ColumnFile", "Request", "Sentence", "SlashFile", "Source", "open_tagged"]
+__all__ = ["LONGEST_SENTENCE", "ColumnFile", "Request", "SlashFile", "Source", "open_tagged"]
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 100_000
 
@@ -33,7 +32,7 @@ def open_tagged(path: Path, request: Request = Request()) -> Source:  # noqa: B0
         request = request._replace(header=request.header is not False)
         if 2 * sum(" " in line for line in sample) >= len(sample) - 1 > 0:
             return TableFile(path, request)
-    if mark := joining_mark(sample):
+    if mark := SlashFile.mark_in(sample):
         return SlashFile(path, request, sample, lines, mark)
     file = ColumnFile(path, request, sample, lines)
     layout, columns = file.layout, file.columns

@@ -15,6 +15,8 @@ from cellwright.errors import InputError, flag
 
 WORD_NAMES = "word", "words", "token", "tokens", "form", "text", "char", "character"
 TAG_NAMES = "tag", "tags", "label", "labels"
+USUAL_NAMES = *TAG_NAMES, "ner", "ner_tags", "upos", "xpos", "sentence_id", "sentence #"  # rare as tokens
+MOST_TITLE_LINES = 5
 
 _SENTENCE_NAME = re.compile(r"sent(ence)?[ _-]?(#|id|idx|index|no\.?|num|number)?")
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|((?!np\.str_\()[^\s,'"()]+)""")
@@ -40,6 +42,21 @@ class Request(NamedTuple):
     def names(self) -> list[str]:
         chosen = self.word_column, self.tag_column, self.sentence_column
         return [name for name in chosen if name and not name.isdecimal() and name != "none"]
+
+
+def header_signs(rows: list[list[str]], request: Request) -> dict[str, Any]:
+    """What the first rows of a tagged file add to the `Hints` by which a header is found."""
+    top, tags = rows[: MOST_TITLE_LINES + 1], [[*filter(None, row)][-1] for row in rows if any(row)]
+    unnamed = [row for row in top if set(WORD_NAMES).isdisjoint(map(folded, row))]
+    # Any other word stands out as a name above codes, such as NOUN or B-person, or above whole sentences.
+    are_codes = len(tags) > 10 and all(map(_is_code, tags[len(top) :])) and any(t[0].isupper() for t in tags)
+    are_sentences = 2 * sum(" " in tag for tag in tags) > len(tags) and " " not in tags[0]
+    return {
+        "usual": {*USUAL_NAMES, *map(folded, filter(None, request.trained_on))},
+        "values": {folded(cell) for row in unnamed for cell in row if _is_code(cell)},
+        "header": request.header,
+        "otherwise": unnamed != top or are_codes or are_sentences,
+    }
 
 
 class Columns:
@@ -87,7 +104,12 @@ class Columns:
     def name(self, column: int | None) -> str:
         return self.names[column] if self.names and column is not None else ""
 
+    def new_name(self, name: str) -> str:
+        return self.new_name(f"predicted_{name}") if folded(name) in self._folded else name
+
     def require_tags(self) -> int:
+        if not self.rows:
+            raise InputError(f"{self.path}: holds no tokens; give a file with words and their tags")
         if self._rivals:
             names = listed([self.name(c) or str(c + 1) for c in self._rivals])
             raise InputError(f"{self.path}: the tags may be in {names}; choose one with --tag-column")
@@ -96,8 +118,8 @@ class Columns:
                 f"{self.path}: has no column of tags beside its words; give a tag for each word, "
                 "or check --word-column and --tag-column"
             )
-        is_guess = not (
-            self.names or self.has_asked_tags or self._request.word_column or self._request.trained_on
+        is_guess = not any(
+            [self.names, self.has_asked_tags, self._request.word_column, self._request.trained_on]
         )
         if is_guess and len(set(self.tokens(self.tags))) > 3 * len(set(self.tokens(self.words))):
             fault = f"column {self.tags + 1} has far more values than the others, and may be the words"
@@ -141,21 +163,20 @@ class Columns:
         """Where a row is a sentence: the column with an item for each word."""
         if (named := self._named(*TAG_NAMES)) is not None:
             return named
-        counts = [len(items(cell, words in self.lists)) for cell in self.cells(words)]
-
-        def is_aligned(c: int) -> bool:
-            lengths = (
-                len(items(cell, c in self.lists, n)) for cell, n in zip(self.cells(c), counts, strict=True)
-            )
-            recur = self.names or len(set(self.tokens(c))) < len(set(self.tokens(words)))  # unlike more prose
-            return 2 * sum(map(int.__eq__, lengths, counts)) > len(counts) and bool(recur)
-
-        others = [
-            c for c in self.filled if c != words and folded(self.name(c)) not in (*WORD_NAMES, "sentence")
-        ]
-        aligned = [c for c in others if (c in long or max(counts) > 1) and is_aligned(c)]
+        others = [c for c in long if c != words and folded(self.name(c)) not in (*WORD_NAMES, "sentence")]
+        others += [c for c in self.filled if c not in long and self._mostly(c, lambda cell: "," in cell)]
+        aligned = [c for c in others if self._are_aligned(words, c)]
         self._rivals = aligned if len(aligned) > 1 else []
         return aligned[0] if len(aligned) == 1 else None
+
+    def _are_aligned(self, words: int, tags: int) -> bool:
+        counts = [len(items(cell, words in self.lists)) for cell in self.cells(words)]
+        equal = sum(
+            len(items(row[tags], tags in self.lists, n)) == n
+            for row, n in zip(self.rows, counts, strict=True)
+        )
+        recur = len(set(self.tokens(tags))) < len(set(self.tokens(words)))  # unlike more prose
+        return 2 * equal > len(counts) and bool(self.names or recur)
 
     def _sentence_numbers(self, taken: list[int | None], has_breaks: bool) -> int | None:
         if self._request.sentence_column == "none":
@@ -207,6 +228,10 @@ def items(cell: Cell, is_list: bool = False, expected: int | None = None) -> lis
 
 def _is_list(cell: Cell) -> bool:
     return isinstance(cell, list) or (cell.startswith("[") and cell.endswith("]"))
+
+
+def _is_code(tag: str) -> bool:
+    return tag[:2] == tag[:2].upper()
 
 
 def _is_whole(cell: Cell) -> bool:

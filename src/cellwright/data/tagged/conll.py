@@ -1,177 +1,132 @@
-"""Files with a token a line and an empty line after each sentence: CoNLL-U, and CoNLL's columns."""
+"""Files that are read line by line: CoNLL-U, CoNLL's columns, and word/TAG lines."""
 
-import functools
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from cellwright.data.table import csv_line, is_formula
 from cellwright.data.tagged.columns import Columns, Request
-from cellwright.data.tagged.layout import COLUMNS_LINE, DOCUMENT_START, Layout, split
-from cellwright.data.tagged.source import (
-    LONGEST_SENTENCE,
-    TOO_LONG,
-    Sentence,
-    Source,
-    Tagged,
-    Tokenizer,
-    as_typed,
-    is_spreadsheet,
-)
-from cellwright.errors import InputError
+from cellwright.data.tagged.layout import COLUMNS_LINE, Layout, split
+from cellwright.data.tagged.source import DOCUMENT_START, Row, Source, is_spreadsheet
 
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # the id of a multiword token or an empty node
-_RUN = re.compile(r"[^ \t]+")
 _FORMULA_SIGN = re.compile(r"[=+@-]")
-
-
-class _Lines(NamedTuple):
-    words: list[str]
-    tags: list[str]
-    lines: list[str]  # all of the file since the sentence before
-    rows: list[int]  # which of those hold the words
+_JOINED_TAG = re.compile(r"[^,;]+|[,;]\S*")  # or else the line is a row of a table
 
 
 class ColumnFile(Source):
-    """`lines` is the whole file, which begins with `sample`."""
+    """A token a line, and an empty line after each sentence. `lines` begins with `sample`."""
 
     def __init__(self, path: Path, request: Request, sample: list[str], lines: Iterator[str]) -> None:
         super().__init__(path, request)
         self.sample, self.lines = sample, lines
-        self.layout = layout = Layout.of(sample, request)
+        self.layout = layout = Layout(sample, request)
         self.heading = layout.titles + (layout.header is not None)
-        is_row = [any(layout.cells(line)) for line in sample[self.heading :]]
-        has_breaks = layout.conllu or sum(key for key, _ in itertools.groupby(is_row)) > 1
-        self.columns = Columns(path, layout.names, list(layout.rows), has_breaks, request)
+        runs = itertools.groupby(any(layout.cells(line)) for line in sample[self.heading :])
+        has_breaks = layout.conllu or sum(is_row for is_row, _ in runs) > 1
+        self.columns = Columns(path, layout.names, layout.rows, has_breaks, request)
         if layout.agreement < 0.5:
             self.columns.tags = None
-        self._last = self.columns.filled[-1]
         # Other CoNLL files go to scoring scripts, which need their tokens unchanged.
-        is_sheet = layout.separator in ",;" or layout.header is not None or is_spreadsheet(path)
-        self._is_sheet = is_sheet and not (layout.conllu and path.name.lower().count(".conllu"))
+        self._is_sheet = layout.separator in ",;" or layout.header is not None or is_spreadsheet(path)
 
-    def _tagged(self, cut_at: int | None) -> Iterator[Tagged]:
-        return ((each.words, each.tags) for each in self._sentences(self.columns.tags, cut_at))
-
-    def untagged(self, column: int | None, name: str, tokenize: Tokenizer) -> Iterator[Sentence]:
-        for each in self._sentences(None):
-            yield Sentence(each.words, functools.partial(self._retagged, each, column, name))
-
-    def _retagged(self, sentence: _Lines, column: int | None, name: str, tags: list[str]) -> list[str]:
-        layout, lines, new = self.layout, sentence.lines, dict(zip(sentence.rows, tags, strict=True))
-        for row, line in enumerate(lines):
-            if row in new:
-                lines[row] = self._with_tag(line, column, new[row])
-            elif column is None and line == layout.header:
-                lines[row] = self._with_tag(line, None, name)
-            elif column is None and layout.conllu and line.strip():
-                is_comment, gained = (
-                    layout.is_comment(line),
-                    f" {name.upper()}" * bool(COLUMNS_LINE.match(line)),
-                )
-                lines[row] = line + gained if is_comment else self._with_tag(line, None, "_")
-        return list(map(self._inert, lines)) if self._is_sheet else lines
-
-    def _sentences(self, tag_index: int | None, cut_at: int | None = None) -> Iterator[_Lines]:
-        """Their `lines` make up the whole file, so some may have no words."""
-        layout, word_index, longest = self.layout, self.columns.words, cut_at or LONGEST_SENTENCE
+    def _rows(self) -> Iterator[Row]:
+        layout, has_begun = self.layout, False
         ids = layout.names.index("ID") if layout.conllu and "ID" in layout.names else None
-        sentence = _Lines([], [], [*itertools.islice(self.lines, layout.titles)], [])
-        for number, line in enumerate(self.lines, layout.titles + 1):
-            cells = split(line, layout.separator)
-            word = layout.content(cells[word_index]) if len(cells) == layout.width else ""
-            ends = False
-            if not word or line == layout.header or line[0] in '#-"' or line.startswith("sep="):
-                is_break = self._is_break(line, cells)
-                ends = is_break and not (layout.double_spaced and number % 2 == 0)
-                if is_break or ((layout.conllu or not sentence.words) and layout.is_comment(line)):
-                    word = ""
-                elif not word:
-                    cells = self._mended(line, cells, number)
-                    word = self._word(cells[word_index], number)
-            if ids is not None and word and not cells[ids].isdecimal() and _NOT_A_WORD.search(cells[ids]):
-                word = ""
-            if word and not ends and len(sentence.words) == longest:
-                if not cut_at:
-                    raise self._fault(number, TOO_LONG)
-                ends = True
-            if (ends and sentence.words) or len(sentence.lines) > 2 * LONGEST_SENTENCE:
-                yield sentence
-                sentence = _Lines([], [], [], [])
-            if word:
-                sentence.words.append(as_typed(word) if self._is_sheet else word)
-                sentence.rows.append(len(sentence.lines))
-                if tag_index is not None:
-                    sentence.tags.append(self._tag(cells, tag_index, number))
-            sentence.lines.append(line)
-        yield sentence
+        for number, line in enumerate(self.lines, 1):
+            cells, is_break = split(line, layout.separator), False
+            is_heading = number <= self.heading or line == layout.header
+            if is_heading or len(cells) != layout.width or not line[:1].isalnum() or line.startswith("sep="):
+                texts, may_be_comment = [*map(layout.content, cells)], layout.conllu or not has_begun
+                is_break = is_heading or not any(texts) or DOCUMENT_START in texts[:2]
+                if is_break or (may_be_comment and layout.is_comment(line)):
+                    cells = []
+                elif len(cells) <= self.columns.filled[-1] or any(texts[layout.width :]):
+                    count = f"{len(cells)} column{'s' * (len(cells) > 1)}"
+                    raise self._fault(
+                        number, f"has {count} where other rows have {layout.width}; correct that row"
+                    )
+                else:
+                    cells = (cells + [""] * layout.width)[: layout.width]
+            if cells and ids is not None and not cells[ids].isdecimal() and _NOT_A_WORD.search(cells[ids]):
+                cells = []
+            is_break = is_break and not (layout.double_spaced and number % 2 == 0)
+            has_begun = bool(cells) or (has_begun and not is_break)
+            yield Row(number, cells, line, is_break)
 
-    def _with_tag(self, line: str, index: int | None, tag: str) -> str:
-        """A row with `tag` in a column, or else in a new last one. All else stays as it is."""
-        separator, width = self.layout.separator, self.layout.width
-        if separator == " " and index == width - 1 and "\t" not in line and line[-1] != " ":
-            return line[: line.rfind(" ") + 1] + tag  # the usual case, and much quicker
-        cells = split(line, separator)
-        if separator == " " or (len(cells) != width and self._is_spaced(line)):
-            if index is None or index > self._last:
-                return line.rstrip(" \t") + (" " if width > 1 and "\t" not in line else "\t") + tag
-            start, end = next(itertools.islice(_RUN.finditer(line), index, None)).span()
-            return line[:start] + tag + line[end:]
-        if len(cells) != width:
-            cells = (cells + [""] * width)[:width]
-        index = width if index is None else index
-        cells[index : index + 1] = [_as_cell(tag, separator) if separator in ",;" else tag]
-        return separator.join(cells)
+    def _text(self, cell: str) -> str:
+        text = self.layout.content(cell) or cell * (
+            self.layout.separator == "\t"
+        )  # there, a space is a token
+        return super()._text(text) if self._is_sheet else text
 
-    def _inert(self, line: str) -> str:
-        """The line with no cell that a spreadsheet would run as a formula."""
-        if not _FORMULA_SIGN.search(line):
+    def _line(self, row: Row, column: int | None, added: list[str], values: list[Any]) -> str:
+        layout, line = self.layout, row.written
+        if values or (added and line == layout.header):
+            line = self._with_cell(line, column, str((values or added)[-1]))
+        elif added and COLUMNS_LINE.match(line):
+            line += f" {added[0].upper()}"
+        elif added and layout.conllu and line.strip() and not layout.is_comment(line):
+            line = self._with_cell(line, None, "_")
+        if not (self._is_sheet and _FORMULA_SIGN.search(line)) or DOCUMENT_START in line:
             return line
-        separator = "\t" if self.layout.separator == " " else self.layout.separator
-        cells = split(line, separator)
-        for place, cell in enumerate(cells):
-            text = cell.strip(' "')
-            if is_formula(text) and text != DOCUMENT_START:
-                cells[place] = _FORMULA_SIGN.sub(r"'\g<0>", cell, count=1)
-        return separator.join(cells)
+        mark = layout.separator.replace(" ", "\t")
+        cells = split(line, mark)
+        return mark.join(
+            _FORMULA_SIGN.sub(r"'\g<0>", c, count=1) if is_formula(c.strip(' "')) else c for c in cells
+        )
 
-    def _is_break(self, line: str, cells: list[str]) -> bool:
-        layout = self.layout
-        if not line.strip() or line == layout.header or DOCUMENT_START in map(layout.content, cells[:2]):
-            return True
-        return layout.separator != " " and len(cells) <= layout.width and not any(map(layout.content, cells))
-
-    def _is_spaced(self, line: str) -> bool:
-        """Whether spaces were typed in place of tabs, or several tabs in place of one."""
-        return self.layout.separator == "\t" and len(split(line, " ")) == self._last + 1
-
-    def _mended(self, line: str, cells: list[str], number: int) -> list[str]:
-        """Also allows for more or fewer empty cells at the end of a row."""
-        width = self.layout.width
-        if len(cells) != width and self._is_spaced(line):
-            cells = split(line, " ")
-        if len(cells) > self._last and not any(map(self.layout.content, cells[width:])):
-            return (cells + [""] * width)[:width]
-        columns = "1 column" if len(cells) == 1 else f"{len(cells)} columns"
-        raise self._fault(number, f"has {columns} where other rows have {width}; correct that row")
-
-    def _word(self, cell: str, number: int) -> str:
-        # Between tabs, a space can be a token.
-        if word := self.layout.content(cell) or (cell.strip('"') if self.layout.separator in ",;" else cell):
-            return word
-        raise self._fault(number, "has no word; fill it in, or remove the row")
-
-    def _tag(self, cells: list[str], index: int, number: int) -> str:
-        if not (tag := self.layout.content(cells[index])):
-            raise self._fault(number, f"has no tag in column {index + 1}; fill it in")
-        return as_typed(tag)
-
-    def _fault(self, number: int, message: str) -> InputError:
-        return InputError(f"{self.path}, line {number}: {message}")
+    def _with_cell(self, line: str, column: int | None, text: str) -> str:
+        """In a column, or else in a new last one. All else stays as it is."""
+        separator, width = self.layout.separator, self.layout.width
+        if separator != " ":
+            cells, place = (
+                (split(line, separator) + [""] * width)[:width],
+                width if column is None else column,
+            )
+            cells[place : place + 1] = [csv_line([text], separator) if separator in ",;" else text]
+            return separator.join(cells)
+        if column is None:
+            return line.rstrip(" \t") + (" " if width > 1 and "\t" not in line else "\t") + text
+        start, end = [*re.finditer(r"[^ \t]+", line)][column].span()
+        return line[:start] + text + line[end:]
 
 
-@functools.lru_cache(maxsize=4096)
-def _as_cell(text: str, separator: str) -> str:
-    return csv_line([text], separator)
+class SlashFile(Source):
+    """Lines such as `Ada/NNP left/VBD`. If each holds one token, then empty lines end the sentences."""
+
+    def __init__(
+        self, path: Path, request: Request, sample: list[str], lines: Iterator[str], mark: str
+    ) -> None:
+        super().__init__(path, request)
+        self._lines, self._mark = lines, mark
+        self._has_sentences = any(len(line.split()) > 1 for line in sample)
+        rows = [self._cells(line) for line in sample if line.strip()]
+        self.columns = Columns(path, (), rows, True, Request(word_column="1", tag_column="2"))
+
+    @staticmethod
+    def mark_in(sample: list[str]) -> str | None:
+        """The mark between each word and its tag, if the lines are of this kind."""
+        tokens = " ".join(sample).split()
+        for mark in "/|_" if len(tokens) > 1.5 * sum(map(bool, sample)) else "/":
+            parts = (token.rpartition(mark) for token in tokens)
+            if sum(bool(word and _JOINED_TAG.fullmatch(tag)) for word, _, tag in parts) > 0.8 * len(tokens):
+                return mark
+        return None
+
+    def _cells(self, line: str) -> list[Any]:
+        parts = (token.rpartition(self._mark) for token in line.split())
+        pairs = [(word, tag) if word else (mark + tag, "") for word, mark, tag in parts]
+        return (
+            [*map(list, zip(*pairs, strict=True))] if self._has_sentences or len(pairs) != 1 else [*pairs[0]]
+        )
+
+    def _rows(self) -> Iterator[Row]:
+        return (Row(n, self._cells(line), line, not line.strip()) for n, line in enumerate(self._lines, 1))
+
+    def _line(self, row: Row, column: int | None, added: list[str], values: list[Any]) -> str:
+        words, tags = (row.cells[0], values[0]) if values and self._has_sentences else (row.cells[:1], values)
+        tokens = (f"{word}{self._mark}{tag}" for word, tag in zip(words, tags, strict=True))
+        return re.sub(r"\S+", lambda _: next(tokens), row.written)

@@ -3,24 +3,20 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from contextlib import suppress
 
 from cellwright.data.delimited import Delimited, Hints, folded
-from cellwright.data.tagged.columns import TAG_NAMES, WORD_NAMES, Request
+from cellwright.data.tagged.columns import MOST_TITLE_LINES, Request, header_signs
+from cellwright.data.tagged.source import DOCUMENT_START
 from cellwright.errors import InputError
 
 CONLLU = "ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"
-DOCUMENT_START = "-DOCSTART-"
 COLUMNS_LINE = re.compile(r"# *global\.columns *= *(\S.*)")  # begins a file of CoNLL-U Plus
 
-USUAL_NAMES = *TAG_NAMES, "ner", "ner_tags", "upos", "xpos", "sentence_id", "sentence #"  # rare as tokens
 _COMMENT = re.compile(r'"?(# +([\w. -]+ =( |$)|new(doc|par)\b|(sent_id|text|id)\b:? +\S)|sep=\W+$)')
 _ID = re.compile(r"\d+([-.]\d+)?")
-_QUOTED = r'"(?:[^"]|"")*+"'
-_WHOLLY_QUOTED = re.compile(_QUOTED)
-_CELL = {mark: re.compile(f"{mark}( *{_QUOTED} *(?={mark}|$)|[^{mark}]*)") for mark in ",;"}
-_MOST_TITLE_LINES, _TELLING_ROWS = 5, 10
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_CELL = {mark: re.compile(f"{mark}( *{_QUOTED.pattern} *(?={mark}|$)|[^{mark}]*)") for mark in ",;"}
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -33,69 +29,33 @@ def split(line: str, separator: str) -> list[str]:
     return line.split(separator)
 
 
-def header_signs(rows: list[list[str]], request: Request) -> dict[str, Any]:
-    """What the first rows of a tagged file add to the signs by which a header is found."""
-    top, below = rows[: _MOST_TITLE_LINES + 1], rows[_MOST_TITLE_LINES + 1 :]
-    unnamed = [row for row in top if set(WORD_NAMES).isdisjoint(map(folded, row))]
-    # Any other word stands out as a name above codes, such as NOUN or B-person, or above whole sentences.
-    tags = {row[-1] for row in below}
-    are_codes = (
-        len(rows) > _TELLING_ROWS and all(map(_is_code, tags)) and any(tag[:1].isupper() for tag in tags)
-    )
-    spaced = [" " in row[-1] for row in rows]
-    return {
-        "usual": {*USUAL_NAMES, *map(folded, filter(None, request.trained_on))},
-        "values": {folded(cell) for row in unnamed for cell in row if _is_code(cell)},
-        "header": request.header,
-        "otherwise": unnamed != top or are_codes or (2 * sum(spaced) > len(rows) and not spaced[0]),
-    }
-
-
-@dataclass(frozen=True)
 class Layout:
-    separator: str
-    width: int = 1  # cells a row
-    rows: Sequence[list[str]] = ()  # the contents of the sample's rows of that width
-    agreement: float = 0.0  # the share of the sample's lines that those rows are
-    quoted: bool = False  # any cell may be; otherwise only those that a spreadsheet had to quote
+    """`rows` are those of the sample that have `width` cells, and `agreement` is their share of its lines."""
+
     names: Sequence[str] = ()
     header: str | None = None  # that line
-    titles: int = 0  # lines above the header or the first row
-    conllu: bool = False
-    double_spaced: bool = False  # by line ends that were converted twice
+    titles = 0  # lines above the header or the first row
 
-    @classmethod
-    def of(cls, sample: list[str], request: Request) -> Self:
+    def __init__(self, sample: list[str], request: Request) -> None:
         lines = [line for line in sample if line.strip() and not _is_remark(line)]
         # A token may begin with '#' too, so such lines are no evidence either way.
-        evidence = [line for line in lines if line[0] != "#"] or lines
-        found = _delimited(evidence, Hints(header=False))
-        candidates = [
-            cls._split_by(mark, evidence) for mark in ("\t", found.separator if found else " ", " ")
-        ]
-        tables = [layout for layout in candidates if layout.width > 1 and layout.agreement >= 0.5]
-        layout = max(tables, key=lambda table: table.agreement, default=candidates[-1])
+        lines = [line for line in lines if line[0] != "#"] or lines
+        table = _as_table(lines, Hints(header=False))
+        fits = {mark: self._cut(lines, mark) for mark in ("\t", table.separator if table else " ", " ")}
+        self._cut(lines, max(fits, key=fits.__getitem__) if max(fits.values()) >= 0.5 else " ")
         if declared := COLUMNS_LINE.match("".join(sample[:1]).strip('"')):
-            names = declared[1].replace(layout.separator, " ").strip('" ').split()
-            return replace(cls._split_by(layout.separator, evidence, len(names)), names=names, conllu=True)
-        if layout.width == len(CONLLU) and 2 * sum(bool(_ID.fullmatch(r[0])) for r in layout.rows) > len(
-            layout.rows
+            self.names = declared[1].replace(self.separator, " ").strip('" ').split()
+            self.width = len(self.names)
+        elif self.width == len(CONLLU) and 2 * sum(bool(_ID.fullmatch(r[0])) for r in self.rows) > len(
+            self.rows
         ):
-            layout = replace(layout, names=CONLLU, conllu=True)
-        if len(layout.rows) >= _TELLING_ROWS and not any(sample[1::2]):
-            layout = replace(layout, double_spaced=not all(any(layout.cells(line)) for line in sample[:-2:2]))
-        return layout._with_heading(sample, request) if layout.agreement >= 0.5 else layout
-
-    @classmethod
-    def _split_by(cls, separator: str, lines: list[str], width: int = 0) -> Self:
-        has_quotes = (any(map(_WHOLLY_QUOTED.fullmatch, split(line, separator))) for line in lines)
-        quoted = separator in _CELL or 2 * sum(has_quotes) > len(lines)
-        layout = cls(separator, quoted=quoted)
-        rows = [row for row in map(layout.cells, lines) if any(row) or separator == " "]
-        widths = Counter(map(len, rows))
-        width = width or max(widths, key=lambda width: (widths[width], width > 1), default=1)
-        fitting = [row for row in rows if len(row) == width]
-        return replace(layout, width=width, rows=fitting, agreement=len(fitting) / max(len(rows), 1))
+            self.names = CONLLU
+        self.conllu = bool(self.names)
+        # Line ends that were converted twice put an empty line after every line.
+        has_breaks = not all(any(self.cells(line)) for line in sample[:-2:2])
+        self.double_spaced = len(self.rows) >= 10 and has_breaks and not any(sample[1::2])
+        if self.agreement >= 0.5:
+            self._find_heading(sample, request)
 
     def cells(self, line: str) -> list[str]:
         return [*map(self.content, split(line, self.separator))]
@@ -103,7 +63,7 @@ class Layout:
     def content(self, cell: str) -> str:
         """Without surrounding spaces, or the quotes that a spreadsheet adds. The token "a" keeps its own."""
         text = cell.strip()
-        if '"' in text and _WHOLLY_QUOTED.fullmatch(text) and (self.quoted or re.search('[",;]', text[1:-1])):
+        if '"' in text and _QUOTED.fullmatch(text) and (self._quotes_any or re.search('[",;]', text[1:-1])):
             return text[1:-1].replace('""', '"')
         return text
 
@@ -111,53 +71,53 @@ class Layout:
         """For a line before a sentence's first token."""
         if self.conllu and (self.names[0] == "ID" or len(split(line, self.separator)) != self.width):
             return line.startswith(("#", '"#'))
-        if _COMMENT.match(line):
-            return True
         unseparated = self.separator == " " or self.separator not in line.rstrip(self.separator)
-        return line.startswith("# ") and unseparated and len(line.split()) > self.width
+        return bool(_COMMENT.match(line)) or (
+            line[:2] == "# " and unseparated and len(line.split()) > self.width
+        )
 
-    def _with_heading(self, sample: list[str], request: Request) -> Self:
-        numbers = [
-            number
-            for number, line in enumerate(sample)
-            if any(self.cells(line)) and not _is_remark(line) and not self.is_comment(line)
-        ]
-        rows = [self.cells(sample[number]) for number in numbers]
-        signs = header_signs([[cell for cell in row if cell] for row in rows], request)
+    def _cut(self, lines: list[str], separator: str) -> float:
+        """Take this separator, and return the agreement of the table that it makes."""
+        quoted = sum(any(map(_QUOTED.fullmatch, split(line, separator))) for line in lines)
+        self.separator, self._quotes_any = separator, separator in _CELL or 2 * quoted > len(lines)
+        rows = [row for row in map(self.cells, lines) if any(row)]
+        widths = Counter(map(len, rows))
+        self.width = max(widths, key=lambda width: (widths[width], width > 1), default=1)
+        self.rows = [row for row in rows if len(row) == self.width]
+        self.agreement = len(self.rows) / max(len(rows), 1)
+        return self.agreement * (self.width > 1)
+
+    def _find_heading(self, sample: list[str], request: Request) -> None:
+        numbers = [n for n, line in enumerate(sample) if any(self.cells(line)) and not _is_remark(line)]
+        numbers = [n for n in numbers if not self.is_comment(sample[n])]
+        rows = [self.cells(sample[n]) for n in numbers]
         lines = ["\t".join(cell.replace("\t", " ").replace('"', "'") for cell in row) for row in rows]
-        table = _delimited(lines, Hints(set(map(folded, request.names())), **signs), "\t")
-        names, header = self.names, None
-        if table and table.header and (self.width > 1 or request.header):
-            above = table.above
-            if len(rows[above - 1]) == self.width:
-                names, header = self.names or rows[above - 1], sample[numbers[above - 1]]
-        if header is None:
+        table = _as_table(
+            lines, Hints(set(map(folded, request.names())), **header_signs(rows, request)), "\t"
+        )
+        may_have_header = self.width > 1 or request.header
+        if table and table.header and may_have_header and len(rows[table.above - 1]) == self.width:
+            above, self.titles = table.above, numbers[table.above - 1]
+            self.names, self.header = self.names or rows[above - 1], sample[self.titles]
+        else:
             tags = {row[-1] for row in self.rows}
-            is_title = (self._is_title(row, tags) for row in rows[:_MOST_TITLE_LINES])
-            above = [*is_title, False].index(False)
-        body = [row for row in rows[above:] if len(row) == self.width]
-        titles = 0 if not above else numbers[above - 1] + (header is None)
-        agreement = max(self.agreement, len(body) / max(len(rows) - above, 1))
-        return replace(self, rows=body, agreement=agreement, names=names, header=header, titles=titles)
+            above = [*(self._is_title(row, tags) for row in rows[:MOST_TITLE_LINES]), False].index(False)
+            self.titles = above and numbers[above - 1] + 1
+        self.rows = [row for row in rows[above:] if len(row) == self.width]
+        self.agreement = max(self.agreement, len(self.rows) / max(len(rows) - above, 1))
 
     def _is_title(self, row: list[str], tags: set[str]) -> bool:
         """Words that fill other columns than a token's row does, without a tag among them."""
-        words = " ".join(row).split()
-        has_other_shape = len(row) != self.width or (self.width > 1 and not any(row[1:]))
+        words, has_other_shape = " ".join(row).split(), len(row) != self.width or not any(row[1:])
         return self.width > 1 and len(words) > 1 and has_other_shape and tags.isdisjoint(words)
 
 
-def _delimited(lines: list[str], hints: Hints, separator: str = "") -> Delimited | None:
-    """The reader of tables, which alone judges separators and headers."""
-    try:
+def _as_table(lines: list[str], hints: Hints, separator: str = "") -> Delimited | None:
+    """The reader of tables alone judges separators and headers."""
+    with suppress(InputError):  # what is wrong is said when the lines are read
         return Delimited("", lambda: iter(["\n".join(lines)]), hints, separator)
-    except InputError:  # no table; what is wrong is said when the lines are read
-        return None
+    return None
 
 
 def _is_remark(line: str) -> bool:
     return bool(_COMMENT.match(line)) or line.lstrip('"').startswith(DOCUMENT_START)
-
-
-def _is_code(tag: str) -> bool:
-    return tag[:2] == tag[:2].upper()

@@ -168,8 +168,8 @@ class Tagger(Model):
         name = (self._trained_on.names[1] or "tags") if source.columns.sentence_a_row else "tag"
         note(source.describe_heading(), quiet=not source.describe_heading())
         sentences = source.untagged(column, name, self.tokenize)
-        for block in in_blocks(sentences, _TOKENS_AT_ONCE, lambda sentence: len(sentence.words) + 1):
-            tags = iter(self._tag([sentence.words for sentence in block]))
+        for block in in_blocks(sentences, _TOKENS_AT_ONCE, lambda sentence: len(sentence[0]) + 1):
+            tags = iter(self._tag([words for words, _ in block]))
             tags = (numbers.get(tag, tag) for tag in tags) if numbers else tags
             for words, with_tags in block:
                 yield from with_tags(list(itertools.islice(tags, len(words))))
