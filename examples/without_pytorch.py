@@ -96,9 +96,10 @@ def regress(model, examples):
 
 
 def forecast(model, rows):
-    """The steps after the last row. Rows map column names to text, which is empty in a gap.
+    """The steps after the last row of one series: a number each, or a list of it and its quantiles.
 
-    There is one row for each step, oldest first, and times are in ISO 8601.
+    Rows map column names to text, which is empty in a gap. There is one row for each step, oldest first, and
+    times are in ISO 8601. For a model with known columns, the last `horizon` rows are the ones forecast.
     """
 
     def category(text):
@@ -116,7 +117,10 @@ def forecast(model, rows):
         inputs["times"] = np.array(times, "datetime64[us]").astype(np.int64)
         if (np.diff(inputs["times"]) <= 0).any():
             raise ValueError("the times must rise from row to row")
-    return model.run(**{name: array[:, None] for name, array in inputs.items()})["forecast"][0].tolist()
+    outputs = model.run(**{name: array[:, None] for name, array in inputs.items()})
+    if "quantiles" in outputs:
+        return np.column_stack([outputs["forecast"][0], outputs["quantiles"][0]]).tolist()
+    return outputs["forecast"][0].tolist()
 
 
 def answer_table(model, rows):

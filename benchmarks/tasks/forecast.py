@@ -1,9 +1,9 @@
-"""The default forecaster on ETTh1, beside the same model written with pandas and torch.nn.
+"""The default forecaster on M4's hourly series, beside the same model in plain PyTorch.
 
-The plain one fits a single ridge regression, and checks neither its dates nor its cells.
+The plain one has our preprocessing, baseline and decoder, which are ordinary modules, with torch.nn.LSTM as
+its encoder. It reads with pandas, checks no cells, and trains in an ordinary loop.
 """
 
-import gzip
 import tempfile
 from pathlib import Path
 
@@ -14,130 +14,102 @@ from torch import nn
 from torch.optim import swa_utils
 
 import cellwright as cw
-from cellwright.tasks.forecast import Settings, train
+from cellwright.tasks.forecast import backtest, train
+from cellwright.tasks.forecast.network import SIDES, Network
+from cellwright.tasks.forecast.windows import Windows, thinned
 from cellwright.training import curve
 
-WINDOW, HORIZON, TARGET = 96, 24, "OT"
-S = Settings(target=TARGET)
-HOURS = torch.tensor([24, 12, 8, 168, 84, 56])
+SERIES, STEPS, HORIZON, EPOCHS = 10, 700, 48, 4
+OPTIONS = {"target": "y", "series": "unique_id", "horizon": HORIZON, "quantiles": "0.1,0.9"}
 
 
-class Plain(nn.Module):
-    def __init__(self, frame):
-        super().__init__()
-        self.columns = [TARGET, *frame.columns.drop(TARGET)]
-        self.mean, self.deviation = frame[self.columns].mean(), frame[self.columns].std()
-        self.lstm = nn.LSTM(len(self.columns) + 2 * len(HOURS), S.hidden_size, batch_first=True)
-        self.head = nn.Sequential(nn.Dropout(S.dropout), nn.Linear(S.hidden_size, 2 * HORIZON))
-        self.core = torch.cat([torch.arange(len(self.columns)) == 0, HOURS <= 24, HOURS <= 24])
-        self.register_buffer("linear", torch.zeros(WINDOW + 2 * len(HOURS), HORIZON))
-
-    def encode(self, frame):
-        values = torch.tensor(((frame[self.columns].ffill() - self.mean) / self.deviation).to_numpy())
-        hours = torch.tensor(frame.index.to_numpy().astype("datetime64[h]").astype(int))
-        angles = 2 * torch.pi * (hours[:, None] % HOURS) / HOURS
-        return torch.cat([values.float(), angles.sin(), angles.cos()], 1)
-
-    def windows(self, frame):
-        return self.encode(frame).unfold(0, WINDOW + HORIZON, 1).transpose(1, 2)
-
-    def terms(self, x):
-        return torch.cat([x[:, :, 0] - x[:, -1:, 0], x[:, -1, len(self.columns) :]], 1)
-
-    def both(self, x, reads_all):
-        past = x[:, :, :1]
-        spread = (past.var(1, keepdim=True) + 0.1).sqrt()
-        scaled = torch.cat([(past - past.mean(1, keepdim=True)) / spread, x[:, :, 1:]], 2)
-        outputs, _ = self.lstm(scaled * (self.core | reads_all))
-        error, own = (spread[:, 0] * self.head(outputs[:, -1])).chunk(2, 1)
-        return past[:, -1] + torch.stack([self.terms(x) @ self.linear + error, own])
-
-    def forward(self, x, reads_all=True):
-        return self.both(x, reads_all).mean(0)
+def read(file, like):
+    frame = pd.read_csv(file)
+    lengths = frame.groupby("unique_id", sort=False).size().to_numpy()
+    starts, nothing = lengths.cumsum() - lengths, torch.zeros(0)
+    values, firsts = torch.tensor(frame[["y"]].to_numpy()), torch.tensor(starts.repeat(lengths))
+    encoded = like.preprocessing.encode(values, nothing, nothing, firsts)
+    return frame, Windows(like.preprocessing, encoded, starts, starts + lengths)
 
 
-def read(file):
-    return pd.read_csv(file, index_col="date", parse_dates=True)
-
-
-def plain_train(file, out, epochs):
-    frame = read(file)
-    end = len(frame) - round(S.valid_share * len(frame))
-    model, rows = Plain(frame[:end]), []
-    windows = model.windows(frame[:end])
-    terms = model.terms(windows[:, :WINDOW])
-    changes = windows[:, WINDOW:, 0] - windows[:, WINDOW - 1 : WINDOW, 0]
-    model.linear = torch.linalg.solve(terms.T @ terms + 100 * torch.eye(terms.shape[1]), terms.T @ changes)
-    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(S.averaging))
+def plain_train(file, out, like):
+    """`like` is a trained forecaster, which has found the seasons and the window."""
+    settings, whole = like.settings, read(file, like)[1]
+    earlier = whole.until(whole.ends - round(settings.valid_share * STEPS))
+    origins, later = earlier.origins(whole.starts + STEPS // 5), whole.origins(earlier.ends)
+    model = Network(settings, like.features)
+    model.recurrent = nn.LSTM(model.recurrent.input_size, settings.hidden_size)
+    backtest.fit(model.baseline, earlier, origins)
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(settings.averaging))
     optimizer = torch.optim.AdamW(
-        model.parameters(), S.learning_rate, weight_decay=S.weight_decay, fused=True
+        model.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
     )
-    for epoch in range(epochs):
+
+    def learn(windows, origins):
         losses = []
-        for step, chosen in enumerate(torch.randperm(len(windows)).split(S.batch_size)):
-            batch = windows[chosen]
-            forecasts = model.both(batch[:, :WINDOW], torch.rand(len(batch), 1, 1) < 0.5)
-            loss = (forecasts - batch[:, WINDOW:, 0]).abs().mean()
+        for step, chosen in enumerate(torch.tensor(origins).split(settings.batch_size)):
+            window, truth = windows.with_truth(chosen.numpy())
+            weights = torch.tensor(windows.weights(chosen.numpy(), window)).float() * ~truth.isnan()
+            points, spreads = model.both(window, model.baseline(window), model.reads_all)[1]
+            errors = truth.nan_to_num() - points
+            beyond = errors.detach()[..., None] * torch.tensor([-1, 1]) - spreads
+            pinball = torch.maximum(SIDES[1] * beyond, -SIDES[0] * beyond).sum(2)
+            loss = ((errors.abs() + pinball / 2) * weights).mean()
             optimizer.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), S.clip, foreach=True)
+            nn.utils.clip_grad_norm_(model.parameters(), settings.clip, foreach=True)
             optimizer.step()
             if step % 4 == 0:
                 average.update_parameters(model)
             losses.append(loss.item())
-        mae = min(
-            plain_evaluate(average.module.eval(), frame[end - WINDOW :], each)[0] for each in (False, True)
-        )
-        rows.append({"step": epoch, "train_loss": np.mean(losses), "valid_loss": mae, "valid_mae": mae})
+        return np.mean(losses)
+
+    rows, random = [], np.random.default_rng(0)
+    for epoch in range(EPOCHS):
+        loss = learn(earlier, random.permutation(origins))
+        mae = np.nanmean(np.abs(forecast(average.module.eval(), whole, later)[..., 0] - whole.truth(later)))
+        rows.append({"step": epoch, "train_loss": loss, "valid_loss": mae, "valid_mae": mae})
         torch.save(average.module.state_dict(), out / "best.pt")
         torch.save([model.state_dict(), average.state_dict(), optimizer.state_dict()], out / "last.pt")
+    every = np.append(origins, later)
+    backtest.fit(model.baseline, whole, every)
+    learn(whole, random.permutation(thinned(every, EPOCHS * len(origins) // 5)))
     (out / "curve.png").write_bytes(curve.draw(rows, rows[-1]))
     return average.module
 
 
 @torch.no_grad()
-def plain_evaluate(model, frame, reads_all=True):
-    windows = model.windows(frame)
-    forecasts = torch.cat([model(batch[:, :WINDOW], reads_all) for batch in windows.split(256)])
-    truth, last = windows[:, WINDOW:, 0], windows[:, WINDOW - 1 : WINDOW, 0]
-    errors = [(guess - truth) * model.deviation[TARGET] for guess in (forecasts, last)]
-    return [float(score) for error in errors for score in (error.abs().mean(), error.square().mean().sqrt())]
+def forecast(model, windows, origins):
+    cuts = (windows.cut(chosen.numpy()) for chosen in torch.tensor(origins).split(256))
+    return torch.cat([window.restored(model(window)) for window in cuts]).numpy()
 
 
-@torch.no_grad()
-def plain_predict(model, frame):
-    values = model(model.encode(frame[-WINDOW:])[None])[0].numpy()
-    times = pd.date_range(frame.index[-1], periods=HORIZON + 1, freq="h")[1:]
-    return pd.Series(values * model.deviation[TARGET] + model.mean[TARGET], times).to_csv()
+def plain_predict(model, file, like):
+    frame, windows = read(file, like)
+    last = frame.iloc[(windows.ends - 1).repeat(HORIZON)]
+    last = last.assign(ds=last.ds + np.tile(np.arange(1, HORIZON + 1), len(windows.ends)))
+    last[["y", "q0.1", "q0.9"]] = forecast(model, windows, windows.ends).reshape(-1, 3)
+    return last.round(4).to_csv(index=False)
 
 
 def cases(data, scratch):
-    lines = gzip.decompress((data / "etth1/ETTh1.csv.gz").read_bytes()).splitlines(keepends=True)
-    file, recent, epochs, trained = scratch / "all.csv", scratch / "recent.csv", 2, {}
-    file.write_bytes(b"".join(lines))
-    recent.write_bytes(b"".join([lines[0], *lines[-200:]]))
+    every, few, trained = data / "m4-hourly/train.csv.gz", scratch / "few.csv", {}
+    frame = pd.read_csv(every)
+    frame[: SERIES * STEPS].to_csv(few, index=False)
 
     def ours():
         run = Path(tempfile.mkdtemp(dir=scratch))
-        train(
-            file, run, target=TARGET, window=WINDOW, horizon=HORIZON, epochs=epochs, quiet=True, device="cpu"
-        )
-        trained["run"] = run
+        train(few, run, epochs=EPOCHS, quiet=True, device="cpu", **OPTIONS)
+        trained["ours"] = cw.load(run)
 
     def plain():
-        trained["plain"] = plain_train(file, scratch, epochs)
+        trained["plain"] = plain_train(few, scratch, trained["ours"])
 
-    yield f"forecast train, ETTh1, {epochs} epochs", ours, plain
-    forecaster, model = cw.load(trained["run"]), trained["plain"]
+    yield f"forecast: train {EPOCHS} epochs of {SERIES} hourly series", ours, plain
+    forecaster, model = trained["ours"], trained["plain"]
     forecaster.network.trust.fill_(1)  # at 0, ours would skip the network
     yield (
-        "forecast evaluate, 17,301 windows",
-        lambda: forecaster.evaluate(file),
-        lambda: plain_evaluate(model, read(file)),
+        "forecast: predict 414 series from 353,500 rows",
+        lambda: list(forecaster.predict_file(every)),
+        lambda: plain_predict(model, every, forecaster),
     )
-    for name, rows, calls in ("17,420", file, 10), ("200", recent, 100):
-        yield (
-            f"forecast predict, {name} rows, {calls} times",
-            lambda rows=rows, calls=calls: [list(forecaster.predict_file(rows)) for _ in range(calls)],
-            lambda rows=rows, calls=calls: [plain_predict(model, read(rows)) for _ in range(calls)],
-        )

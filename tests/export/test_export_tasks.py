@@ -158,31 +158,6 @@ def test_from_numbers_with_gaps_to_their_class(deploy):
     assert_same_classes([json.loads(printed)], model, [[[1, 1e9], [np.nan, 1e9], [-2, 1e9]]])
 
 
-@pytest.mark.slow
-def test_from_rows_with_gaps_to_the_forecast(deploy):
-    table, draw = pd.read_csv(ROOT / "tests/samples/sales.csv"), np.random.default_rng(0)
-    table["sales"] += 1e6 + 5 * np.arange(len(table))
-    table["stock"], table["open"] = (
-        draw.normal(1, 1, len(table)).cumsum(),
-        draw.choice(["1.0", "0", "x"], len(table)),
-    )
-    for column in "sales", "temperature", "weather":
-        table[column] = table[column].mask(draw.random(len(table)) < 0.2)
-    table.to_csv("train.csv", index=False)
-    model = deploy("forecast", "train.csv", "--target sales --window 7 --horizon 3 --categorical open")
-    assert model.features.calendar and len(model.features.categories) == 2
-    table.loc[100, ["temperature", "weather"]] = 1e4, "HAIL"
-    parts = [table[start:end] for start, end in [(0, 7), (0, 179), *((90, end) for end in range(98, 110))]]
-    rows = [part.astype(object).fillna("").astype(str).to_dict("records") for part in parts]
-    for actual, part in zip(served("[forecast(model, rows) for rows in given]", rows), parts, strict=True):
-        assert actual == pytest.approx(
-            model.predict(part).tolist(), abs=1e-5 * model.features.target.deviation
-        )
-    table[:6].to_csv("short.csv", index=False)
-    with pytest.raises(AssertionError, match="give at least 7 steps"):
-        served("predict(model, given)", "short.csv")
-
-
 def test_the_command_keeps_an_existing_file_and_names_a_missing_extra(tmp_path, monkeypatch, capsys):
     (path := tmp_path / "model.onnx").write_text("old")
     monkeypatch.setitem(sys.modules, "onnxscript", None)

@@ -1,159 +1,159 @@
-"""The linear path: a ridge regression, in the form that best forecasts unseen training data."""
+"""The baseline's linear member: a ridge regression, in the form that best forecasts unseen training data."""
 
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cellwright.tasks.forecast.features import Features
-from cellwright.tasks.forecast.windows import Windows, thinned
+from cellwright.tasks.forecast.features import Features, Window
 
 _MOST_LAGS, _MOST_COVARIATE_TERMS = 768, 192
-_MOST_NUMBERS, _MOST_WINDOWS, _WINDOWS_FOR_CHOICE = 1 << 23, 16_384, 2048
-_PENALTIES = 1e2, 1.0, 0.1, 1e-2, 1e-3, 1e-5
-_FOLD_EDGES = 0.5, 0.67, 0.83, 1.0
+_PENALTIES = np.array([1e2, 1.0, 0.1, 1e-2, 1e-3, 1e-5])
+_FOLD_EDGES = 0.35, 0.55, 0.75, 1.0
 _WORTH = 0.98  # a form with more terms must bring the error down to this share
 _WORTH_A_CYCLE = 0.995  # whose terms are few, and cannot leave the range that training saw
+_SURE = 2.0  # standard errors, by which a form must gain
+_STEPS_A_LAG = 16
 _CALENDAR_SCALE = 3.0  # its few terms need less of the penalty than the many lags
 _HUBER = 1.5  # mean errors, beyond which an error counts no more
 _ROUNDS = 6
-_TINY = 1e-5  # of the target's deviation; float32 resolves little more
+
+Fold = tuple[slice, slice]  # the rows that are fitted, and the later ones that are forecast
 
 
 class Terms(NamedTuple):
     """What the regression may read: recent targets, recent rows of other columns, the calendar, and 1."""
 
     lags: int
+    season: int
     covariates: int
     covariate_lags: int
     cycles: list[int]  # the terms of each of the calendar's
 
     @classmethod
-    def of(cls, features: Features, window: int, horizon: int) -> "Terms":
-        depth = min(window, max(horizon, 8), _MOST_COVARIATE_TERMS // max(features.covariates, 1))
-        return cls(
-            min(window, _MOST_LAGS), features.covariates, depth, [2 * len(each) for each in features.cycles]
-        )
-
-    @property
-    def calendar(self) -> int:
-        return sum(self.cycles)
+    def of(cls, features: Features) -> "Terms":
+        covariates = len(features.channels(features.varying))
+        depth = min(features.window, max(features.horizon, 8), _MOST_COVARIATE_TERMS // max(covariates, 1))
+        cycles = [2 * len(each) for each in features.cycles]
+        return cls(min(features.window, _MOST_LAGS), features.season, covariates, depth, cycles)
 
     @property
     def size(self) -> int:
-        return self.lags + self.covariates * self.covariate_lags + self.calendar + 1
+        return self.lags + self.covariates * self.covariate_lags + sum(self.cycles) + 1
 
-    def design(self, x: torch.Tensor) -> torch.Tensor:
-        """(window, batch, channels) to (batch, size)."""
-        steps, batch, width = x.shape
-        recent = x[steps - self.covariate_lags :, :, 1 : 1 + self.covariates].transpose(0, 1).flatten(1)
-        return torch.cat(
-            [x[-self.lags :, :, 0].T, recent, x[-1, :, width - self.calendar :], x.new_ones(batch, 1)], 1
-        )
+    def design(self, values: Tensor, window: Window) -> Tensor:
+        """(batch, size)."""
+        parts = [values[:, -self.lags :]]
+        if self.covariates and self.covariate_lags:
+            parts.append(window.past[:, -self.covariate_lags :].flatten(1))
+        if self.cycles:
+            parts.append(window.calendar[:, 0])
+        return torch.cat([*parts, torch.ones_like(window.length)], 1)
 
 
 class Form(NamedTuple):
-    anchor: str  # the window's "last" or "mean" value, to which a heavy penalty shrinks the forecast
+    lags: int
+    to_mean: bool = False  # a heavy penalty shrinks the forecast to the window's mean, not to the prior
     drift: bool = False
-    level: bool = False  # the anchor is a term too, so that forecasts can return to the series' mean
     cycles: tuple[int, ...] = ()
     covariate_lags: int = 0
 
 
-class Fit(NamedTuple):
-    """In units of the target's deviation."""
-
-    steady: bool  # the series returns to its mean
-    spread: float  # the usual deviation within a window
-    error: float  # the mean absolute error
-
-
-def fit(windows: Windows, terms: Terms) -> tuple[np.ndarray, Fit]:
-    """Weights (terms, horizon) for `terms.design`."""
-    origins = thinned(windows.origins(), min(_MOST_WINDOWS, _MOST_NUMBERS // (terms.size + windows.horizon)))
-    design = torch.cat([terms.design(windows.inputs(block)) for block in windows.in_blocks(origins)])
-    x, y = design.double().numpy(), windows.scale.standard(windows.truth(origins))
-    spread = max(float(np.sqrt(x[:, : terms.lags].var(1).mean())), _TINY) if terms.lags > 1 else 1.0
-    few = thinned(np.arange(len(x)), max(_WINDOWS_FOR_CHOICE, 4 * terms.size))
-    form, penalty = _choose(x[few], y[few], origins[few], terms, spread)
-
-    problem = _Problem(form, terms, spread)
-    features, changes = problem.pose(x, y)
-    inverse = problem.inverse(features.T @ features, penalty * len(x))
-    weights = _refined(features, changes, inverse, robust=True)
-    error = max(float(np.nanmean(np.abs(changes - features @ weights))), _TINY)
-    return problem.anchor[:, None] + problem.basis @ weights, Fit(form.level, spread, error)
-
-
-def _choose(
-    x: np.ndarray, y: np.ndarray, origins: np.ndarray, terms: Terms, spread: float
-) -> tuple[Form, float]:
+def folds_of(positions: np.ndarray, horizon: int) -> list[Fold]:
+    """For rows in the order of time. As far as the data allows, no target of a fold has been fitted."""
     folds = []
-    for start, end in pairwise(round(edge * len(x)) for edge in _FOLD_EDGES):
-        if 0 < start < end:  # as far as the data allows, no target of a fold has been fitted
-            apart = int(np.searchsorted(origins, origins[start] - y.shape[1], "right"))
-            folds.append((slice(max(apart, start * 2 // 3, 1)), slice(start, end)))
-    best, penalty, least = Form("last"), _PENALTIES[0], np.inf
-
-    def consider(form: Form, worth: float = _WORTH) -> None:
-        nonlocal best, penalty, least
-        errors = _Problem(form, terms, spread).errors(x, y, folds)
-        if errors.min() < worth * least:
-            best, penalty, least = form, _PENALTIES[errors.argmin()], errors.min()
-
-    consider(Form("last"))
-    consider(Form("mean"), 1)
-    consider(best._replace(drift=True))
-    for anchor in "last", "mean":
-        consider(Form(anchor, drift=True, level=True), 1 if best.level else _WORTH)
-    for cycle in range(len(terms.cycles)):
-        consider(best._replace(cycles=(*best.cycles, cycle)), _WORTH_A_CYCLE)
-    if terms.covariates and terms.covariate_lags:
-        for depth in sorted({1, terms.covariate_lags}):
-            consider(best._replace(covariate_lags=depth, drift=True))
-    return best, penalty
+    for start, end in pairwise(round(edge * len(positions)) for edge in _FOLD_EDGES):
+        if 0 < start < end:
+            apart = int(np.searchsorted(positions, positions[start] - horizon, "right"))
+            folds.append((slice(max(apart, start // 2, 1)), slice(start, end)))
+    return folds
 
 
-class _Problem:
-    """One form's regression: the change from the anchor, on combinations of the terms."""
+class Regression:
+    """Of `y` (rows, horizon), with NaN in gaps, on the rows `x` of `terms.design`."""
 
-    def __init__(self, form: Form, terms: Terms, spread: float) -> None:
-        each, lags = np.eye(terms.size), terms.lags
-        self.anchor = each[lags - 1] if form.anchor == "last" else each[:lags].mean(0)
-        calendar = terms.size - 1 - terms.calendar
+    def __init__(
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        terms: Terms,
+        prior: np.ndarray,
+        folds: list[Fold],
+        stretches: np.ndarray,
+        steps: int,
+    ) -> None:
+        """Chooses the form. `stretches` groups rows whose errors go together; `steps` is the data's size."""
+        self.terms, self.prior = terms, prior
+        self.spread = max(float(np.sqrt(np.median(x[:, : terms.lags].var(1)))), 1.0)
+        self.form, self.penalty = Form(0), _PENALTIES[0]
+        least = self._errors(self.form, x, y, folds)[0]
+
+        def consider(form: Form, worth: float = _WORTH) -> None:
+            nonlocal least
+            errors = self._errors(form, x, y, folds)
+            best = errors.sum(1).argmin()
+            gains = np.bincount(stretches, least - errors[best])
+            if gains.sum() > max((1 - worth) * least.sum(), _SURE * np.linalg.norm(gains - gains.mean())):
+                self.form, self.penalty, least = form, _PENALTIES[best], errors[best]
+
+        consider(Form(0, drift=True))
+        # A random walk seems to have a long cycle or two, so a lag must fit into the data many times.
+        for lags in sorted(
+            {min(lags, terms.lags) for lags in (4, 2 * terms.season + 2, steps // _STEPS_A_LAG)}
+        ):
+            consider(self.form._replace(lags=lags))
+        consider(self.form._replace(to_mean=True))
+        consider(self.form._replace(drift=not self.form.drift))
+        for cycle in range(len(terms.cycles)):
+            consider(self.form._replace(cycles=(*self.form.cycles, cycle)), _WORTH_A_CYCLE)
+        if terms.covariates and terms.covariate_lags:
+            for depth in sorted({1, terms.covariate_lags}):
+                consider(self.form._replace(covariate_lags=depth, drift=True))
+
+    def weights(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """(terms, horizon), fitted to these rows."""
+        anchor, basis = self._anchor_and_basis(self.form)
+        features = x @ basis
+        inverse = np.linalg.inv(features.T @ features + self.penalty * len(x) * np.eye(basis.shape[1]))
+        return anchor + basis @ refined(features, y - x @ anchor, inverse, robust=True)
+
+    def _anchor_and_basis(self, form: Form) -> tuple[np.ndarray, np.ndarray]:
+        """A form regresses the change from its anchor on combinations of the terms."""
+        terms, each = self.terms, np.eye(self.terms.size)
+        lags, calendar = each[: terms.lags], terms.size - 1 - sum(terms.cycles)
+        mean = lags.mean(0) * form.to_mean
         cycles = np.split(each[calendar:-1], np.cumsum(terms.cycles, dtype=int))
-        penalised = [
-            (each[:lags] - self.anchor) / spread,
+        basis = [
+            (lags - mean)[terms.lags - form.lags :] / self.spread,
             each[calendar - form.covariate_lags * terms.covariates : calendar],
             *(cycles[cycle] * _CALENDAR_SCALE for cycle in form.cycles),
+            *[1e3 * each[-1:]] * form.drift,  # so large that the penalty does not matter
         ]
-        free = [each[-1:]] * form.drift + [self.anchor[None]] * form.level
-        self.basis = np.concatenate(penalised + free).T
-        self._is_penalised = np.arange(self.basis.shape[1]) < sum(map(len, penalised))
+        return mean[:, None] if form.to_mean else self.prior, np.concatenate(basis).T
 
-    def pose(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return x @ self.basis, y - (x @ self.anchor)[:, None]
-
-    def inverse(self, gram: np.ndarray, penalty: float) -> np.ndarray:
-        return np.linalg.inv(gram + np.diag(np.where(self._is_penalised, penalty, 1e-6)))
-
-    def errors(self, x: np.ndarray, y: np.ndarray, folds: list[tuple[slice, slice]]) -> np.ndarray:
-        """The summed absolute error under each penalty."""
-        features, changes = self.pose(x, y)
-        errors = np.zeros(len(_PENALTIES))
+    def _errors(self, form: Form, x: np.ndarray, y: np.ndarray, folds: list[Fold]) -> np.ndarray:
+        """(penalties, rows): the summed absolute errors, which are 0 for rows that no fold forecasts."""
+        anchor, basis = self._anchor_and_basis(form)
+        features, changes, errors = x @ basis, y - x @ anchor, np.zeros((len(_PENALTIES), len(x)))
         for fitted, scored in folds:
             seen, targets = features[fitted], changes[fitted]
-            gram, has_gaps = seen.T @ seen, np.isnan(targets).any()
-            moments = seen.T @ targets
+            # One rotation makes the problem diagonal for every penalty.
+            variances, rotation = np.linalg.eigh(seen.T @ seen)
+            known = ~np.isnan(targets)
+            moments = rotation.T @ (seen.T @ np.where(known, targets, 0)) / known.mean(0).clip(1e-3)
+            later = features[scored] @ rotation
             for index, penalty in enumerate(_PENALTIES):
-                inverse = self.inverse(gram, penalty * len(seen))
-                weights = _refined(seen, targets, inverse) if has_gaps else inverse @ moments
-                errors[index] += np.nansum(np.abs(changes[scored] - features[scored] @ weights))
+                weights = moments / (variances[:, None] + penalty * len(seen))
+                if known.mean() < 0.999:
+                    inverse = (rotation / (variances + penalty * len(seen))) @ rotation.T
+                    weights = rotation.T @ refined(seen, targets, inverse)
+                errors[index, scored] = np.nansum(np.abs(changes[scored] - later @ weights), 1)
         return errors
 
 
-def _refined(x: np.ndarray, y: np.ndarray, inverse: np.ndarray, robust: bool = False) -> np.ndarray:
+def refined(x: np.ndarray, y: np.ndarray, inverse: np.ndarray, robust: bool = False) -> np.ndarray:
     """Each round refits to its own forecasts plus their errors, where a missing target has no error.
 
     This tends to the fit on the known targets alone, with one inverse for all steps of the horizon. With

@@ -2,22 +2,24 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from cellwright.data.panel import Panel
+from cellwright.data.roles import infer
+from cellwright.data.schema import Schema
 from cellwright.data.steps import DAY, HOUR, WEEK, YEAR, Step
-from cellwright.data.table_columns import Columns
+from cellwright.data.table import Table
 from cellwright.errors import InputError
-from cellwright.tasks.forecast import linear
-from cellwright.tasks.forecast.features import Features
-from cellwright.tasks.forecast.series import ColumnRoles, Series
-from cellwright.tasks.forecast.task import ForecastTask
-from cellwright.tasks.forecast.windows import Windows
-from cellwright.tasks.model import Files, Prepared
+from cellwright.tasks.forecast import format1, seasons, trained_times
+from cellwright.tasks.forecast.features import Features, Preprocessing
+from cellwright.tasks.forecast.task import ForecastTask, Part
+from cellwright.tasks.forecast.windows import Windows, ranges, target_ends
+from cellwright.tasks.model import Earlier, Files, Prepared
 from cellwright.tasks.settings.forecast import Settings
 
-# Up to a step of so many seconds: the horizon and the window.
+# Up to a step of so many seconds: the horizon, and the context that a fair forecast needs.
 _USUAL: list[tuple[float, int, int]] = [
     (HOUR - 1, 24, 96),
     (HOUR, 24, 168),
@@ -29,112 +31,214 @@ _USUAL: list[tuple[float, int, int]] = [
     (math.inf, 4, 8),
 ]
 _WITHOUT_DATES = 12, 96
-_LONGEST_USUAL_WINDOW = 720
-_LISTED = 8
+_LONGEST_CONTEXT, _MOST_STEPS = 720, 10_000
+_SEASONS_READ = 8, 3  # of the shorter season, and of the longer
 
 
-def prepare(files: Files, settings: Settings) -> Prepared:
-    if settings.target is None:
-        raise InputError("--target: is missing; name the column to forecast")
+def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier | None) -> Prepared:
+    stored = dict(earlier.schema) if earlier else {}
+    table, schema = _open(files, settings, earlier)
+    own, target = Panel.read(table, schema), schema.target
+    longest = int((target_ends(own, target) - own.starts[:-1]).max())
+    if longest < 3:
+        raise InputError(f"{files.train}: has no series with three steps of {target!r}; give longer series")
+    horizon = settings.horizon or _usual_horizon(own, target, longest)
+    if horizon >= longest:
+        raise InputError(f"{files.train}: has {longest:,} steps, too few for --horizon {horizon}; lower it")
 
-    def read(path: Path) -> Columns:
-        return Columns.read(path, files.encoding, [str(settings.target)])
-
-    layout, series = _first_reading(read(files.train), settings)
-    steps = len(series.target)
-    horizon = settings.horizon or max(1, min(_usual(series.timeline.step)[0], steps // 10))
-    end = steps if files.valid else steps - max(horizon, round(settings.valid_share * steps))
-    window = settings.window or _usual_window(series.timeline.step, horizon, end)
-    settings = replace(settings, window=window, horizon=horizon)
-    if end < window + horizon:
-        held_out = "" if files.valid else f", and {steps - end:,} more to validate on"
-        raise InputError(
-            f"{files.train}: has {steps:,} steps, but --window {window} and --horizon {horizon} need "
-            f"{window + horizon:,}{held_out}; lower them, or give a longer series"
-        )
-    if np.isnan(series.target[:end]).all():
-        raise InputError(
-            f"{files.train}: has no {layout.target!r} in its training part; remove its empty start"
-        )
-
-    features = Features.fit(series, end, window)
-    layout = layout._replace(numeric=list(features.numeric), categorical=list(features.categories))
-    encoded = features.encode(series)
-    train = Windows(encoded[:end], series.target[:end], features, window, horizon)
-    held: tuple[np.ndarray, ...] = encoded[end - window :], series.target[end - window :]
     if files.valid:
-        later = Series.read(read(files.valid), layout, settings)
-        first = _first_new_step(series, later) if layout.time else None
-        own = features.encode(later), later.target
-        held = (
-            own
-            if first is None
-            else tuple(np.concatenate([a, b[first:]]) for a, b in zip(held, own, strict=True))
-        )
-    valid = Windows(held[0], held[1], features, window, horizon)
-    for windows, file, part in (train, files.train, "train"), (valid, files.valid or files.train, "validate"):
-        if not len(windows.origins()):
+        later = Panel.read(schema.open(files.valid, files.encoding), schema)
+        panel, cuts = _with_validation(own, later, target)
+    else:
+        panel, cuts = own, _cuts(own, target, horizon, settings.valid_share, "format_1" in stored)
+    starts, ends = panel.starts[:-1], panel.starts[1:] if "format_1" in stored else target_ends(panel, target)
+    if np.isnan(panel.values[target][ranges(starts, cuts)[1]]).all():
+        raise InputError(f"{files.train}: has no {target!r} in its training part; remove its empty start")
+    if earlier:
+        features = Features.from_json(stored["features"])
+    else:
+        features, stored["context"] = _features(panel, schema, cuts, horizon, settings, "window" in given)
+        schema = _annotated(schema, features)
+    settings = replace(settings, window=features.window, horizon=horizon)
+
+    train, valid = _parts(panel, target, features, cuts, ends, stored)
+    for part, file, purpose in (train, files.train, "train"), (valid, files.valid or files.train, "validate"):
+        if not len(part.origins):
             raise InputError(
-                f"{file}: has no window to {part} on, of {window} steps and {horizon} new ones with some "
-                f"{layout.target!r} in each; lower --window or --horizon, or give more rows with values"
+                f"{file}: has no window to {purpose} on, which needs a value of {target!r} after an earlier "
+                "one; give more rows with values"
             )
-
-    weights, fit = linear.fit(train, linear.Terms.of(features, window, horizon))
-    task = ForecastTask(settings, features, fit, weights, train, valid)
-    schema = {"layout": layout._asdict(), "features": features, "fit": fit._asdict()}
+    if not (earlier and earlier.resuming):
+        stored |= {"table": schema.as_json(), "features": features._asdict()}
+        stored["trained"] = trained_times.spans(panel, schema, ends, stored.get("trained", []))
+    task: Any = (
+        format1.Task(settings, train, valid, stored["format_1"])
+        if "format_1" in stored
+        else ForecastTask(settings, train, valid)
+    )
     unused = {"valid_share": "--valid is given"} if files.valid else {}
-    if series.timeline.step.seconds is None:
+    if features.step.seconds is None and not earlier:
         unused |= dict.fromkeys(["date_order", "time_zone"], f"no column of {files.train} is read as dates")
-    return Prepared(task, settings, schema, _summary(series, layout, train, valid), unused=unused)
+    return Prepared(task, settings, stored, _summary(schema, own, features, train, valid), unused=unused)
 
 
-def _first_reading(columns: Columns, settings: Settings) -> tuple[ColumnRoles, Series]:
-    layout = ColumnRoles.find(columns, settings)
-    series = Series.read(columns, layout, settings)
-    timeline = series.timeline
-    return layout._replace(step=timeline.step, date_order=timeline.date_order, decimal=series.decimal), series
+def _open(files: Files, settings: Settings, earlier: Earlier | None) -> tuple[Table, Schema]:
+    if earlier and earlier.resuming:
+        schema = Schema.from_json(earlier.schema["table"])
+        return schema.open(files.train, files.encoding), schema
+    table, schema = infer(files.train, files.encoding, "forecast", settings)
+    if not earlier:
+        return table, schema
+
+    # The target and the series may have other names now, but the network reads the columns that it learnt on.
+    before, features = (
+        Schema.from_json(earlier.schema["table"]),
+        Features.from_json(earlier.schema["features"]),
+    )
+    if features.step.seconds and schema.step != features.step:
+        raise InputError(
+            f"{files.train}: has not the step of {features.step} that --from's run has; resample it"
+        )
+    if "format_1" in earlier.schema and (
+        settings.quantiles or schema.named("series") or schema.named("target")[1:]
+    ):
+        raise InputError("--from: a run of format 1 takes one series and no --quantiles; start a new run")
+    needed = {
+        table.column(name, "give the columns that --from's run reads"): name
+        for name in before.named("known", "input")
+    }
+    table.rename(needed)
+    columns = [
+        before.column(needed[each.name])
+        if each.name in needed
+        else each._replace(role="unused", note="not in the earlier run")
+        if each.role in ("known", "input")
+        else each
+        for each in schema.columns
+    ]
+    return table, schema._replace(columns=columns, decimal=schema.decimal or before.decimal)
 
 
-def _usual(step: Step) -> tuple[int, ...]:
-    if step.seconds is None:
+def _usual(step: Step | None) -> tuple[int, ...]:
+    if step is None or step.seconds is None:
         return _WITHOUT_DATES
     return next(tuple(sizes) for longest, *sizes in _USUAL if step.seconds <= longest)
 
 
-def _usual_window(step: Step, horizon: int, steps: int) -> int:
-    """A short series must keep most of its steps for targets."""
-    preferred = max(_usual(step)[1], min(3 * horizon, _LONGEST_USUAL_WINDOW))
-    return max(1, min(preferred, (steps - horizon) // 3))
+def _usual_horizon(panel: Panel, target: str, longest: int) -> int:
+    """It covers the rows that most series end with to be forecast."""
+    waiting = int(np.median(panel.starts[1:] - target_ends(panel, target)))
+    return max(1, min(_usual(panel.step)[0], longest // 10), min(waiting, longest // 2, _MOST_STEPS))
 
 
-def _first_new_step(train: Series, valid: Series) -> int | None:
-    """Where the validation file goes on from the training file; None if it is a series apart."""
-    before, after = train.timeline.times, valid.timeline.times
-    _, seen, again = np.intersect1d(before.instants, after.instants, return_indices=True)
-    if len(seen) and np.array_equal(train.target[seen], valid.target[again], equal_nan=True):
-        return int(again.max()) + 1
-    following = train.timeline.step.after(before.local[-1:], np.ones(1, int))
-    return 0 if after.local[0] == following[0] else None
+def _cuts(panel: Panel, target: str, horizon: int, share: float, counts_rows: bool) -> np.ndarray:
+    """The end of each series' training part: the same time for all, if they are on one clock."""
+    starts, times = panel.starts[:-1], panel.times.instants
+    ends = panel.starts[1:] if counts_rows else target_ends(panel, target)
+    lengths = ends - starts
+    held = np.maximum(
+        np.minimum(horizon, lengths if counts_rows else lengths // 2), np.round(share * lengths)
+    )
+    cuts = ends - held.astype(int)
+    if len(starts) == 1 or (times.dtype.kind != "M" and not np.ptp(times[starts])):
+        return cuts  # steps that are counted from each series' own start say nothing of when they were
+    series, steps = ranges(starts, ends)
+    # The time that leaves as many steps before it as these cuts do.
+    cut = np.partition(times[steps], place := min(int((cuts - starts).sum()), len(steps) - 1))[place]
+    return starts + np.bincount(series[times[steps] < cut], minlength=len(starts))
 
 
-def _summary(series: Series, layout: ColumnRoles, train: Windows, valid: Windows) -> str:
-    def listed(names: list[str]) -> str:
-        return ", ".join(repr(name) for name in names[:_LISTED]) + ", ..." * (len(names) > _LISTED)
+def _with_validation(train: Panel, valid: Panel, target: str) -> tuple[Panel, np.ndarray]:
+    """Both in one panel, with each series' cut. Where `valid` is no sequel, it holds series of its own."""
+    ends, count = target_ends(train, target), len(train.keys)
+    lengths = ends - train.starts[:-1]
+    if train.is_timed:
+        both = Panel.joined(train, valid)[0]
+        starts = both.starts[:count]
+        here = ranges(train.starts[:-1], ends)[1]
+        there = ranges(starts, np.minimum(starts + lengths, both.starts[1 : count + 1]))[1]
+        if np.array_equal(both.times.instants[there], train.times.instants[here]):
+            before, after = train.values[target][here], both.values[target][there]
+            if not (np.abs(after - before) > 1e-6 * np.abs(before)).any():
+                return both, np.append(starts + lengths, both.starts[count:-1])
+    marked = (
+        each._replace(keys=each.keys.assign(**{"": part})) for each, part in ((train, "0"), (valid, "1"))
+    )
+    both = Panel.joined(*marked)[0]
+    return both, np.append(both.starts[:count] + lengths, both.starts[count:-1])
 
-    gaps = np.isnan(series.target).sum()
-    used = [*layout.numeric, *layout.categorical]
-    unused = [name for name in (*series.numeric, *series.categorical) if name not in used]
-    step = f"of {series.timeline.step} by {listed(layout.time)}" if layout.time else "without a time column"
-    groups = {
-        "numeric": layout.numeric,
-        "categorical": layout.categorical,
-        "unused": unused,
+
+def _features(
+    panel: Panel, schema: Schema, cuts: np.ndarray, horizon: int, settings: Settings, has_window: bool
+) -> tuple[Features, int]:
+    """Also returns the context: the steps that a forecast should have before it to be scored."""
+    assert panel.step
+    starts, target = panel.starts[:-1], panel.values[schema.target]
+    found = seasons.find(target, starts, cuts, panel.step)
+    if settings.season and found[:1] != [settings.season]:
+        found = [settings.season] * (settings.season > 1)
+    longest = int((cuts - starts).max())
+    usual = max(_usual(panel.step)[1], min(3 * horizon, _LONGEST_CONTEXT))
+    for_seasons = [
+        min(count * m, 2 * seasons.LONGEST) for count, m in zip(_SEASONS_READ, found, strict=False)
+    ]
+    preferred = min(max([3 * usual, *for_seasons]), int(np.diff(panel.starts).max()))
+    window = settings.window or min(max(preferred, 2 * found[0] if found else 1), _MOST_STEPS)
+    context = window if has_window else max(1, min(usual, (longest - horizon) // 3))
+
+    series, steps = ranges(starts, cuts)
+    inputs, known, every = schema.named("known", "input"), schema.named("known"), panel.series
+    columns = {
+        name: (panel.values[name], every) if name in known else (panel.values[name][steps], series)
+        for name in inputs
     }
-    return "; ".join(
-        [
-            f"{len(series.target):,} steps {step}, {gaps:,} with no {layout.target!r}",
-            *(f"{kind}: {listed(names)}" for kind, names in groups.items() if names),
-            f"window {train.window}, horizon {train.horizon}",
-            f"{len(train.origins()):,} windows to train on and {len(valid.origins()):,} to validate",
-        ]
+    features = Features.fit(
+        target[steps],
+        series,
+        columns,
+        longest,
+        window=window,
+        horizon=horizon,
+        step=panel.step,
+        seasons=found,
+        known=[name for name in known if not panel.is_fixed(name)],
+        fixed=[name for name in inputs if len(starts) > 1 and panel.is_fixed(name)],
+    )
+    return features, context
+
+
+def _annotated(schema: Schema, features: Features) -> Schema:
+    for name in schema.named("known", "input"):
+        if name in features.fixed:
+            schema = schema.with_note(name, "fixed for a series", role="input")
+        elif name not in (*features.numeric, *features.categories):
+            schema = schema.leave_out(name, "tells nothing in the training part")
+    return schema
+
+
+def _parts(
+    panel: Panel, target: str, features: Features, cuts: np.ndarray, ends: np.ndarray, stored: dict[str, Any]
+) -> tuple[Part, Part]:
+    is_old = "format_1" in stored
+    windows = Windows.of(panel, target, (format1.Preprocessing if is_old else Preprocessing)(features))
+    train, valid, starts = windows.until(cuts), windows.until(ends), windows.starts
+
+    def firsts(ends: np.ndarray) -> np.ndarray:
+        """A short series must keep most of its steps for targets."""
+        return starts + (features.window if is_old else np.minimum(stored["context"], (ends - starts) // 4))
+
+    ahead = features.horizon if is_old else 1
+    return (
+        Part(train, train.origins(firsts(cuts), ahead)),
+        Part(valid, valid.origins(np.maximum(cuts, firsts(ends)), ahead)),
+    )
+
+
+def _summary(schema: Schema, panel: Panel, features: Features, train: Part, valid: Part) -> str:
+    gaps, found = np.isnan(panel.values[schema.target]).sum(), " and ".join(map(str, features.seasons))
+    return (
+        f"{schema.describe()}\n"
+        f"{len(panel.keys):,} series, {len(panel.rows):,} steps, {gaps:,} with no {schema.target!r}; "
+        f"season {found or 'none'}, window {features.window}, horizon {features.horizon}; "
+        f"{len(train.origins):,} windows to train on and {len(valid.origins):,} to validate"
     )

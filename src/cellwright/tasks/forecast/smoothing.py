@@ -1,0 +1,161 @@
+"""Exponential smoothing that is fitted anew to each window, by matrix products alone.
+
+A window is (batch, steps), relative to its last value. `length` (batch, 1) counts its real steps, at the end.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+STEPS = 96  # from which the level and trend are found
+
+_SMOOTHING = 0.0, 0.1, 0.25, 0.45, 0.7, 1.0  # the share of an error by which the level moves
+# A trend's damping, its variance beside the noise's, and its prior probability. Undamped, it is a drift.
+_TRENDS = (
+    (0.0, 0.0, 6.0),
+    (1.0, 0.02, 2.0),
+    (1.0, 3.0, 1.0),
+    (0.95, 0.02, 1.0),
+    (0.9, 0.5, 1.0),
+    (0.8, 4.0, 0.5),
+)
+_RETURNS = 0.4, 0.7, 0.9  # the autocorrelations of series that return to their mean
+_DISCOUNTS = 1.0, 0.8, 0.5  # by which each season counts less than the next
+_INDEPENDENCE = 0.7  # what a step is worth as evidence, since its neighbours err with it
+_NO_PATTERN = 3.0  # the log prior odds that there is none, against each form
+_TINY = 1e-6
+
+
+class Trend(nn.Module):
+    """The mean forecast of several models of level and trend, weighted by their posterior probabilities.
+
+    Each is a stationary Gaussian process of the changes from step to step, as simple and damped exponential
+    smoothing are. Such a process looks the same backwards, so the changes are whitened from the newest to the
+    oldest: a short series then only lacks the last terms of each sum, and there is no initial state to fit.
+    """
+
+    whitening: Tensor
+    forecasting: Tensor
+    log_scales: Tensor
+    log_priors: Tensor
+
+    def __init__(self, window: int, horizon: int) -> None:
+        super().__init__()
+        self.changes = max(min(window, STEPS) - 1, 1)
+        names = "whitening", "forecasting", "log_scales", "log_priors"
+        for name, matrix in zip(names, _matrices(self.changes, horizon), strict=True):
+            rounded = torch.tensor(matrix.round(12), dtype=torch.float32)  # denormal numbers are slow
+            self.register_buffer(name, rounded, persistent=False)
+
+    def forward(self, values: Tensor, length: Tensor) -> Tensor:
+        """(batch, horizon)."""
+        recent = values[:, -self.changes - 1 :]
+        changes = recent[:, 1:] - recent[:, :-1] if values.shape[1] > 1 else 0 * recent
+        real = (torch.arange(self.changes, 0, -1, device=values.device) < length).float()
+        errors = (changes @ self.whitening).unflatten(1, (-1, self.changes)) * real[:, None]
+        misfit = (torch.linalg.vector_norm(errors, dim=2).square() + _TINY).log()
+        evidence = self.log_priors - real @ self.log_scales - real.sum(1, keepdim=True) / 2 * misfit
+        return (
+            values[:, -1:] + (errors * (evidence.softmax(1) + 1e-12)[..., None]).flatten(1) @ self.forecasting
+        )
+
+
+@lru_cache(2)
+def _matrices(changes: int, horizon: int) -> tuple[np.ndarray, ...]:
+    lags = np.arange(changes + horizon)
+    models = [
+        (
+            (1 + (1 - a) ** 2) * (lags == 0) - (1 - a) * (lags == 1) + variance * damping**lags,
+            prior * (1 + (a == 1)),
+        )
+        for a in _SMOOTHING
+        for damping, variance, prior in _TRENDS
+    ]
+    models += [(2 * r**lags - r ** np.abs(lags - 1) - r ** (lags + 1), 3.0) for r in _RETURNS]
+    covariances, priors = map(np.array, zip(*models, strict=True))
+    ages = np.arange(changes)
+    factors = np.linalg.cholesky(covariances[:, np.abs(ages[:, None] - ages)])
+    whitening = np.linalg.inv(factors)
+    forecasting = (whitening @ covariances[:, ages[:, None] + np.arange(1, horizon + 1)]).cumsum(2)
+    log_scales = np.log(np.diagonal(factors, axis1=1, axis2=2))
+    # From here on the oldest step comes first, as in a window.
+    return (
+        whitening[:, ::-1, ::-1].reshape(-1, changes).T.copy(),
+        forecasting[:, ::-1].reshape(-1, horizon).copy(),
+        log_scales[:, ::-1].T.copy(),
+        np.log(priors),
+    )
+
+
+class Seasonal(nn.Module):
+    """Takes a seasonal pattern out, forecasts the rest, and puts the pattern back.
+
+    The pattern is added or multiplies, and changes slowly or fast. Each of these forms is weighted, and
+    shrunk towards no pattern, by how well it tells each season of the window from the others.
+    """
+
+    nearness: Tensor
+
+    def __init__(self, season: int, window: int, horizon: int) -> None:
+        super().__init__()
+        self.season, self.count, self.horizon = season, min(window // season, 24), horizon
+        apart = (torch.arange(self.count)[:, None] - torch.arange(self.count)).abs()
+        self.register_buffer("nearness", torch.tensor(_DISCOUNTS)[:, None, None] ** apart, persistent=False)
+
+    def forward(self, values: Tensor, length: Tensor, level: Tensor | None, trend: Trend) -> Tensor:
+        """(batch, horizon). `level` is the last value's height above zero; without it, patterns are added."""
+        season, count, device = self.season, self.count, values.device
+        seasons = values[:, -count * season :].unflatten(1, (count, season))
+        whole = (torch.arange(count, 0, -1, device=device) * season <= length).float()
+        means = seasons.mean(2)
+        rises, pairs = (means[:, 1:] - means[:, :-1]) * whole[:, :-1], whole[:, :-1]
+        slopes = _on_either_side(rises) / _on_either_side(pairs).clamp(min=1)
+        ramp = (torch.arange(season, device=device) - (season - 1) / 2) / season
+        patterns = (seasons - means[..., None] - slopes[..., None] * ramp) * whole[..., None]
+
+        # Sizes are (batch, form, season of the window), as a multiple of the last season's.
+        level = torch.full_like(length, -1.0) if level is None else level
+        heights = means + level
+        is_positive = (values.amin(1, keepdim=True) + level > -1e-3) & (heights[:, -1:] > 1e-3)
+        height = torch.where(is_positive, heights[:, -1:], 1.0)
+        growth = torch.where(is_positive, (heights / height).clamp(0.05, 20.0), 1.0)
+        sizes = torch.stack([torch.ones_like(growth), growth], 1)[:, :, None, :, None]
+        # Each estimate is a weighted sum of the patterns, so their products with each other tell its errors.
+        products = (patterns @ patterns.transpose(1, 2))[:, None, None]
+        nearness = self.nearness * whole[:, None, None, None]
+        others = nearness * (1 - torch.eye(count, device=device))
+        guesses = sizes * others / (others @ sizes).clamp(min=_TINY) * whole[:, None, None, :, None]
+        fits = (guesses * products).sum((3, 4))
+        norms = (
+            (guesses.flatten(1, 3) @ products[:, 0, 0] * guesses.flatten(1, 3)).view_as(guesses).sum((3, 4))
+        )
+        total = patterns.square().sum((1, 2))[:, None, None] + _TINY
+        shares = (fits / (norms + _TINY)).clamp(0.0, 1.0)
+        misfit = ((total - 2 * shares * fits + shares**2 * norms) / total).clamp(min=1e-4).log()
+        seen = whole.sum(1)[:, None, None]
+        evidence = -seen * min(season - 1, 12) * _INDEPENDENCE / 2 * misfit
+        weights = (
+            functional.pad(evidence.flatten(1), (1, 0), value=_NO_PATTERN).softmax(1)[:, 1:].view_as(misfit)
+        )
+        # An estimate from all the seasons deserves more trust than one that leaves a season out.
+        weights = weights * shares * seen / (seen - 1 + shares).clamp(min=_TINY)
+        estimates = sizes * nearness / (nearness @ sizes).clamp(min=_TINY)
+        fitted = (estimates * weights[..., None, None]).sum((1, 2)) @ patterns
+
+        adjusted = (seasons - fitted).flatten(1)
+        if (lacking := trend.changes + 1 - count * season) > 0:
+            adjusted = functional.pad(adjusted, (lacking, 0))
+        rest = trend(adjusted, length.clamp(max=count * season))
+        multiplied = weights[:, 1].sum(1, keepdim=True) / weights.sum((1, 2))[:, None].clamp(min=_TINY)
+        phases = torch.arange(self.horizon, device=device) % season
+        before = (height + slopes[:, -1:] * ramp[phases]).maximum(height / 2)
+        later = torch.where(is_positive, ((rest + level) / before).clamp(0.0, 5.0), 1.0)
+        return rest + fitted[:, -1, phases] * (1 + multiplied * (later - 1))
+
+
+def _on_either_side(values: Tensor) -> Tensor:
+    """Sums the values between neighbours, for each of those neighbours."""
+    return functional.pad(values, (1, 0)) + functional.pad(values, (0, 1))
