@@ -62,8 +62,8 @@ class ColumnFile(Source):
         )  # there, a space is a token
         return super()._text(text) if self._is_sheet else text
 
-    def _line(self, row: Row, column: int | None, added: list[str], values: list[Any]) -> str:
-        layout, line = self.layout, row.written
+    def _line(self, line: str, column: int | None, added: list[str], values: list[Any]) -> str:
+        layout = self.layout
         if values or (added and line == layout.header):
             line = self._with_cell(line, column, str((values or added)[-1]))
         elif added and COLUMNS_LINE.match(line):
@@ -90,6 +90,8 @@ class ColumnFile(Source):
             return separator.join(cells)
         if column is None:
             return line.rstrip(" \t") + (" " if width > 1 and "\t" not in line else "\t") + text
+        if column == width - 1 and "\t" not in line and line[-1] != " ":
+            return line[: line.rfind(" ") + 1] + text  # the usual case, and much quicker
         start, end = [*re.finditer(r"[^ \t]+", line)][column].span()
         return line[:start] + text + line[end:]
 
@@ -126,7 +128,8 @@ class SlashFile(Source):
     def _rows(self) -> Iterator[Row]:
         return (Row(n, self._cells(line), line, not line.strip()) for n, line in enumerate(self._lines, 1))
 
-    def _line(self, row: Row, column: int | None, added: list[str], values: list[Any]) -> str:
-        words, tags = (row.cells[0], values[0]) if values and self._has_sentences else (row.cells[:1], values)
+    def _line(self, line: str, column: int | None, added: list[str], values: list[Any]) -> str:
+        cells = self._cells(line)
+        words, tags = (cells[0], values[0]) if values and self._has_sentences else (cells[:1], values)
         tokens = (f"{word}{self._mark}{tag}" for word, tag in zip(words, tags, strict=True))
-        return re.sub(r"\S+", lambda _: next(tokens), row.written)
+        return re.sub(r"\S+", lambda _: next(tokens), line)

@@ -34,7 +34,7 @@ class Source(ABC):
     def _rows(self) -> Iterator[Row]: ...
 
     @abstractmethod
-    def _line(self, row: Row, column: int | None, added: list[str], values: list[Any]) -> str:
+    def _line(self, written: Any, column: int | None, added: list[str], values: list[Any]) -> str:
         """The row with `values` in a column, or else in the `added` ones. A row without words gets none."""
 
     def _text(self, cell: Any) -> Any:
@@ -75,19 +75,24 @@ class Source(ABC):
         added = [columns.new_name("tokens")] * cuts + [columns.new_name(name)] * (column is None)
         join = self._joiner(like)
 
-        def lines(rows: list[Row], words: list[str], tags: list[str]) -> list[str]:
+        def lines(rows: list[Any], have_words: list[bool], words: list[str], tags: list[str]) -> list[str]:
             values = ([_typed(tag)] for tag in tags)
             if columns.sentence_a_row:
                 parts: list[list[Any]] = [words] * cuts + [[*map(_typed, tags)]]
                 values = ([*map(join, parts)] for _ in rows)
-            return [self._line(row, column, added, next(values) if row.cells else []) for row in rows]
+            return [
+                self._line(row, column, added, next(values) if has else [])
+                for row, has in zip(rows, have_words, strict=True)
+            ]
 
         for rows in self._sentences():
             words = self._values(rows, columns.words, "word")
             words = tokenize(" ".join(words)) if cuts else words
             if len(words) > LONGEST_SENTENCE:
                 raise self._fault(rows[-1].number, f"has over {LONGEST_SENTENCE:,} tokens; break it")
-            yield words, functools.partial(lines, rows, words)
+            # Keeping the cells of many sentences would slow the garbage collector several times over.
+            written, have_words = [row.written for row in rows], [bool(row.cells) for row in rows]
+            yield words, functools.partial(lines, written, have_words, words)
 
     def describe_heading(self) -> str:
         """So that no row is lost unnoticed."""

@@ -59,13 +59,13 @@ class TableFile(Source):
         batches = pyarrow.parquet.ParquetFile(self.path).iter_batches(1024)
         return (record for batch in batches for record in batch.to_pylist())
 
-    def _line(self, row: Row, column: int | None, added: list[str], values: list[Any]) -> str:
+    def _line(self, written: list[Any], column: int | None, added: list[str], values: list[Any]) -> str:
         if (text := self._table.text) is None:
             keys = added or [self.columns.name(column)]
             return _as_json(next(self._records) | dict(zip(keys, values, strict=False)))
-        cells = list(row.written)
+        cells = list(written)
         if column is None:
-            cells += values or (added if row.number == 0 else [""] * bool(cells))
+            cells += values or (added if written is text.header else [""] * bool(cells))
         elif values:
             cells[column] = values[0]
         alone = "\t" if ".tsv" in self.path.name.lower() else ","
