@@ -28,6 +28,13 @@ KINDS = {
         TESTS / "samples/sales.csv",
         _SMALL | {"target": "sales", "window": 14, "horizon": 3},
     ),
+    # Format 2
+    "lm-2": ("lm", FOLDER / "text.txt", _SMALL | {"unroll": 5}),
+    "tag-2": (
+        "tag",
+        FOLDER / "sentences.jsonl",
+        _SMALL | {"embedding_size": 4, "filters": 2, "tag_names": "O,B-PER,I-PER,B-LOC,I-LOC"},
+    ),
 }
 STEPS = 40
 

@@ -3,13 +3,17 @@ import random
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from stored_runs import EXPERIMENTS, FOLDER, KINDS, STEPS, TESTS, results
 
 import cellwright as cw
+from cellwright.data.batching import hold_out
+from cellwright.data.corpus import Corpus
 from cellwright.errors import InputError, RunError
 from cellwright.tasks import model_class
+from cellwright.tasks.model import Earlier, Files
 from cellwright.training.learner import Learner
 from cellwright.training.run import BEST, Run
 
@@ -27,6 +31,8 @@ def test_a_stored_run_gives_its_stored_results_and_resumes(kind, tmp_path):
     run = shutil.copytree(FOLDER / kind, tmp_path / "run")
     model_class(task).train(file, run, resume=True, max_steps=STEPS + 2, patience=99, quiet=True)
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["step"] == STEPS + 2
+    assert results(cw.load(run), file)["scores"].keys() == now["scores"].keys()
+    assert Run(run).read_record()["format_version"] == Run(FOLDER / kind).read_record()["format_version"]
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
@@ -44,10 +50,30 @@ def test_a_stored_experiment_gives_its_results_without_training_again(name, tmp_
 
 
 @pytest.mark.parametrize("scheme", ["none", "zaremba", "naive"])
-def test_each_run_of_the_stored_dropout_experiment_opens(scheme):
+def test_each_run_of_the_stored_dropout_experiment_opens_and_resumes(scheme, tmp_path):
     folder = FOLDER / f"dropout/lstm-{scheme}"
     weights = cw.load(folder).network.state_dict()
     torch.testing.assert_close(weights, Run(folder).read_checkpoint(BEST)[0]["weights"], rtol=0, atol=0)
+    run = shutil.copytree(folder, tmp_path / folder.name)
+    model_class("lm").train(FOLDER / "text.txt", run, resume=True, epochs=2, quiet=True)
+    assert cw.load(run).perplexity(FOLDER / "text.txt") < cw.load(folder).perplexity(FOLDER / "text.txt")
+
+
+@pytest.mark.parametrize(("task", "rest"), [("lm", ""), ("tag", " O\n")])
+def test_a_run_of_format_1_resumes_on_the_split_that_it_began_with(task, rest, tmp_path):
+    """Its validation part may hold copies of training's lines, which a new run would keep apart."""
+    lines = [f"the{rest} {n}{rest.replace('O', 'X')} of{rest} it{rest}\n" for n in range(30)]
+    (file := tmp_path / "copies.txt").write_text("".join(lines * 2))
+    model, files = model_class(task), Files(file, None, "utf-8")
+    settings, schema = model._stored(Run(FOLDER / task), *model._read_run(Run(FOLDER / task)), None)
+
+    def held_out(earlier):
+        prepared = model.prepare(files, settings, set(), earlier).task
+        return prepared._valid.tolist() if task == "tag" else prepared.valid.streams.tokens[:].tolist()
+
+    tail = Corpus.read(file, "word").ids[-30:]
+    expected = hold_out(np.zeros(60), settings.seed)[1] if task == "tag" else tail
+    assert held_out(Earlier(settings, schema, True)) == expected.tolist() != held_out(None)
 
 
 def test_a_renamed_naive_run_asks_for_its_cell_and_a_wrong_cell_is_not_called_damage(tmp_path):

@@ -21,7 +21,10 @@ EVERY_KIND = {
     kind: (
         task,
         str(file),
-        options | OPTIONS | {"dropout": 0.0} | ({"word_dropout": 0.0} if kind in ("tag", "texts") else {}),
+        options
+        | OPTIONS
+        | {"dropout": 0.0}
+        | ({"word_dropout": 0.0} if task == "tag" or kind == "texts" else {}),
     )
     for kind, (task, file, options) in (KINDS | {"steps": STEPS}).items()
 }
