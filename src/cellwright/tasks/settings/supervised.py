@@ -18,7 +18,8 @@ BY_TARGET: dict[tuple[str, str], dict[str, Any]] = {
 # And for an answer at each step of a series.
 STEPS: dict[str, Any] = {
     "cell": "gru",
-    "dropout": 0.1,
+    "layers": 2,
+    "dropout": 0.2,
     "batch_size": 16,
     "epochs": 25,
     "patience": 8,

@@ -19,7 +19,7 @@ from cellwright.tasks.targets import OneLabel, Target
 from cellwright.training.task import Outcome, State
 
 _PASSES_AN_EPOCH = 4
-_FEWEST_UPDATES, _MOST_UPDATES = 30, 200  # an epoch
+_FEWEST_UPDATES, _MOST_UPDATES = 30, 150  # an epoch
 _LONGEST_STRETCH, _WARM_UP = 32, 2  # in windows
 _COLD_WEIGHT = 0.05  # of the first step after a cut: a later file may begin as abruptly
 _MOST_COMPARED = 1 << 15  # outputs of the validation part on which the blend is chosen
