@@ -8,7 +8,6 @@ import functools
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import swa_utils
@@ -29,22 +28,26 @@ class PlainAverages(nn.Module):
 
     def __init__(self, like, steps=128):
         super().__init__()
-        rates, lags = like.rates[:: like.count, None, None], torch.arange(steps)[:, None] - torch.arange(steps)
+        rates, lags = (
+            like.rates[:: like.count, None, None],
+            torch.arange(steps)[:, None] - torch.arange(steps),
+        )
         self.count, self.weights = like.count, rates * (1 - rates) ** lags.clamp(min=0) * (lags >= 0)
+        self.spreads = like.spreads
         self.kept = (1 - like.rates) ** torch.arange(1, steps + 1)[:, None, None]
 
-    def run(self, x, last, _):
+    def forward(self, x, last, _):
         parts = []
         for part in x[..., : self.count].split(len(self.kept)):
             steps = len(part)
             averages = torch.einsum("rts,sbc->tbrc", self.weights[:, :steps, :steps], part).flatten(2)
             parts.append(averages if last is None else averages + self.kept[:steps] * last)
             last = parts[-1][-1]
-        return torch.cat(parts), last
+        return torch.cat(parts) / self.spreads, last
 
 
 def plain(network, settings):
-    network.averages = PlainAverages(network.averages)
+    network.remembering.averages = PlainAverages(network.remembering.averages)
     for member in network.steady, network.remembering:
         sizes = member.recurrent.input_size, settings.hidden_size, settings.layers
         member.recurrent = PlainGRU(*sizes, dropout=settings.dropout)
@@ -73,7 +76,9 @@ def plain_train(kind, file, options, out, epochs):
 
     for epoch in range(epochs):
         loss = learn(task, epoch)
-        history.append({"step": step, "train_loss": loss, "valid_loss": task.validate(average.module)["loss"]})
+        history.append(
+            {"step": step, "train_loss": loss, "valid_loss": task.validate(average.module)["loss"]}
+        )
         torch.save(average.module.state_dict(), out / "best.pt")
         torch.save([model.state_dict(), average.state_dict(), optimizer.state_dict()], out / "last.pt")
     learn(task.refit(average.module.state_dict(), step), 0)
@@ -98,5 +103,7 @@ def cases(data, scratch):
             functools.partial(plain_train, kind, file, options, plain_run, 2),
         )
         model, other = cw.load(run), cw.load(run)
+        for each in model, other:
+            each.network.shares.fill_(0.25)  # a network without a share would not be run
         plain(other.network, other.settings).eval()
         yield f"{task}: predict {name}", *(functools.partial(predict, each, file) for each in (model, other))

@@ -21,6 +21,7 @@ from cellwright.tasks.model import PathLike
 from cellwright.tasks.pooled.model import PooledModel
 from cellwright.tasks.recurrent import named_layers
 from cellwright.tasks.settings.cells import Cell, resolve
+from cellwright.tasks.stepwise.network import Network as StepNetwork
 from cellwright.training.run import Run
 
 _SEQUENCES, _SCORED_SEQUENCES = 8, 256
@@ -71,7 +72,12 @@ def trained(
         require(text is None, "text", text, "none, as a trial reads no text")
         return _of_trial(Run(run), file, cell, seed)
     model = tasks.load(run, cell)
-    layer = next(module for module in model.network.modules() if isinstance(module, Stack))
+    networks = model.network.in_use() if isinstance(model.network, StepNetwork) else [model.network]
+    if not networks:
+        raise InputError(
+            f"{run}: validation chose a linear model on each row, so no recurrent layer is in use"
+        )
+    layer = next(module for module in networks[0].modules() if isinstance(module, Stack))
     if text is None and file is not None:
         if isinstance(model, LanguageModel):
             return _of_running_text(layer, model, Path(file), encoding)

@@ -99,9 +99,15 @@ def test_unknown_categories_wild_values_and_dead_sensors_give_finite_answers(mod
         model.predict(np.zeros((3, 2)))
 
 
-def test_inspection_finds_the_first_series(run, tmp_path):
-    subject = subjects.trained(run, file=saved(machines(3), tmp_path / "three.csv"))
-    assert subject.x.shape[:2] == (30, 3)
+def test_inspection_takes_the_network_with_the_larger_share(model, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("cellwright.tasks.load", lambda *_: model)
+    file = saved(machines(3), tmp_path / "three.csv")
+    model.network.shares.copy_(torch.tensor([0, 0, 0.25, 0.75]))
+    subject = subjects.trained(run, file=file)
+    assert subject.module is model.network.remembering.recurrent and subject.x.shape[:2] == (30, 3)
+    model.network.shares.copy_(torch.tensor([1, 0, 0, 0]))
+    with pytest.raises(InputError, match="chose a linear model"):
+        subjects.trained(run, file=file)
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):

@@ -161,7 +161,8 @@ class SeriesModel(Model):
         x = self._preprocessing(**features.inputs(panel))[:, 0]
         outputs, linear = torch.empty(2, len(x), self.network.target.width)
         shares = self.network.shares.cpu()
-        for rows, members in self.network.read(x, panel.starts[series], np.diff(panel.starts)[series]):
+        spans = panel.starts[series], np.diff(panel.starts)[series]
+        for rows, members in self.network.read(x, *spans, self.network.in_use()):
             outputs[rows], linear[rows] = blended(members, shares), members[:, 0]
         return _Answers(table, panel, steps, outputs[steps], linear[steps])
 

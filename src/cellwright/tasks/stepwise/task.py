@@ -25,8 +25,10 @@ _COLD_WEIGHT = 0.05  # of the first step after a cut: a later file may begin as 
 _MOST_COMPARED = 1 << 15  # outputs of the validation part on which the blend is chosen
 _BLOCKS = 8
 _LARGE_GAIN = 0.1  # as a share of the loss of a constant answer
-_MOST_FITTED = 50_000  # rows, for what is fitted before training
-_LEAST_SPREAD = 0.05
+_MOST_FITTED, _MOST_FITTED_OUTPUTS = (
+    50_000,
+    1 << 20,
+)  # rows, and their outputs, for what is fitted before training
 _REFIT_SHARE = 0.3  # of the updates that led to the best weights
 _BLENDS = torch.tensor([each for each in itertools.product(range(5), repeat=MEMBERS) if sum(each) == 4]) / 4
 
@@ -102,7 +104,9 @@ class StepTask:
         self._is_scored = np.zeros(len(train.truth), np.float32)
         self._truth[train.scored], self._is_scored[train.scored] = train.truth[train.scored], 1
 
-        rows = train.scored[_sample(len(train.scored), _MOST_FITTED)]
+        rows = train.scored[
+            _sample(len(train.scored), min(_MOST_FITTED, _MOST_FITTED_OUTPUTS // target.width))
+        ]
         x, truth, count = train.x[rows], train.truth[rows], len(features.numbers)
         series, self._drifts = train.starts.searchsorted(rows, "right"), torch.zeros(x.shape[1])
         self._drifts[:count] = torch.tensor(drifts(x[:, :count].numpy(), series, target.strata(truth)))
@@ -114,11 +118,10 @@ class StepTask:
         )
         if self._weights:
             network.load_state_dict(self._weights)
-        else:
+        elif averages := network.remembering.averages:
             rows = np.flatnonzero(self.train.is_read())[:_MOST_FITTED]
             resets = torch.from_numpy(np.isin(rows, self.train.starts))[:, None]
-            averages, _ = network.averages.run(self.train.x[rows, None], resets=resets)
-            network.spreads.copy_(averages[:, 0].std(0, correction=0) + _LEAST_SPREAD)
+            averages.fit(self.train.x[rows, None], resets)
         network.linear.copy_(self._linear)
         return network
 
@@ -154,16 +157,20 @@ class StepTask:
             yield Batch(x, x + _take(offsets, lanes.stretches[own]), *map(torch.from_numpy, others))
 
     def outcome(self, model: Any, batch: Batch, state: State) -> Outcome:
-        members, state = model.recurrent_members(batch.x, batch.drifted, state, resets=batch.resets)
-        losses = [model.target.losses(outputs.flatten(0, 1), batch.truth) for outputs in members]
+        steady, first = model.steady(batch.drifted, state[: len(state) // 2], resets=batch.resets)
+        remembering, second = model.remembering(batch.x, state[len(state) // 2 :], resets=batch.resets)
+        losses = [
+            model.target.losses(outputs.flatten(0, 1), batch.truth) for outputs in (steady, remembering)
+        ]
         objective, count = (sum(losses) * batch.weights).mean(), len(batch.weights)
-        return Outcome(objective, count, objective.item() * count / len(members), count, state)
+        return Outcome(objective, count, objective.item() * count / len(losses), count, first + second)
 
     def validate(self, model: Network) -> dict[str, float]:
         """Also sets the members' shares."""
         x, _, truth, scored = self.valid
         members, truth = torch.empty(len(scored), MEMBERS, model.target.width), truth[scored]
-        for rows, outputs in model.read(x, *self.valid.spans(_LONGEST_STRETCH * self.settings.window)):
+        spans = self.valid.spans(_LONGEST_STRETCH * self.settings.window)
+        for rows, outputs in model.read(x, *spans, (model.steady, model.remembering)):
             places = scored.searchsorted(rows.numpy()).clip(max=len(scored) - 1)
             is_scored = scored[places] == rows.numpy()
             members[places[is_scored]] = outputs[is_scored]
@@ -182,21 +189,27 @@ def _take(table: Tensor, rows: np.ndarray) -> Tensor:
 
 
 def _best_blend(members: Tensor, truth: np.ndarray, target: Target, device: torch.device) -> Tensor:
-    """The recurrent members take part if they gain two standard errors, or one where the gain is large.
-
-    Neighbouring rows err together, so that error is estimated from a few long blocks. A large gain may well
-    come from one of them, such as the one that has the flood.
-    """
+    """The shares with the least loss. The recurrent members get none unless they show skill."""
     rows = np.flatnonzero(truth >= 0) if isinstance(target, OneLabel) else np.arange(len(truth))
     rows = rows[_sample(len(rows), max(_MOST_COMPARED // target.width, 1000))]
     members, wanted = members[rows].to(device), torch.from_numpy(truth[rows]).to(device)
     losses = torch.stack([target.losses(blended(members, each), wanted) for each in _BLENDS.to(device)]).cpu()
     means = losses.mean(1)
     best, linear = means.argmin(), means.masked_fill(_BLENDS[:, LINEAR_MEMBERS:].any(1), torch.inf).argmin()
-    blocks = (losses[linear] - losses[best]).tensor_split(min(_BLOCKS, len(rows)))
-    gains = torch.stack([block.mean() for block in blocks])
-    is_large = gains.mean() > _LARGE_GAIN * float(
-        target.losses(torch.zeros_like(members[:, 0]), wanted).mean()
-    )
-    error = gains.std() / len(gains) ** 0.5 if len(gains) > 1 else torch.inf
-    return _BLENDS[best if gains.mean() > (1 if is_large else 2) * error else linear]
+    guessing = float(target.losses(torch.zeros_like(members[:, 0]), wanted).mean())
+    return _BLENDS[best if _shows_skill((losses[linear] - losses[best]).numpy(), guessing) else linear]
+
+
+def _shows_skill(gains: np.ndarray, guessing: float) -> bool:
+    """Whether these gains on each row are more than chance. `guessing` is the loss of a constant answer.
+
+    Validation tries many blends in many epochs, so it asks for three standard errors. Neighbouring rows err
+    together, so the error is also estimated from a few long blocks. A large gain needs less, as it may well
+    come from one block, such as the one that has the flood.
+    """
+    if len(gains) < 2:
+        return False
+    blocks = np.array([block.mean() for block in np.array_split(gains, min(_BLOCKS, len(gains)))])
+    by_row, by_block = (each.std(ddof=1) / math.sqrt(len(each)) for each in (gains, blocks))
+    is_large = gains.mean() > _LARGE_GAIN * guessing
+    return gains.mean() > (max(2 * by_row, by_block) if is_large else 3 * max(by_row, by_block))
