@@ -122,16 +122,20 @@ class Seasonal(nn.Module):
         is_positive = (values.amin(1, keepdim=True) + level > -1e-3) & (heights[:, -1:] > 1e-3)
         height = torch.where(is_positive, heights[:, -1:], 1.0)
         growth = torch.where(is_positive, (heights / height).clamp(0.05, 20.0), 1.0)
-        sizes = torch.stack([torch.ones_like(growth), growth], 1)[:, :, None, :, None]
-        # Each estimate is a weighted sum of the patterns, so their products with each other tell its errors.
-        products = (patterns @ patterns.transpose(1, 2))[:, None, None]
-        nearness = self.nearness * whole[:, None, None, None]
-        others = nearness * (1 - torch.eye(count, device=device))
-        guesses = sizes * others / (others @ sizes).clamp(min=_TINY) * whole[:, None, None, :, None]
-        fits = (guesses * products).sum((3, 4))
-        norms = (
-            (guesses.flatten(1, 3) @ products[:, 0, 0] * guesses.flatten(1, 3)).view_as(guesses).sum((3, 4))
-        )
+        sizes = torch.stack([torch.ones_like(growth), growth], 1)
+
+        def factors(nearness: Tensor) -> Tensor:
+            """(batch, form, discount, season): from a discounted sum of patterns to a season's estimate."""
+            sums = ((sizes * whole[:, None]) @ nearness.flatten(0, 1).T).unflatten(2, (-1, count))
+            return sizes[:, :, None] / sums.clamp(min=_TINY) * (sums > 0)
+
+        # Each season is estimated from the others, and the patterns' products with each other give the errors.
+        others = self.nearness * (1 - torch.eye(count, device=device))
+        products = patterns @ patterns.transpose(1, 2)
+        left_out = factors(others) * whole[:, None, None]
+        fits = (left_out * (others * products[:, None]).sum(3)[:, None]).sum(3)
+        squares = ((products @ others.flatten(0, 1).T) * others.flatten(0, 1).T).sum(1)
+        norms = (left_out.square() * squares.unflatten(1, (1, -1, count))).sum(3)
         total = patterns.square().sum((1, 2))[:, None, None] + _TINY
         shares = (fits / (norms + _TINY)).clamp(0.0, 1.0)
         misfit = ((total - 2 * shares * fits + shares**2 * norms) / total).clamp(min=1e-4).log()
@@ -142,8 +146,8 @@ class Seasonal(nn.Module):
         )
         # An estimate from all the seasons deserves more trust than one that leaves a season out.
         weights = weights * shares * seen / (seen - 1 + shares).clamp(min=_TINY)
-        estimates = sizes * nearness / (nearness @ sizes).clamp(min=_TINY)
-        fitted = (estimates * weights[..., None, None]).sum((1, 2)) @ patterns
+        mixed = (factors(self.nearness) * weights[..., None]).sum(1)
+        fitted = (mixed[..., None] * self.nearness).sum(1) @ patterns
 
         adjusted = (seasons - fitted).flatten(1)
         if (lacking := trend.changes + 1 - count * season) > 0:
