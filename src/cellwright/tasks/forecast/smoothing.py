@@ -26,6 +26,8 @@ _RETURNS = 0.4, 0.7, 0.9  # the autocorrelations of series that return to their 
 _DISCOUNTS = 1.0, 0.8, 0.5  # by which each season counts less than the next
 _INDEPENDENCE = 0.7  # what a step is worth as evidence, since its neighbours err with it
 _NO_PATTERN = 3.0  # the log prior odds that there is none, against each form
+_JUMP = 5.5  # times the mean size of a change
+_ODD = 4.0  # times the usual squared distance between neighbouring seasons
 _TINY = 1e-6
 
 
@@ -39,13 +41,14 @@ class Trend(nn.Module):
 
     whitening: Tensor
     forecasting: Tensor
+    responses: Tensor  # each model's forecast of the changes that follow a change of 1
     log_scales: Tensor
     log_priors: Tensor
 
     def __init__(self, window: int, horizon: int) -> None:
         super().__init__()
         self.changes = max(min(window, STEPS) - 1, 1)
-        names = "whitening", "forecasting", "log_scales", "log_priors"
+        names = "whitening", "forecasting", "responses", "log_scales", "log_priors"
         for name, matrix in zip(names, _matrices(self.changes, horizon), strict=True):
             rounded = torch.tensor(matrix.round(12), dtype=torch.float32)  # denormal numbers are slow
             self.register_buffer(name, rounded, persistent=False)
@@ -55,12 +58,26 @@ class Trend(nn.Module):
         recent = values[:, -self.changes - 1 :]
         changes = recent[:, 1:] - recent[:, :-1] if values.shape[1] > 1 else 0 * recent
         real = (torch.arange(self.changes, 0, -1, device=values.device) < length).float()
+        count = real.sum(1, keepdim=True).clamp(min=1)
+        changes, newest = _without_jumps(changes, real, count)
         errors = (changes @ self.whitening).unflatten(1, (-1, self.changes)) * real[:, None]
         misfit = (torch.linalg.vector_norm(errors, dim=2).square() + _TINY).log()
-        evidence = self.log_priors - real @ self.log_scales - real.sum(1, keepdim=True) / 2 * misfit
-        return (
-            values[:, -1:] + (errors * (evidence.softmax(1) + 1e-12)[..., None]).flatten(1) @ self.forecasting
-        )
+        weights = (self.log_priors - real @ self.log_scales - count / 2 * misfit).softmax(1) + 1e-12
+        # A jump at the last step may last or not. Each model treats it as it would any error.
+        ahead = (errors * weights[..., None]).flatten(1) @ self.forecasting + newest * (weights @ self.responses)
+        return values[:, -1:] + ahead
+
+
+def _without_jumps(changes: Tensor, real: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """Outliers and shifts of level say nothing of the usual noise. Also returns the jump at the last step."""
+    usual = (changes * real).sum(1, keepdim=True) / count
+    own = (changes - usual) * real
+    limit = _JUMP * own.abs().sum(1, keepdim=True) / count
+    following = functional.pad(own[:, 1:], (0, 1))
+    outliers = torch.where((own.abs() > limit) & ((own + following).abs() < own.abs() / 2), (own - following) / 2, 0.0)
+    own = own - outliers + functional.pad(outliers[:, :-1], (1, 0))
+    shifts = torch.where(own.abs() > limit, own, 0.0)
+    return own - shifts + usual, shifts[:, -1:]
 
 
 @lru_cache(2)
@@ -85,6 +102,7 @@ def _matrices(changes: int, horizon: int) -> tuple[np.ndarray, ...]:
     return (
         whitening[:, ::-1, ::-1].reshape(-1, changes).T.copy(),
         forecasting[:, ::-1].reshape(-1, horizon).copy(),
+        np.einsum("mi,mih->mh", whitening[:, :, 0], forecasting),
         log_scales[:, ::-1].T.copy(),
         np.log(priors),
     )
@@ -115,6 +133,9 @@ class Seasonal(nn.Module):
         slopes = _on_either_side(rises) / _on_either_side(pairs).clamp(min=1)
         ramp = (torch.arange(season, device=device) - (season - 1) / 2) / season
         patterns = (seasons - means[..., None] - slopes[..., None] * ramp) * whole[..., None]
+        worth = whole * _ordinariness(patterns, pairs)
+        total = (patterns.square().sum(2) * worth).sum(1)[:, None, None] + _TINY
+        patterns = patterns * worth[..., None]
 
         # Sizes are (batch, form, season of the window), as a multiple of the last season's.
         level = torch.full_like(length, -1.0) if level is None else level
@@ -126,17 +147,16 @@ class Seasonal(nn.Module):
 
         def factors(nearness: Tensor) -> Tensor:
             """(batch, form, discount, season): from a discounted sum of patterns to a season's estimate."""
-            sums = ((sizes * whole[:, None]) @ nearness.flatten(0, 1).T).unflatten(2, (-1, count))
+            sums = ((sizes * worth[:, None]) @ nearness.flatten(0, 1).T).unflatten(2, (-1, count))
             return sizes[:, :, None] / sums.clamp(min=_TINY) * (sums > 0)
 
         # Each season is estimated from the others, and the patterns' products with each other give the errors.
         others = self.nearness * (1 - torch.eye(count, device=device))
         products = patterns @ patterns.transpose(1, 2)
-        left_out = factors(others) * whole[:, None, None]
+        left_out = factors(others)
         fits = (left_out * (others * products[:, None]).sum(3)[:, None]).sum(3)
         squares = ((products @ others.flatten(0, 1).T) * others.flatten(0, 1).T).sum(1)
-        norms = (left_out.square() * squares.unflatten(1, (1, -1, count))).sum(3)
-        total = patterns.square().sum((1, 2))[:, None, None] + _TINY
+        norms = (left_out.square() * worth[:, None, None] * squares.unflatten(1, (1, -1, count))).sum(3)
         shares = (fits / (norms + _TINY)).clamp(0.0, 1.0)
         misfit = ((total - 2 * shares * fits + shares**2 * norms) / total).clamp(min=1e-4).log()
         seen = whole.sum(1)[:, None, None]
@@ -158,6 +178,16 @@ class Seasonal(nn.Module):
         before = (height + slopes[:, -1:] * ramp[phases]).maximum(height / 2)
         later = torch.where(is_positive, ((rest + level) / before).clamp(0.0, 5.0), 1.0)
         return rest + fitted[:, -1, phases] * (1 + multiplied * (later - 1))
+
+
+def _ordinariness(patterns: Tensor, pairs: Tensor) -> Tensor:
+    """1, or less for a season that is far from both its neighbours, as a jump within it makes it."""
+    distances = ((patterns[:, 1:] - patterns[:, :-1]).square().sum(2) + 1e-2).log()
+    usual = (distances * pairs).sum(1, keepdim=True) / pairs.sum(1, keepdim=True).clamp(min=1)
+    nearest = torch.cat([distances[:, :1], distances], 1).minimum(
+        torch.cat([distances, distances[:, -1:]], 1)
+    )
+    return (_ODD * (usual - nearest).exp()).clamp(max=1).square()
 
 
 def _on_either_side(values: Tensor) -> Tensor:
