@@ -47,6 +47,15 @@ def test_a_late_shift_of_level_is_followed(fitted):
     assert list(fitted(pd.DataFrame({"y": y}), epochs=3).predict(y)) == pytest.approx([40] * 12, abs=4)
 
 
+@pytest.mark.parametrize("jump", ["shift", "outlier"])
+def test_a_recent_jump_leaves_the_season_and_the_level_clear(fitted, jump):
+    t = np.arange(314)
+    truth = 100 + 5 * np.sin(2 * np.pi * t / 7) + 60 * (t >= 290) * (jump == "shift")
+    y = truth + np.random.default_rng(0).normal(size=314) + 60 * (t == 297) * (jump == "outlier")
+    frame = pd.DataFrame({"date": pd.date_range("2024-01-01", periods=314), "y": y})[:300]
+    assert np.abs(fitted(frame).predict(frame) - truth[300:]).mean() < 1.5
+
+
 @pytest.mark.parametrize("values", [[0.0] * 30, [7.5] * 30, list(range(30)), [1, 2, 3, 4]])
 def test_plain_series_go_on(fitted, values):
     forecast = fitted(pd.DataFrame({"y": values})).predict(values)

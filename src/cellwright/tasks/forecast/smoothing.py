@@ -27,7 +27,7 @@ _DISCOUNTS = 1.0, 0.8, 0.5  # by which each season counts less than the next
 _INDEPENDENCE = 0.7  # what a step is worth as evidence, since its neighbours err with it
 _NO_PATTERN = 3.0  # the log prior odds that there is none, against each form
 _JUMP = 5.5  # times the mean size of a change
-_ODD = 4.0  # times the usual squared distance between neighbouring seasons
+_ODD = 4.0  # times what is typical between neighbouring seasons
 _TINY = 1e-6
 
 
@@ -64,7 +64,9 @@ class Trend(nn.Module):
         misfit = (torch.linalg.vector_norm(errors, dim=2).square() + _TINY).log()
         weights = (self.log_priors - real @ self.log_scales - count / 2 * misfit).softmax(1) + 1e-12
         # A jump at the last step may last or not. Each model treats it as it would any error.
-        ahead = (errors * weights[..., None]).flatten(1) @ self.forecasting + newest * (weights @ self.responses)
+        ahead = (errors * weights[..., None]).flatten(1) @ self.forecasting + newest * (
+            weights @ self.responses
+        )
         return values[:, -1:] + ahead
 
 
@@ -74,7 +76,9 @@ def _without_jumps(changes: Tensor, real: Tensor, count: Tensor) -> tuple[Tensor
     own = (changes - usual) * real
     limit = _JUMP * own.abs().sum(1, keepdim=True) / count
     following = functional.pad(own[:, 1:], (0, 1))
-    outliers = torch.where((own.abs() > limit) & ((own + following).abs() < own.abs() / 2), (own - following) / 2, 0.0)
+    outliers = torch.where(
+        (own.abs() > limit) & ((own + following).abs() < own.abs() / 2), (own - following) / 2, 0.0
+    )
     own = own - outliers + functional.pad(outliers[:, :-1], (1, 0))
     shifts = torch.where(own.abs() > limit, own, 0.0)
     return own - shifts + usual, shifts[:, -1:]
@@ -130,7 +134,10 @@ class Seasonal(nn.Module):
         whole = (torch.arange(count, 0, -1, device=device) * season <= length).float()
         means = seasons.mean(2)
         rises, pairs = (means[:, 1:] - means[:, :-1]) * whole[:, :-1], whole[:, :-1]
-        slopes = _on_either_side(rises) / _on_either_side(pairs).clamp(min=1)
+        steepest = _ODD * _geometric_mean(rises.abs(), pairs)  # a shift of level is no slope
+        slopes = _on_either_side(rises.minimum(steepest).maximum(-steepest)) / _on_either_side(pairs).clamp(
+            min=1
+        )
         ramp = (torch.arange(season, device=device) - (season - 1) / 2) / season
         patterns = (seasons - means[..., None] - slopes[..., None] * ramp) * whole[..., None]
         worth = whole * _ordinariness(patterns, pairs)
@@ -182,12 +189,15 @@ class Seasonal(nn.Module):
 
 def _ordinariness(patterns: Tensor, pairs: Tensor) -> Tensor:
     """1, or less for a season that is far from both its neighbours, as a jump within it makes it."""
-    distances = ((patterns[:, 1:] - patterns[:, :-1]).square().sum(2) + 1e-2).log()
-    usual = (distances * pairs).sum(1, keepdim=True) / pairs.sum(1, keepdim=True).clamp(min=1)
-    nearest = torch.cat([distances[:, :1], distances], 1).minimum(
-        torch.cat([distances, distances[:, -1:]], 1)
-    )
-    return (_ODD * (usual - nearest).exp()).clamp(max=1).square()
+    distances = (patterns[:, 1:] - patterns[:, :-1]).square().sum(2)
+    before, after = torch.cat([distances[:, :1], distances], 1), torch.cat([distances, distances[:, -1:]], 1)
+    return (_ODD * _geometric_mean(distances, pairs) / (before.minimum(after) + _TINY)).clamp(max=1).square()
+
+
+def _geometric_mean(values: Tensor, counted: Tensor) -> Tensor:
+    """A typical size, which a few large values hardly move."""
+    total = ((values + 1e-2).log() * counted).sum(1, keepdim=True)
+    return (total / counted.sum(1, keepdim=True).clamp(min=1)).exp()
 
 
 def _on_either_side(values: Tensor) -> Tensor:
