@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from statsmodels import datasets
+from statsmodels.datasets import co2, elec_equip, elnino, macrodata, nile, sunspots
 from statsmodels.tsa.exponential_smoothing.ets import ETSModel
 
 from cellwright.tasks.forecast import train
@@ -34,14 +34,14 @@ def made_up():
 
 
 def real():
-    economy = datasets.macrodata.load_pandas().data
+    economy = macrodata.load_pandas().data
     for name in "realgdp", "realinv", "realgovt", "cpi", "m1", "tbilrate", "unemp", "infl":
         yield "real", "QS", economy[name]
-    yield "real", "MS", datasets.co2.load_pandas().data.co2.resample("MS").mean().interpolate()
-    yield "real", "MS", datasets.elec_equip.load().data.iloc[:, 0]
-    yield "real", "MS", datasets.elnino.load_pandas().data.iloc[:, 1:].to_numpy().ravel()
-    yield "real", "YS", datasets.nile.load_pandas().data.volume
-    yield "real", "YS", datasets.sunspots.load_pandas().data.SUNACTIVITY
+    yield "real", "MS", co2.load_pandas().data.co2.resample("MS").mean().interpolate()
+    yield "real", "MS", elec_equip.load().data.iloc[:, 0]
+    yield "real", "MS", elnino.load_pandas().data.iloc[:, 1:].to_numpy().ravel()
+    yield "real", "YS", nile.load_pandas().data.volume
+    yield "real", "YS", sunspots.load_pandas().data.SUNACTIVITY
 
 
 def ets(y, cut, season, origins, horizon):

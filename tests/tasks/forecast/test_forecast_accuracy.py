@@ -30,6 +30,7 @@ def test_forecasts_come_near_the_noise(fitted, columns):
     assert fitted(frame[:cut], horizon=4).evaluate(frame[cut:], history=frame[:cut])["mae"] < 1.25 * noise
 
 
+@pytest.mark.slow
 def test_random_walks_are_not_taken_for_more(fitted):
     ratios = []
     for seed in range(6):
@@ -64,7 +65,7 @@ def test_plain_series_go_on(fitted, values):
     assert list(forecast) == pytest.approx(values[-1] + steps * (values[1] - values[0]), abs=0.1)
 
 
-@pytest.mark.parametrize("role", ["past", "known"])
+@pytest.mark.parametrize("role", [pytest.param("past", marks=pytest.mark.slow), "known"])
 def test_the_network_learns_what_no_line_can(fitted, role):
     x = np.random.default_rng(0).normal(size=1200)
     frame = pd.DataFrame({"x": x, "y": np.roll(np.abs(x), role == "past")})

@@ -89,7 +89,7 @@ def test_without_known_columns_the_empty_rows_are_forecast_too(fitted, stores):
     assert (kept.region == "north").all() and list(kept.promo.isna()) == [False] * 5 + [True] * 15
 
 
-@pytest.mark.parametrize("kind", ["walks", "skewed"])
+@pytest.mark.parametrize("kind", ["walks", pytest.param("skewed", marks=pytest.mark.slow)])
 def test_quantiles_are_in_order_and_hold_their_shares(fitted, kind):
     random, levels = np.random.default_rng(0), [0.05, 0.25, 0.5, 0.75, 0.95]
     values = (

@@ -157,7 +157,7 @@ class Seasonal(nn.Module):
             sums = ((sizes * worth[:, None]) @ nearness.flatten(0, 1).T).unflatten(2, (-1, count))
             return sizes[:, :, None] / sums.clamp(min=_TINY) * (sums > 0)
 
-        # Each season is estimated from the others, and the patterns' products with each other give the errors.
+        # Each season is estimated from the others, and the patterns' products give the errors.
         others = self.nearness * (1 - torch.eye(count, device=device))
         products = patterns @ patterns.transpose(1, 2)
         left_out = factors(others)
