@@ -10,9 +10,10 @@ from torch.nn import functional
 from cellwright import layers
 from cellwright.data.batching import scoring_batches
 from cellwright.tasks.pooled.coding import Coding, Inputs
+from cellwright.tasks.pooled.texts import TextEncoder
 from cellwright.tasks.recurrent import recurrent_layers
 from cellwright.tasks.settings.supervised import Settings
-from cellwright.tasks.targets import Target
+from cellwright.tasks.targets import SeveralLabels, Target
 from cellwright.training.task import to_device
 
 
@@ -29,6 +30,11 @@ class Network(nn.Module):
         """Shaped (batch, width), for `target` to interpret."""
         x, scores = self.encoder(batch)
         return self.read(x, batch.lengths) + scores
+
+    def rate_factors(self) -> dict[nn.Parameter, float]:
+        """With several labels, a tally at the full rate overfits before the recurrent layers have learnt."""
+        is_slowed = isinstance(self.target, SeveralLabels) and isinstance(self.encoder, TextEncoder)
+        return {self.encoder.tally: 0.25} if is_slowed else {}
 
     def read(self, x: Tensor, lengths: Tensor) -> Tensor:
         hidden, _ = self.recurrent(x, lengths=lengths)
