@@ -22,7 +22,7 @@ from cellwright.tasks.pooled.schema import Schema
 from cellwright.tasks.pooled.sequences import Recordings, SequenceCoding
 from cellwright.tasks.pooled.task import Part, PooledTask
 from cellwright.tasks.pooled.texts import TextCoding, Texts
-from cellwright.tasks.settings.supervised import BY_TARGET, SEQUENCES, Settings
+from cellwright.tasks.settings.supervised import BY_TARGET, MANY_TEXTS, SEQUENCES, WIDE, Settings
 from cellwright.tasks.targets import Number, OneLabel, Target, Values, choose_target
 from cellwright.tasks.targets.classes import coarsest_levels
 from cellwright.tasks.targets.labels import UNSEEN
@@ -96,7 +96,7 @@ def prepare(
     coding, vectors = provisional, None
     if not resuming:
         target.fit(truth[train])
-        settings = fitted_settings(settings, given, source.kind, len(train), bool(earlier))
+        settings = fitted_settings(settings, given, source.kind, len(train), bool(earlier), target.width)
         if before or len(held):
             coding = _coding(own.store, held, settings, target, before)
     if isinstance(coding, TextCoding):
@@ -204,13 +204,15 @@ def _check_labels(valid: Part, target: Target, files: Files) -> Iterable[str]:
 
 
 def fitted_settings(
-    settings: Settings, given: set[str], kind: str, examples: int, inherits: bool
+    settings: Settings, given: set[str], kind: str, examples: int, inherits: bool, outputs: int = 1
 ) -> Settings:
     """A small set needs smaller batches and more epochs, or it makes too few updates to learn from.
 
     A large one learns as well from larger batches, and sooner.
     """
     fitted = dict(SEQUENCES) if kind == "sequences" else {}
+    if kind == "texts" and outputs > 2 and examples >= MANY_TEXTS:
+        fitted |= WIDE
     fitted = {} if inherits else fitted | BY_TARGET.get((settings.target_kind, kind), {})
     if settings.vectors:  # they set the width
         fitted.pop("embedding_size", None)

@@ -9,9 +9,11 @@ from cellwright.training.options import NOT_NEGATIVE, SHARE, About, between
 
 # What differs for numeric sequences, unless it is asked for.
 SEQUENCES: dict[str, Any] = {"dropout": 0.2, "adversarial": 0.5, "schedule": "linear", "patience": 6}
+# For at least so many texts, in more than two classes. With fewer outputs, width only costs time.
+MANY_TEXTS, WIDE = 2000, {"embedding_size": 128, "hidden_size": 128}
 # And for each kind of target, with texts or with sequences.
 BY_TARGET: dict[tuple[str, str], dict[str, Any]] = {
-    ("several labels", "texts"): {"embedding_size": 128, "hidden_size": 128, "adversarial": 0.0},
+    ("several labels", "texts"): {"adversarial": 0.0},
     ("number", "texts"): {"dropout": 0.2, "adversarial": 0.0},
     ("number", "sequences"): {"dropout": 0.1, "adversarial": 0.2},
 }
