@@ -55,6 +55,7 @@ def test_several_labels_are_learnt(cellwright):
     assert model.predict("w1 w2 w3 w4 cat and owl") == ["cat", "owl"]
     scores = json.loads(cellwright("evaluate run b.csv --json --plot b.svg")[1])
     assert (scores["f1"], scores["micro_f1"], scores["examples"]) == (1, 1, 50)
+    assert model.evaluate(test) == scores
     assert "recall" in Path("b.svg").read_text()
     rows = pd.read_csv(io.StringIO(cellwright("predict run b.csv --keep id")[1]), keep_default_na=False)
     assert list(rows) == ["id", "label", "p(cat)", "p(dog)", "p(owl)"]

@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 class Request(NamedTuple):
-    path: Any  # or a DataFrame, for a trained model of texts
+    path: Any  # or, for a trained model, a DataFrame
     encoding: str
     settings: Any  # of `classify` or `regress`
     # The rest is for files that a trained model reads.

@@ -58,7 +58,7 @@ class PooledModel(Model):
         return texts.tokenize(text)
 
     def evaluate(
-        self, file: PathLike, *, encoding: str = "utf-8", plot: PathLike | None = None
+        self, file: PathLike | pd.DataFrame, *, encoding: str = "utf-8", plot: PathLike | None = None
     ) -> dict[str, Any]:
         """Scores by name: `accuracy` and `f1` for labels, `mae`, `rmse` and `r2` for numbers, and more.
 
@@ -67,15 +67,16 @@ class PooledModel(Model):
         if plot:
             plots.check_path(plot)
         source, target = self._open(file, encoding), self.network.target
+        name = source.table.source if source.table else file
         as_values: Any = np.array if isinstance(target, Number) else pd.Categorical
         source = source._replace(examples=preparation.with_targets(source, self.settings))
         blocks = (
             (outputs, as_values([each.label for each in block])) for block, outputs in self._blocks(source)
         )
         if not (scores := target.evaluate(blocks, plot)):
-            raise InputError(f"{file}: has no examples with a target; give a file with some")
+            raise InputError(f"{name}: has no examples with a target; give a file with some")
         if scores.get("unseen_labels") == scores["examples"]:
-            note(f"{file}: has none of the model's classes; check its labels ({source.layout})", False)
+            note(f"{name}: has none of the model's classes; check its labels ({source.layout})", False)
         return scores
 
     def predict_file(
@@ -97,9 +98,10 @@ class PooledModel(Model):
         )
         return itertools.chain([csv_header(keep, target.columns())], lines)
 
-    def _open(self, file: PathLike, encoding: str, **asked: Any) -> Source:
+    def _open(self, file: PathLike | pd.DataFrame, encoding: str, **asked: Any) -> Source:
         """`asked` are fields of a Request."""
-        return open_source(self.schema.request(Path(file), encoding, self.settings)._replace(**asked))
+        path = file if isinstance(file, pd.DataFrame) else Path(file)
+        return open_source(self.schema.request(path, encoding, self.settings)._replace(**asked))
 
     def _outputs(self, given: Any) -> tuple[Tensor, bool]:
         """The network's outputs for what `predict` takes, and whether that is a single example."""
