@@ -156,6 +156,8 @@ def test_a_number_is_learnt_from_sequences_in_every_format():
         == [*model.predict_file("a.tsv")]
         == [*model.predict_file("a.npz")]
     )
+    with pytest.raises(InputError, match="line 1: has values but no target"):
+        model.evaluate("unlabelled.tsv")
     with pytest.raises(InputError, match="train regress"):
         prepared("a.ts")
 

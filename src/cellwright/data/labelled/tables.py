@@ -103,10 +103,14 @@ def _from_rows(source: Source, table: Table, schema: Schema, kept: list[str], re
         sample = [cells for _, cells in islice(records(), 50)]
         is_labelled = request.begins_with_labels(["".join(cells[label : label + 1]) for cells in sample])
         spare = {len(cells) - len(unused) - (request.length or 0) for cells in sample}
-        if request.label_first is None and request.length and spare in ({0}, {1}):
-            is_labelled = spare == {1}
+        if table.has_header and set(table.names[label : label + 1]) & set(schema.named("input")):
+            is_labelled = False
+        elif (request.label_first is None or request.is_numeric) and request.length and spare in ({0}, {1}):
+            is_labelled = spare == {1}  # any first value could pass for a number to regress
         else:
             is_guessed = is_labelled
+        if request.needs_labels and not is_labelled:
+            raise table.fault(next(records())[0], "has values but no target; lay it out as the training file")
         label = label if is_labelled else None
     dropped = sorted(unused if label is None else {*unused, label}, reverse=True)
     places, codes = list(map(table.names.index, kept)), set(schema.missing)
