@@ -95,11 +95,10 @@ def regress(model, examples):
     return model.run(**example_inputs(model, examples))["prediction"].tolist()
 
 
-def forecast(model, rows):
-    """The steps after the last row of one series: a number each, or a list of it and its quantiles.
+def table_inputs(model, rows):
+    """The rows of one series, oldest first. Each maps column names to text, which is empty in a gap.
 
-    Rows map column names to text, which is empty in a gap. There is one row for each step, oldest first, and
-    times are in ISO 8601. For a model with known columns, the last `horizon` rows are the ones forecast.
+    Times are in ISO 8601, or else plain numbers.
     """
 
     def category(text):
@@ -112,36 +111,32 @@ def forecast(model, rows):
     values = [[float(row[name] or "nan") for name in about["values"]] for row in rows]
     categories = [[category(row[name]) for name in about["categories"]] for row in rows]
     inputs = {"values": np.array(values), "categories": np.array(categories, object)}
-    if any(each.name == "times" for each in model.session.get_inputs()):
+    if kind := {each.name: each.type for each in model.session.get_inputs()}.get("times"):
         times = [" ".join(row[name] for name in about["time"]) for row in rows]
-        inputs["times"] = np.array(times, "datetime64[us]").astype(np.int64)
+        is_dated = kind == "tensor(int64)"
+        inputs["times"] = (
+            np.array(times, "datetime64[us]").astype(np.int64) if is_dated else np.array(times, float)
+        )
         if (np.diff(inputs["times"]) <= 0).any():
             raise ValueError("the times must rise from row to row")
-    outputs = model.run(**{name: array[:, None] for name, array in inputs.items()})
+    return {name: array[:, None] for name, array in inputs.items()}
+
+
+def forecast(model, rows):
+    """The steps after the last row: a number each, or a list of it and its quantiles.
+
+    There is a row for each step. With known columns, the last `horizon` rows are the ones forecast.
+    """
+    outputs = model.run(**table_inputs(model, rows))
     if "quantiles" in outputs:
         return np.column_stack([outputs["forecast"][0], outputs["quantiles"][0]]).tolist()
     return outputs["forecast"][0].tolist()
 
 
 def answer_table(model, rows):
-    """For the rows of one series, oldest first: an answer at each step, or one for the series."""
-
-    def category(text):
-        return f"{float(text):.15g}" if re.fullmatch(r"-?[\d.]+", text) else text.strip().casefold()
-
-    about = model.about
-    inputs = {
-        "values": np.array([[float(row[name] or "nan") for name in about["values"]] for row in rows]),
-        "categories": np.array(
-            [[category(row[name]) for name in about["categories"]] for row in rows], object
-        ),
-    }
-    if about["times"]:
-        times = np.array([" ".join(row[name] for name in about["time"]) for row in rows])
-        is_dated = about["times"] == "dates"
-        inputs["times"] = times.astype("datetime64[us]").astype(np.int64) if is_dated else times.astype(float)
-    answers = next(iter(model.run(**{name: array[:, None] for name, array in inputs.items()}).values()))
-    return (answers[:, 0] if about["per"] == "step" else answers).tolist()
+    """An answer at each step of a series of sensor readings, or one for the whole series."""
+    answers = next(iter(model.run(**table_inputs(model, rows)).values()))
+    return (answers[:, 0] if model.about["per"] == "step" else answers).tolist()
 
 
 def next_tokens(model, text):

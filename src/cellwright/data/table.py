@@ -117,6 +117,13 @@ class Table:
         """All rows at once. The table keeps them, so that the file is parsed only once."""
         return self._named(self._whole, names)
 
+    def keep_empty_rows(self) -> None:
+        """`read` then has the rows of separators alone too, unless they end the file."""
+        lines = self._whole.index
+        if self.text and lines[-1] - self.text.above > len(lines):
+            empty = [n for n, cells in self.text.records() if cells[1:] and not any(cells) and n < lines[-1]]
+            self._whole = self._whole.reindex(lines.union(pd.Index(empty, lines.dtype)), fill_value="")
+
     def find(self, name: str) -> str | None:
         """The column of that name. Letter case and spacing count only where they tell two columns apart."""
         places = self._places.get(folded(name), [])

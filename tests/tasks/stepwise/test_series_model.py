@@ -145,6 +145,13 @@ def test_a_dated_table_is_classified_by_its_sensors(cellwright):
     assert cellwright("predict run sensors.csv")[1].startswith("date,label,p(0),p(1)\n2024-01-01 00:00:00,1,")
 
 
+def test_a_step_without_any_reading_keeps_its_row(tmp_path):
+    model = trained(machines(1, 100)[["heat", "mode", "wear"]], tmp_path, target="wear", **QUICK)
+    (tmp_path / "new.csv").write_text("heat,mode\n,\n301,idle\n,\n\n299,half\n,\n")
+    lines = list(model.predict_file(tmp_path / "new.csv", keep=["heat"]))
+    assert [line.split(",")[0] for line in lines] == ["heat", "", "301", "", "299"]
+
+
 def test_rows_marked_na_among_numbers_are_unlabelled(tmp_path):
     table = machines().assign(state=lambda t: np.where(t.state == "hot", "1", "0"))
     table.loc[::3, "state"] = "NA"

@@ -33,7 +33,6 @@ class SeriesInterface(Interface):
             "categories": features.categories,
             "series": schema.named("series"),
             "time": schema.named("time"),
-            "times": ("dates" if features.is_dated else "numbers") if features.reads_times else None,
             "time_zone": schema.time_zone,
             **target.metadata(),
         }

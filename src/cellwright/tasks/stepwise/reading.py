@@ -40,6 +40,8 @@ class Stored(NamedTuple):
 
 def read_panel(table: Table, schema: Schema, kind: str | None) -> Panel:
     """Its `values[schema.target]` holds a target of that `kind`. Without a kind, no target is read."""
+    if not schema.named("series", "time"):  # a step without any reading still takes its place
+        table.keep_empty_rows()
     if kind == Number.kind:
         return Panel.read(table, schema, regular=False)
     others = [column for column in schema.columns if column.role != "target"]
