@@ -32,7 +32,7 @@ _USUAL: list[tuple[float, int, int]] = [
 ]
 _WITHOUT_DATES = 12, 96
 _LONGEST_CONTEXT, _MOST_STEPS = 720, 10_000
-_SEASONS_READ = 8, 3  # of the shorter season, and of the longer
+_SEASONS_READ = 18, 3  # of the shorter season, and of the longer
 
 
 def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier | None) -> Prepared:

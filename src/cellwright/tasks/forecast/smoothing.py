@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-STEPS = 96  # from which the level and trend are found
+STEPS = 160  # from which the level and trend are found
 
 _SMOOTHING = 0.0, 0.1, 0.25, 0.45, 0.7, 1.0  # the share of an error by which the level moves
 # A trend's damping, its variance beside the noise's, and its prior probability. Undamped, it is a drift.
@@ -22,6 +22,7 @@ _TRENDS = (
     (0.9, 0.5, 1.0),
     (0.8, 4.0, 0.5),
 )
+_PURE_ODDS = 4.0  # of a level that follows every error or none, against each share between
 _RETURNS = 0.4, 0.7, 0.9  # the autocorrelations of series that return to their mean
 _DISCOUNTS = 1.0, 0.8, 0.5  # by which each season counts less than the next
 _INDEPENDENCE = 0.7  # what a step is worth as evidence, since its neighbours err with it
@@ -90,7 +91,7 @@ def _matrices(changes: int, horizon: int) -> tuple[np.ndarray, ...]:
     models = [
         (
             (1 + (1 - a) ** 2) * (lags == 0) - (1 - a) * (lags == 1) + variance * damping**lags,
-            prior * (1 + (a == 1)),
+            prior * (_PURE_ODDS if a in (0, 1) else 1),
         )
         for a in _SMOOTHING
         for damping, variance, prior in _TRENDS
