@@ -16,6 +16,7 @@ from cellwright.experiments import adding, mnist
 from cellwright.experiments.folder import RECORD, Folder
 from cellwright.layers import Recurrent, Stack
 from cellwright.scanning.job import attribute
+from cellwright.tasks.forecast import Forecaster
 from cellwright.tasks.lm import LanguageModel
 from cellwright.tasks.model import PathLike
 from cellwright.tasks.pooled.model import PooledModel
@@ -72,6 +73,8 @@ def trained(
         require(text is None, "text", text, "none, as a trial reads no text")
         return _of_trial(Run(run), file, cell, seed)
     model = tasks.load(run, cell)
+    if isinstance(model, Forecaster):
+        model.network.trust.fill_(1)  # at 0, a forecast would not run the layers
     networks = model.network.in_use() if isinstance(model.network, StepNetwork) else [model.network]
     if not networks:
         raise InputError(

@@ -13,6 +13,7 @@ from stored_runs import FOLDER, KINDS
 
 import cellwright as cw
 from cellwright.errors import InputError
+from cellwright.inspection import subjects
 from cellwright.tasks.forecast import Forecaster, Settings, task
 from cellwright.tasks.model import Files
 
@@ -192,6 +193,13 @@ def test_commands(cellwright, sales):
     printed = pd.read_csv(io.StringIO(cellwright("predict run old.csv")[1]), parse_dates=["date"])
     assert list(printed) == ["date", "sales", "q0.1", "q0.9"]
     pd.testing.assert_frame_equal(printed, cw.load("run").predict("old.csv"), atol=1e-3)
+
+
+def test_a_network_without_trust_can_be_inspected(fitted, tmp_path):
+    model = fitted(pd.DataFrame({"y": np.arange(20.0)}), window=8, horizon=3)
+    assert (
+        not model.network.trust and len(subjects.of_run(tmp_path / "run", file=tmp_path / "train.csv").x) == 8
+    )
 
 
 def test_without_times_the_training_rows_are_known_by_their_values(fitted):

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import compute
 
 from cellwright import plots
 from cellwright.data import date_parts
@@ -144,7 +146,8 @@ class Forecaster(Model):
         values, digits = numbers.to_numpy(copy=True), _DIGITS - np.log10(units).astype(int)
         for count in np.unique(digits):
             values[digits == count] = values[digits == count].round(min(count, 300)) + 0.0
-        texts = (",".join(map(repr, row)) for row in values.tolist())
+        columns = (pa.array(column).cast(pa.string()) for column in values.T)
+        texts = compute.binary_join_element_wise(*columns, ",").to_numpy(zero_copy_only=False)
         rows = map(",".join, zip(csv_rows(labels.astype(str).mask(labels.isna(), "")), texts, strict=True))
         return iter([csv_line([*labels, *numbers]), *rows])
 
