@@ -198,7 +198,8 @@ def test_commands(cellwright, sales):
 def test_a_network_without_trust_can_be_inspected(fitted, tmp_path):
     model = fitted(pd.DataFrame({"y": np.arange(20.0)}), window=8, horizon=3)
     assert (
-        not model.network.trust and len(subjects.of_run(tmp_path / "run", file=tmp_path / "train.csv").x) == 8
+        not model.network.trust
+        and len(subjects.trained(tmp_path / "run", file=tmp_path / "train.csv").x) == 8
     )
 
 

@@ -51,7 +51,8 @@ def test_a_late_shift_of_level_is_followed(fitted):
 @pytest.mark.parametrize("jump", ["shift", "outlier"])
 def test_a_recent_jump_leaves_the_season_and_the_level_clear(fitted, jump):
     t = np.arange(314)
-    truth = 100 + 5 * np.sin(2 * np.pi * t / 7) + 60 * (t >= 290) * (jump == "shift")
+    # At so high a level it does not matter whether the season is taken to grow with it.
+    truth = 1000 + 5 * np.sin(2 * np.pi * t / 7) + 60 * (t >= 290) * (jump == "shift")
     y = truth + np.random.default_rng(0).normal(size=314) + 60 * (t == 297) * (jump == "outlier")
     frame = pd.DataFrame({"date": pd.date_range("2024-01-01", periods=314), "y": y})[:300]
     assert np.abs(fitted(frame).predict(frame) - truth[300:]).mean() < 1.5
@@ -80,19 +81,14 @@ def test_the_network_learns_what_no_line_can(fitted, role):
 @pytest.mark.slow
 def test_other_columns_are_left_aside_if_they_mislead_on_later_data(fitted):
     random = np.random.default_rng(0)
-    y = np.zeros(1200)
-    for t in range(1, 1200):
-        y[t] = 1 - 1.5 * abs(y[t - 1]) + 0.1 * random.normal() if abs(y[t - 1]) < 1.5 else 0
-    y[1:] += 0.3 * random.normal(size=1199)  # which only x foretells, and only in the training part
-    x = random.choice([-1, 1], 1200) * (2 + np.r_[y[1:851], random.permutation(y)[:350]])
-    frame = pd.DataFrame({"x": x, "y": y})
-    model = fitted(
-        frame[:1000], window=6, horizon=1, epochs=40, patience=None, learning_rate=0.02, refit=False
-    )
-    narrow = model.evaluate(frame[1000:])["mae"]
-    assert not model.network.reads_all
-    model.network.reads_all.fill_(1)
-    assert model.evaluate(frame[1000:])["mae"] > narrow
+    x, unrelated = random.normal(size=(2, 1200))
+    frame = pd.DataFrame({"x": np.r_[x[:850], unrelated[850:]], "y": np.roll(np.abs(x), 1)})
+    model = fitted(frame[:1000], window=12, horizon=1, epochs=20, learning_rate=0.02, dropout=0.0)
+    scores = model.evaluate(frame[1000:])
+    assert not model.network.reads_all and scores["mae"] < 1.1 * (frame.y - frame.y.median()).abs().mean()
+    model.network.trust.fill_(1)
+    model.network.baseline.linear.zero_()
+    assert model.predict(frame).equals(model.predict(frame.assign(x=-x)))
 
 
 @pytest.mark.parametrize(

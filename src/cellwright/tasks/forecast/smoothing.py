@@ -68,7 +68,7 @@ class Trend(nn.Module):
         ahead = (errors * weights[..., None]).flatten(1) @ self.forecasting + newest * (
             weights @ self.responses
         )
-        return values[:, -1:] + ahead
+        return values[:, -1:] + ahead * ((count - 1) / 2).clamp(max=1)  # two or three values show no trend
 
 
 def _without_jumps(changes: Tensor, real: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
