@@ -4,8 +4,9 @@ from typing import Any
 
 from cellwright.tasks.settings.supervised import Settings
 from cellwright.tasks.targets.base import Target, Values
-from cellwright.tasks.targets.labels import OneLabel, SeveralLabels
 from cellwright.tasks.targets.number import Number
+from cellwright.tasks.targets.one_label import OneLabel
+from cellwright.tasks.targets.several_labels import SeveralLabels
 
 __all__ = ["Number", "OneLabel", "SeveralLabels", "Target", "Values", "choose_target", "target_from_json"]
 
