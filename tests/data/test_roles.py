@@ -3,9 +3,11 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
+from cellwright.data.panel import Panel
 from cellwright.data.roles import infer
 from cellwright.data.schema import Column, Schema
 from cellwright.errors import InputError
@@ -151,3 +153,84 @@ def test_the_printed_schema_is_short_and_inert():
         "a\\x1b[2J          time    time",
         "s0 to s499 (500)  number  target",
     ]
+
+
+@pytest.fixture
+def inferred(opened):
+    """The role of each column of a table of four machines, after some columns are added or changed."""
+
+    def roles_of(change, task="classify", index=False, **given):
+        random, count = np.random.default_rng(0), 120
+        table = pd.DataFrame(
+            {"unit": np.arange(count) // 30, "date": [*pd.date_range("2024", periods=30)] * 4}
+        )
+        table["heat"], table["load"] = random.normal(20, 3, (2, count)).round(2)
+        table["y"] = random.choice(["hot", "ok"], count) if task == "classify" else random.random(count) + 1
+        schema = opened(change(table).to_csv(index=index), task, **{"target": "y"} | given)[1]
+        return {column.name: f"{column.type} {column.role}" for column in schema.columns}
+
+    return roles_of
+
+
+def test_a_few_remarks_do_not_make_a_table_of_texts(inferred):
+    remarks = [f"checked by crew {n}" * (n % 40 == 0) for n in range(120)]
+    for name in "notes", "comment":
+        found = inferred(lambda t: t.assign(**{name: remarks}))  # noqa: B023
+        assert (found["heat"], found[name]) == ("number input", "text unused")
+
+
+def test_ids_and_row_numbers_are_no_measurements(inferred):
+    ids = {"recordId": np.arange(120) * 3, "n": np.arange(120), "crew_id": np.arange(120) % 3}
+    found = inferred(
+        lambda t: t.assign(**ids, file_id=t.unit * 7).sample(frac=1, random_state=0), series="unit"
+    )
+    assert [found[name].split()[1] for name in ("recordId", "n", "file_id")] == ["unused"] * 3
+    assert found["crew_id"] == "category input"
+    assert inferred(lambda t: t.sample(frac=0.9, random_state=0), index=True)["1"] == "number unused"
+
+
+def test_a_column_that_restates_the_target_is_no_input(inferred):
+    def coded(t):
+        return t.assign(code=(t.y == "hot") * 1, word=t.y.str[0], light=(t.y == "hot") * 400)
+
+    found = inferred(coded)
+    assert [found[name].split()[1] for name in ("code", "word", "light")] == ["unused", "unused", "input"]
+    assert inferred(coded, categorical="code")["code"] == "category input"
+    found = inferred(lambda t: t.assign(copy=t.y, log_y=np.log(t.y), y_lag=t.y.shift(), x=2 * t.y), "regress")
+    assert [found[n].split()[1] for n in ("copy", "log_y", "y_lag", "x")] == ["unused"] * 2 + ["input"] * 2
+
+
+def test_series_that_take_turns_are_not_read_as_one(inferred):
+    def log(t):
+        return t.assign(date=t.date + pd.to_timedelta(t.unit, "min")).sort_values("date")
+
+    for change in log, lambda t: log(t).drop(columns="date"):
+        with pytest.raises(InputError, match="give --series unit, or --series none"):
+            inferred(change)
+
+
+@pytest.mark.parametrize(("start", "step", "jitter"), [(1.7e9, 60, 500), (0, 0.02, 0.005)])
+def test_uneven_times_are_found_in_shuffled_rows(inferred, start, step, jitter):
+    times = start + np.arange(120) % 30 * step + np.random.default_rng(0).random(120) * jitter
+    found = inferred(lambda t: t.drop(columns="date").assign(time=times).sample(frac=1), series="unit")
+    assert found["time"] == "time time"
+
+
+def test_numbered_sensors_are_no_steps(opened):
+    rows = "".join(f"{n % 2},{n * n % 31 / 7},{n * n % 37}\n" for n in range(40))
+    assert [opened(f"label,{x}1,{x}2\n{rows}")[1].kind for x in ("s", "sensor_", "t")] == [
+        "series",
+        "series",
+        "rows",
+    ]
+
+
+def test_options_take_the_numbers_of_named_columns(opened):
+    content = "title,story,joy,fear\n" + each('"{text}","{text}",False,True\n')
+    assert roles(opened(content, text=["1", "2"], multi_label=True)[1]) == "text text target target"
+
+
+def test_the_training_step_settles_the_order_of_later_dates(opened, saved):
+    schema = opened("date,y\n2024-03-01,1\n2024-03-02,5\n2024-03-03,2\n", "forecast", target="y")[1]
+    later = Panel.read(schema.open(saved("date,y\n04/01/2024,1\n04/02/2024,2\n")), schema)
+    assert str(later.times.local[1]).startswith("2024-04-02")

@@ -226,3 +226,35 @@ def test_a_damaged_file_is_named(tmp_path, name):
 def test_rows_are_written_as_single_lines_are():
     rows = [["a", "-1.5"], ["=1+1", 'say "x"'], ["", "a,b"], ["\u00a0@x", "two\nlines"]]
     assert csv_rows(pd.DataFrame(rows)) == list(map(csv_line, rows))
+
+
+@pytest.mark.parametrize(
+    "notes", ["\nSource: the plant\n", ',\nAll values are rounded,\n\n"May, 2024",\n,\n']
+)
+def test_notes_below_a_table_are_no_rows(table, notes):
+    assert cells(table("a,b\n1,x\n2,y\n" + notes)) == [["1", "x"], ["2", "y"]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b\n1,x\n\n2024-01-02,\n",
+        "a,b\n1,x\nSource: the plant,\n",
+        "text,label\nA fine old room,x\nGood,y\n\nA text without its label,\n",
+        'a,b\n1,x\n2,"Dear all\n\nNote: the end"\n',
+    ],
+)
+def test_last_rows_that_may_be_data_are_kept(table, text):
+    assert cells(table(text)) == [row for row in csv.reader(io.StringIO(text)) if row][1:]
+
+
+def test_stored_dates_read_as_people_write_them():
+    days = pd.date_range("2024-01-01", periods=2)
+    frame = pd.DataFrame({"day": days, "hour": days + pd.to_timedelta([0, 1], "h")})
+    assert Table.open(frame).read().iloc[0].tolist() == ["2024-01-01", "2024-01-01 00:00:00"]
+
+
+def test_json_by_column_is_refused_with_its_cure(tmp_path):
+    pd.DataFrame({"a": [1, 2], "b": [3, 4]}).to_json(tmp_path / "t.json")
+    with pytest.raises(InputError, match="orient='records'"):
+        Table.open(tmp_path / "t.json")

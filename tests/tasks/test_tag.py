@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from seqeval.metrics import f1_score
@@ -307,3 +308,36 @@ def test_bad_training_files_get_one_line(text, message, cellwright, file):
     status, out, err = cellwright("train tag --out run", file(text))
     assert status != 0 and not out and message in err and err.count("\n") == 1
     assert not Path("run").exists()
+
+
+def test_a_dataframe_is_read_as_a_table(tagger):
+    sentences = pd.DataFrame({"text": [" ".join(WORDS), "", "Tom left ."]})
+    assert tagger.predict(sentences) == tagger.predict([WORDS, [], ["Tom", "left", "."]])
+    tokens = pd.DataFrame({"sentence": [1] * 6 + [2] * 6, "word": WORDS * 2, "tag": TAGS * 2})
+    assert tagger.predict(tokens) == tagger.predict([WORDS, WORDS])
+    assert tagger.evaluate(tokens)["tokens"] == 12
+
+
+def test_a_validation_file_shares_no_sentence_with_training(file):
+    valid = file(TEXT.split("\n\n")[0].upper() + "\n\nZed\tB-PER\nsang\tO\n")
+    prepared = Tagger.prepare(Files(NAMES, valid, "utf-8"), Settings(), set())
+    assert len(prepared.task._valid) == 1 and "1 sentences of --valid are in training" in prepared.summary
+
+
+@pytest.mark.parametrize("last", ["0.{n}", "doc{part}"])
+def test_a_last_column_of_scores_or_ids_is_not_taken_for_tags(file, last):
+    text = "".join(
+        "Ada B-PER {0}\nleft O {0}\n\n".format(last.format(n=n % 3, part=n // 9)) for n in range(30)
+    )
+    with pytest.raises(InputError, match=r"column 3 .* --tag-column"):
+        list(open_tagged(file(text)).tagged())
+
+
+def test_only_a_spreadsheets_guard_loses_its_apostrophe(file):
+    words = ["'@ada", "left", "Oslo"]
+    for text, name, first in [
+        (json.dumps({"tokens": words, "tags": ["O"] * 3}), "t.jsonl", "'@ada"),
+        (" ".join(f"{word}/O" for word in words), "t.txt", "'@ada"),
+        ("word,tag\n" + "".join(f"{word},O\n" for word in words), "t.csv", "@ada"),
+    ]:
+        assert next(open_tagged(file(text, name)).tagged())[0] == [first, *words[1:]]

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from cellwright import plots
 from cellwright.cli.options import AsJson, Encoding, OwnCell, RunFolder, given
 from cellwright.cli.terminal import show, show_lines, show_table, warn
+from cellwright.data.text import digest, is_pipe
 from cellwright.errors import InputError, flag
 from cellwright.tasks import load
 
@@ -47,6 +48,8 @@ def evaluate(
         encoding=encoding,
         **_accepted(model.evaluate, plot=plot, history=history, batch_size=batch_size),
     )
+    if model.task != "forecast" and _is_training_file(file, run):  # a forecaster tells by the times
+        warn(f"{file}: the model was trained on this file, so these scores flatter it")
     if as_json:
         show(json.dumps(scores))
         return
@@ -109,6 +112,13 @@ def generate(
     if unknown := model.unknown_tokens(prompt):
         warn(f"not in the vocabulary, so read as <unk>: {', '.join(map(repr, unknown))}")
     show(model.generate(prompt, length=length, temperature=temperature, top_k=top_k, seed=seed))
+
+
+def _is_training_file(file: Path, run: Path) -> bool:
+    from cellwright.training.run import Run
+
+    trained = Run(run).read_record().get("data", {}).get("train", {})
+    return not is_pipe(file) and digest(file) == trained.get("sha256")
 
 
 def _check_new(out: Path) -> None:

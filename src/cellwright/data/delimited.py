@@ -25,7 +25,9 @@ TEXT = pd.StringDtype("pyarrow")
 _SEPARATORS = "\t;|, "  # the rarer one in text wins a tie
 ONE_COLUMN = "\x1f"  # stands for no separator
 _UNQUOTED = "\t|"  # programs often write these without any quoting
-_NOTES = 20  # rows as wide as the table that may stand above its header
+_NOTES = 20  # rows as wide as the table that may stand above its header, and notes below the table
+_LONGEST_NOTES = 1 << 13  # characters
+_NOTE = re.compile(r"(?i)(data )?(sources?|notes?|quelle)\s*:|\*+ ?\w")
 _LONGEST_CELL, _PIECE, _PIECE_A_COLUMN = 1 << 24, 1 << 21, 1 << 12  # characters
 _PROSE = re.compile(r"[^\W\d]\S* +\S+ +\S|[^\x00-\u0dff]{5}")  # three words, or as much without spaces
 _VALUE = re.compile(r"\W*\d[^a-zA-Z]*(?:[eET][^a-zA-Z]*Z?)?|\W*\d.*\b\d\d+")  # a number, a date or a time
@@ -48,7 +50,7 @@ class Delimited:
     """`blocks` reads the text anew. `header` is the row of names as written, if there is one."""
 
     def __init__(self, source: str, blocks: Callable[[], Iterator[str]], hints: Hints, separator: str = ""):
-        self.source, self._blocks, self._quoted = source, blocks, hints.quoted
+        self.source, self._quoted = source, hints.quoted
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         numbered = enumerate(split_lines(blocks(), source), 1)
         lines = list(islice((pair for pair in numbered if pair[1].strip(f'{_SEPARATORS}"')), SAMPLE))
@@ -59,6 +61,7 @@ class Delimited:
             raise InputError(f"{source}: is empty; give a file with rows")
         rows = [cells for _, cells in sample]
         place = _first_row(rows, hints)
+        self._blocks = lambda: _without_notes(blocks(), self.separator)
         self.above = sample[place][0]  # the last line that holds no data
         has_header = self._is_header(rows[place], rows[place + 1 :], hints)
         self.width = max(_filled(cells) for cells in rows[place:] if len(cells) == len(rows[place]))
@@ -295,6 +298,27 @@ def _first_row(rows: Rows, hints: Hints) -> int:
     named = [n for n, cells in enumerate(rows[: first + _NOTES]) if expected & set(map(folded, cells))]
     named = [place for place in named if _filled(rows[place]) >= min(2, filled) and not is_data(place)]
     return next((place for place in named if filled <= _filled(rows[place]) <= width), [*named, first][0])
+
+
+def _without_notes(blocks: Iterator[str], separator: str) -> Iterator[str]:
+    """Notes end the file below an empty row, and fill only the first cell, unlike the table's last row."""
+    tail = ""
+    for block in blocks:
+        if len(tail := tail + block) > _LONGEST_NOTES:
+            yield tail[:-_LONGEST_NOTES]
+            tail = tail[-_LONGEST_NOTES:]
+    lines = tail.split("\n")
+    rows = [row for row in _rows(deque(enumerate(lines)), separator) if any(row[1])]
+    last = max((place for place, (_, cells) in enumerate(rows) if _filled(cells) > 1), default=len(rows))
+    if 0 < len(rows) - last - 1 <= _NOTES:
+        (end, _), (start, note) = rows[last : last + 2]
+        begin_with_text = any(is_prose(cells[0]) for _, cells in rows if _filled(cells) > 1)
+        is_note = _NOTE.match(note[0]) or (is_prose(note[0]) and not begin_with_text)
+        # An odd quote would show that these lines are the end of a quoted cell.
+        is_apart = start - 1 > end and not lines[start - 1].strip(_SEPARATORS)
+        if is_note and is_apart and "".join(lines[start:]).count('"') % 2 == 0:
+            tail = "\n".join(lines[:start])
+    yield tail
 
 
 def _is_value(cell: str) -> bool:

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from cellwright.data import timeline
+from cellwright.data.column_types import FLAGS, is_row_number, share, type_of
 from cellwright.data.delimited import folded, is_prose
-from cellwright.data.numbers import is_missing, is_number, shown_mark
+from cellwright.data.numbers import shown_mark
 from cellwright.data.schema import Column, Schema
+from cellwright.data.series_roles import SERIES_NAME, SeriesRoles
 from cellwright.data.table import Source, Table, listed
-from cellwright.data.timeline import WITHOUT_TIME, groups
 from cellwright.errors import InputError
 
 TEXT_NAMES = "text", "sentence", "review", "content", "body", "message", "tweet", "comment", "question"
@@ -22,12 +23,10 @@ LABEL_NAMES = "label", "labels", "class", "target", "y"
 _POSSIBLE_LABELS = "category", "sentiment", "intent", "topic"  # as often a fact about the text
 USUAL_NAMES = *TEXT_NAMES, *LABEL_NAMES, *_POSSIBLE_LABELS
 
+_FEWEST_TEXTS = 0.25  # as a share of the rows
+_SENSOR_STEM = re.compile(r"(?i)(sensor|ch|channel|feat|feature)[ _-]?")
 _ROLES = {"label": "target", "ignore": "unused"}  # of the options that are not named after theirs
 _OPTIONS = "target", "label", "text", "series", "time", "known", "ignore", "categorical"
-_SERIES_NAME = re.compile(
-    r"(?i)(.*[ _.-])?id|(series|store|shop|item|product|sku|station|site|engine|unit|machine|device|sensor"
-    r"|meter|subject|patient|session|recording|trial|run|ticker|symbol)[ _]?(id|no|nr|number|name)?"
-)
 
 
 def infer(source: Source, encoding: str, task: str, settings: Any) -> tuple[Table, Schema]:
@@ -91,9 +90,7 @@ def matched(schema: Schema, table: Table, needs_target: bool, values: Iterable[s
             table.column(texts[0], "give the columns that the training file had")  # the layout is the same
         if not (guess.named("target") or table.has_header) and len(table.names) > 1:
             known = set(map(folded, values))
-            holding = [
-                n for n in guess.free() if _share(lambda c: folded(c) in known, table.sample[n]) >= 0.5
-            ]
+            holding = [n for n in guess.free() if share(lambda c: folded(c) in known, table.sample[n]) >= 0.5]
             guess.roles |= dict.fromkeys(holding * (len(holding) == 1), "target")
         if not guess.named("text"):
             guess.find_text()
@@ -123,10 +120,10 @@ class _Roles:
 
     @cached_property
     def types(self) -> dict[str, str]:
-        return {name: _type(cells) for name, cells in self.sample.items()}
+        return {name: type_of(cells) for name, cells in self.sample.items()}
 
     def assign(self, flag: str, names: Iterable[str]) -> None:
-        for name in dict.fromkeys(self.table.column(n, f"name one of them with --{flag}") for n in names):
+        for name in dict.fromkeys(self.table.chosen(flag, names)):
             if flag == "categorical" and self.roles.get(name) not in ("target", "time"):
                 self.types[name], self.categorical = "category", [*self.categorical, name]
             elif name in self.roles:
@@ -141,7 +138,7 @@ class _Roles:
         return [n for n, own in self.types.items() if n not in self.roles and (own in types or not types)]
 
     def prose(self, names: list[str]) -> list[str]:
-        return [name for name in names if _share(is_prose, self.sample[name]) > 0.5]
+        return [name for name in names if share(is_prose, self.sample[name]) > 0.5]
 
     def find_text(self) -> None:
         """None is found in a table of measurements."""
@@ -149,13 +146,14 @@ class _Roles:
         worded, numeric = (
             [n for n in self.free(*t) if n not in label] for t in (("text", "category"), ["number"])
         )
-        measured = [
-            n for n in numeric if self.sample[n].nunique() > 20 and not _is_row_number(self.sample[n])
-        ]
+        measured = [n for n in numeric if self.sample[n].nunique() > 20 and not is_row_number(self.sample[n])]
         varied = [name for name in worded if self.types[name] == "text"]
         # Beside measurements, a remark that recurs is a category.
         prose = self.prose(varied if measured else worded)
         called = [name for name in self._called(TEXT_NAMES) if name in varied or not measured]
+        if measured and not self.is_later:  # and one that few rows have is a note on them
+            filled = [name for name in self.free() if (self.sample[name] != "").mean() > _FEWEST_TEXTS]
+            called, prose = ([name for name in names if name in filled] for names in (called, prose))
         if not (called or prose or self.is_later):
             has_inputs = len(numeric) > (not label and not self.named("target"))
             if not worded or (has_inputs and (not varied or (measured and self.free("time")))):
@@ -174,19 +172,19 @@ class _Roles:
             wide = ", or '*' for a series in each column" * (self.task == "forecast")
             raise InputError(f"--target: is required; give one of {listed(self.free('number'))}{wide}")
         free = self.free("number", "category", "text", "list")
-        marks = [name for name in free if several and self.sample[name].isin(["0", "1", "0.0", "1.0"]).all()]
+        marks = [name for name in free if several and self._holds_flags(name)]
         if len(marks) > 1:
             self.roles |= dict.fromkeys(marks, "target")
         elif not self._called(LABEL_NAMES) and self.are_sequences(self.table.names[0]):
             self._settle("target", self.table.names[:1])
         elif self.task == "regress":
-            self._settle("target", [n for n in self.free("number") if not _is_row_number(self.sample[n])])
+            self._settle("target", [n for n in self.free("number") if not is_row_number(self.sample[n])])
         else:  # in a sorted file a column that is constant so far may be the label
             possible = self._called(_POSSIBLE_LABELS)
             sizes = {name: self.sample[name].astype("string").nunique() for name in free}
             most = len(self.sample) / 2 if self.named("text") else min(len(self.sample) / 2, 20)
             rivals = [name for name in free if bool(possible) < sizes[name] <= most]
-            rivals = [name for name in rivals if self.named("text") or not _SERIES_NAME.fullmatch(name)]
+            rivals = [name for name in rivals if self.named("text") or not SERIES_NAME.fullmatch(name)]
             rivals = [] if possible and self.is_later else [name for name in rivals if name not in possible]
             self._settle("label", self._called(LABEL_NAMES) or possible + rivals or free)
 
@@ -195,38 +193,20 @@ class _Roles:
         others = [name for name in self.free() if name != target]
         stems = {re.sub(r"[\d.]+$", "", name) for name in others}
         is_numeric = len(others) > 1 and set(others) <= set(self.free("number", "empty"))
+        # s1, s2 and so on are sensors too, unless they are as many as a recording's samples.
+        if any(_SENSOR_STEM.fullmatch(stem) or (stem.lower() == "s" and len(others) <= 30) for stem in stems):
+            return False
         return is_numeric and len(stems) == 1 and (self.table.names[0] not in others or len(others) > 20)
 
     def find_series(self, has_series: bool, has_time: bool) -> dict[str, str]:
-        """Finds the series and time columns unless the options gave them. Returns why others are useless."""
-        table, frame = self.table, self.table.read()
-        self.types |= {name: _type(frame[name]) for name in self.free("empty")}
-        probes = {name: probe for name, cells in frame.items() if (probe := _probe(cells))}
-        named, series = self.named("time"), self.named("series")
-        taken = {*self.roles, *self.categorical} - set(named)
-        possible = [] if has_series else [n for n in self.free() if self._may_be_key(n, frame[n])]
-        time = timeline.find_dates(frame, probes, named, taken) if named or not has_time else []
-        keys = series or (_keys(frame, time, possible) if time else [])
-        for name in [] if time or has_time else timeline.counters(probes, taken):
-            own = series or _keys(frame, [name], possible)
-            if timeline.counts_time(frame[name], groups(frame[own])[0]):
-                time, keys = [name], own
-                break
-        if time and not (keys or has_series) and _are_shared(frame[time]):
-            cure = f"give --series the column that tells series apart, or none, {WITHOUT_TIME}"
-            raise table.fault(frame[time].duplicated().idxmax(), f"repeats a time, as many rows do; {cure}")
-        if not keys:  # series may also follow each other in time
-            blocks = [name for name in possible if name not in time and _is_in_blocks(frame[name])]
-            keys = [name for name in blocks if _SERIES_NAME.fullmatch(name)]
-            unsure = keys or [name for name in blocks if not time and self.types[name] != "number"]
-            if unsure and (len(keys) != 1 or (time and self.task == "forecast")):
-                cure = f"give --series {unsure[0]}, or --series none for one series"
-                raise InputError(f"{table.source}: {listed(unsure)} may tell series apart; {cure}")
-        if not (time or has_time or keys):
-            timeline.check_oldest_first(table, [name for name in probes if name not in taken])
+        """Finds the series and time columns unless the options gave them. Returns why others are unused."""
+        self.types |= {name: type_of(self.table.read()[name]) for name in self.free("empty")}
+        series = SeriesRoles(self.table, self.task, self.types, self.roles, self.categorical)
+        keys, time = series.keys_and_time(has_series, has_time)
         self.roles = {name: role for name, role in self.roles.items() if role != "time"}
         self.roles |= dict.fromkeys(keys, "series") | dict.fromkeys(time, "time")
-        return {name: why for name in self.free() if (why := self._why_useless(name, frame[name]))}
+        self.types |= {name: "category" for name in self.free("number") if series.is_id(name)}
+        return {name: why for name in self.free() if (why := series.why_unused(name, keys))}
 
     def columns(self, notes: dict[str, str]) -> list[Column]:
         """In the table's order, except that the parts of a time run from the largest."""
@@ -243,6 +223,10 @@ class _Roles:
             )
         return columns
 
+    def _holds_flags(self, name: str) -> bool:
+        written = set(self.sample[name].astype(str).str.lower())
+        return written <= FLAGS.keys() and "" not in written
+
     def _called(self, names: Sequence[str]) -> list[str]:
         """The free columns with these names; if one has the first and plainest, that one alone."""
         found = list(map(self.table.find, names))
@@ -257,77 +241,3 @@ class _Roles:
             cure = "name the columns as in the training file" if self.is_later else f"name it with --{flag}"
             raise InputError(f"{self.table.source}: {which} could be the {flag}; {cure}")
         self.roles[candidates[0]] = _ROLES.get(flag, flag)
-
-    def _may_be_key(self, name: str, cells: pd.Series) -> bool:
-        if self.types[name] not in ("number", "category", "text") or timeline.CYCLIC_NAME.fullmatch(name):
-            return False
-        is_named = self.types[name] != "number" or bool(_SERIES_NAME.fullmatch(name))
-        return (is_named or (_share(str.isdecimal, cells) == 1 and _is_in_blocks(cells))) and _recurs(cells)
-
-    def _why_useless(self, name: str, cells: pd.Series) -> str:
-        if self.types[name] in ("empty", "list", "time"):
-            return "another time" if self.types[name] == "time" else "no values"
-        if len(set(_probe(cells))) == 1 and cells.nunique() == 1:
-            return "constant"
-        if self.types[name] == "number":
-            return "a row number" * _is_row_number(cells)
-        return "seldom recurs" * (name not in self.categorical and not _recurs(cells[cells != ""]))
-
-
-def _keys(frame: pd.DataFrame, time: list[str], possible: list[str]) -> list[str]:
-    """The fewest columns that tell apart the rows of each time, if most rows share theirs."""
-
-    def suffice(names: list[str]) -> bool:  # a few rows may repeat a time, which is reported later
-        return len(groups(frame[time + names])[1]) >= 0.99 * len(frame) - 1
-
-    keys = [name for name in possible if name not in time]
-    if not (keys and _are_shared(frame[time]) and suffice(keys)):
-        return []
-    # Measurements that happen to differ are dropped first: they have no key's name, and come later.
-    for name in sorted(keys, key=lambda name: not _SERIES_NAME.fullmatch(name))[::-1]:
-        keys = fewer if suffice(fewer := [key for key in keys if key != name]) else keys
-    return keys
-
-
-def _are_shared(times: pd.DataFrame) -> bool:
-    return len(groups(times)[1]) <= 0.75 * len(times)
-
-
-def _probe(cells: pd.Series, most: int = 20) -> list[str]:
-    """Cells from all over a column, none of them missing."""
-    probe = list(map(str, cells.array[:: len(cells) // most + 1].tolist()))
-    if any(map(is_missing, probe)):
-        distinct = cells.astype("string").unique()
-        probe = [cell for cell in distinct[:: len(distinct) // (2 * most) + 1] if not is_missing(cell)]
-    return probe
-
-
-def _share(holds: Any, cells: pd.Series) -> float:
-    return float(np.mean([*map(holds, _probe(cells, 50))] or [0]))
-
-
-def _type(cells: pd.Series) -> str:
-    """By the majority, so that a stray word is reported and does not turn numbers into categories."""
-    if cells.dtype == object:
-        return "list"
-    if not (probe := _probe(cells)):
-        return "category" if cells[cells != ""].nunique() > 1 else "empty"  # such as NA and None
-    if 2 * sum(map(is_number, probe)) >= len(probe):
-        return "number"
-    return "time" if timeline.are_dates(probe) else "category" if _recurs(cells[cells != ""]) else "text"
-
-
-def _recurs(cells: pd.Series) -> bool:
-    return 2 * cells.nunique() <= len(cells)
-
-
-def _is_in_blocks(cells: pd.Series) -> bool:
-    """Whether there are several values, and the rows of each lie together."""
-    changes = np.diff(pd.factorize(cells)[0])
-    return bool(changes.any() and changes.min() >= 0)
-
-
-def _is_row_number(cells: pd.Series) -> bool:
-    if len(cells) < 3 or not "".join(cells.array[:3].tolist()).isdecimal():
-        return False
-    return set(np.diff(timeline.counted(cells))) in ({1}, {-1})

@@ -70,6 +70,8 @@ class Table:
             first = pd.DataFrame(
                 [record for _, record in next(in_blocks(json_records(path, encoding), SAMPLE), [])]
             )
+            if len(first) == 1 and all(isinstance(cell, dict) for cell in first.iloc[0]):
+                raise InputError(f"{path}: holds an object for each column; save it with orient='records'")
             return cls(name, list(first), lambda: _json_chunks(path, encoding, list(first)), "line")
         asked = {folded(each) for each in expect if not re.fullmatch(r"\d\d?", each)}  # labels look so too
         hints = Hints(asked, set(map(folded, usual)), set(map(folded, values)), header, otherwise, quoted)
@@ -137,6 +139,12 @@ class Table:
             cure += ", or add a header" * (not self.has_header)
             raise InputError(f"{self.source}: has no column {name!r}, only {listed(self.names)}; {cure}")
         return found
+
+    def chosen(self, option: str, names: Iterable[str]) -> list[str]:
+        """The columns that an option gives by name, or else by number from 1."""
+        numbered = {str(number): name for number, name in enumerate(self.names, 1)}
+        cure = f"name one of them with --{option}"
+        return [self.find(name) or numbered.get(name) or self.column(name, cure) for name in names]
 
     def rename(self, names: dict[str, str]) -> None:
         """`find` then takes a column's old name or its new one."""
@@ -247,6 +255,8 @@ def _json_chunks(path: Path, encoding: str, keys: list[str]) -> Iterator[pd.Data
 def _as_texts(column: pd.Series) -> pd.Series:
     if column.dtype.kind in "iufM":
         texts = pd.Series(TEXT.__from_arrow__(pa.array(column).cast(pa.large_string())), column.index)
+        for zeros in (r"\.0+$", " 00:00:00$") * (column.dtype.kind == "M"):  # as `predict` prints them
+            texts = texts.str.replace(zeros, "", regex=True) if texts.str.contains(zeros).all() else texts
         return texts.fillna("")
     cells = pd.Series(list(map(_as_text, column.tolist())), column.index, object)
     return cells if any(isinstance(cell, list) for cell in cells) else cells.astype(TEXT)

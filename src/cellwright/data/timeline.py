@@ -18,7 +18,7 @@ CYCLIC_NAME = re.compile(r"(?i)year|quarter|month|week|day|hour|minute|weekday")
 
 _TIME_NAME = re.compile(r"(?i)(unix|epoch)?[ _]?(date|datum|time|timestamp|date[ _]?time|ds|ts)")
 _COUNTER_NAME = re.compile(
-    r"(?i)(time[ _]?)?(period|step|idx|cycles?)|t|epoch|tick|frame|time[ _(\[]+\w{1,7}[)\]]?"
+    r"(?i)(time[ _]?)?(period|step|idx|cycles?)|t|epoch|tick|frame|time[ _(\[]+(in[ _])?\w{1,7}[)\]]?"
 )
 _WORD_AND_NUMBER = re.compile(r"([^\W\d]+)[ _=#-]*(\d+)")  # as in Week 12
 _DIGITS_OF_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d([0-5]\d){0,3})?")  # as in 20240131
@@ -68,7 +68,10 @@ def counted(cells: pd.Series) -> np.ndarray:
 
 
 def counts_time(cells: pd.Series, series: np.ndarray) -> bool:
-    """Times run one way in each series, or fill a range in any order. Durations called "time" do neither."""
+    """Times run one way in each series, or in any order are Unix times or about evenly spaced.
+
+    Durations called "time" do none of that.
+    """
     values, order = counted(cells), np.argsort(series, kind="stable")
     inner = np.diff(series[order]) == 0
     changes = np.diff(values[order])[inner]
@@ -76,7 +79,11 @@ def counts_time(cells: pd.Series, series: np.ndarray) -> bool:
     if one_way == 1 or (one_way > 0.9 and not CYCLIC_NAME.fullmatch(str(cells.name))):
         return True
     gaps = np.diff(values[np.lexsort([values, series])])[inner]
-    return len(gaps) >= 10 and gaps.min() > 0 and bool(np.isclose(gaps, gaps.min()).mean() > 0.9)
+    if _TIME_NAME.fullmatch(str(cells.name)) and dates.from_epoch(values):
+        return True
+    return (
+        len(gaps) >= 10 and gaps.min() > 0 and bool((np.abs(gaps / np.median(gaps) - 1) < 0.5).mean() > 0.9)
+    )
 
 
 def check_oldest_first(table: Table, names: list[str]) -> None:
@@ -174,6 +181,8 @@ def _read_dates(table: Table, schema: Schema, frame: pd.DataFrame) -> tuple[Time
             f"{texts[place][:40]!r} in column{'s' * (len(names) > 1)} {listed(names)} is no date like the "
             f"others; write it as 2024-01-31 13:00, name another column with --time, {WITHOUT_TIME}",
         )
+    if len(whole) > 1 and schema.step:  # a later file has the training file's step
+        whole = {order: times for order, times in whole.items() if _has_step(times, schema.step)} or whole
     (order, times), *others = [(usual, whole[usual])] if usual in whole else whole.items()
     for other_order, other in others:
         for place in np.flatnonzero(times.local != other.local)[:1]:
@@ -183,6 +192,11 @@ def _read_dates(table: Table, schema: Schema, frame: pd.DataFrame) -> tuple[Time
                 "train with --date-order, or write dates as 2024-01-31",
             )
     return times, order or usual
+
+
+def _has_step(times: Times, step: Step) -> bool:
+    counts = step.counts(Times(np.unique(times.local)))
+    return len(counts) > 0 and bool((counts == 1).all())
 
 
 def _density(times: Times) -> float:

@@ -278,3 +278,19 @@ def test_a_run_of_format_1_resumes_on_rows_that_are_now_read_as_steps():
     settings, files = classify.Settings(), Files(Path("a.csv"), None, "utf-8")
     work = classify.Classifier.prepare(files, settings, set(), Earlier(settings, schema, True)).task
     assert (work.train.truth.tolist(), set(work.train.inputs.lengths)) == ([0, 1] * 15, {2})
+
+
+def test_a_row_of_a_dataframe_is_one_example_and_the_training_file_is_named(cellwright):
+    table = pets(60)[["id", "text", "legs"]]
+    table.to_csv("pets.csv", index=False)
+    table[:9].to_csv("few.csv", index=False)
+    model = regress.train("pets.csv", "run", target="legs", **UNMOVED)
+    assert model.predict(table.iloc[3][["id", "text"]]) == model.predict(table.text[3])
+    assert "trained on this file" in cellwright("evaluate run pets.csv")[2]
+    assert not cellwright("evaluate run few.csv")[2]
+
+
+def test_na_among_numbered_labels_is_no_class():
+    pets(60).assign(label=["0", "1", "NA"] * 20).to_csv("pets.csv", index=False)
+    with pytest.raises(InputError, match="'NA' among numbers"):
+        prepared("pets.csv")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cellwright.data.column_types import FLAGS
 from cellwright.data.labelled.formats import numbers, sequence
 from cellwright.data.labelled.source import Example, Request, Source
 from cellwright.data.roles import LABEL_NAMES, USUAL_NAMES, infer
@@ -15,8 +16,6 @@ from cellwright.data.schema import Column, Schema
 from cellwright.data.table import Table, listed
 
 TEXT_SEPARATOR = "\u241e"  # the token between an example's several texts
-
-_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 
 
 def plain_schema(kind: str, is_numeric: bool = False) -> Schema:
@@ -44,7 +43,7 @@ def from_table(request: Request) -> Source:
     known = {name.casefold() for name in (*USUAL_NAMES, *settings.named())}
     is_named = table.has_header and targets[0].casefold() in known
     source = source._replace(unsure_start=not is_named and settings.header is None)
-    kept = [table.column(name, "name one of them with --keep") for name in request.keep]
+    kept = table.chosen("keep", request.keep)
     if schema.kind == "rows":
         return _from_rows(source, table, schema, kept, request)
     layout = f"text in {listed(schema.named('text'))}, target in {listed(targets)}"
@@ -71,7 +70,7 @@ def labels_of(table: Table, frame: pd.DataFrame, several: bool) -> Iterable[str]
     """A list of labels becomes JSON text, and so do the names of the columns that hold a 1."""
     if frame.shape[1] == 1:
         return (_label(c, several) if isinstance(c, list) else c for c in frame.iloc[:, 0].tolist())
-    flags = frame.apply(lambda cells: cells.astype(str).str.lower().map(_FLAGS))
+    flags = frame.apply(lambda cells: cells.astype(str).str.lower().map(FLAGS))
     for row, column in np.argwhere(flags.isna())[:1]:
         found = f"has {frame.iat[row, column]!r} in {frame.columns[column]!r}"
         raise table.fault(frame.index[row], f"{found}; give each of several --label columns 0 or 1")

@@ -3,6 +3,8 @@
 import itertools
 from pathlib import Path
 
+import pandas as pd
+
 from cellwright.data.table import format_of
 from cellwright.data.tagged.columns import WORD_NAMES, Request
 from cellwright.data.tagged.conll import ColumnFile, SlashFile
@@ -15,9 +17,9 @@ __all__ = ["LONGEST_SENTENCE", "ColumnFile", "Request", "SlashFile", "Source", "
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 100_000
 
 
-def open_tagged(path: Path, request: Request = Request()) -> Source:  # noqa: B008
+def open_tagged(path: Path | pd.DataFrame, request: Request = Request()) -> Source:  # noqa: B008
     """Its first lines decide the format. All but a table is read only once, and so may be a pipe."""
-    if not is_pipe(path) and format_of(path, request.encoding) != "text":
+    if not isinstance(path, Path) or (not is_pipe(path) and format_of(path, request.encoding) != "text"):
         return TableFile(path, request)
     rest, sample, size = read_lines(path, request.encoding), [], 0
     for line in rest:

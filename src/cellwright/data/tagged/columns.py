@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cellwright.data.delimited import folded
+from cellwright.data.numbers import is_number
 from cellwright.data.schema import Column, Schema
 from cellwright.data.table import listed
 from cellwright.errors import InputError, flag
@@ -124,6 +125,9 @@ class Columns:
         if is_guess and len(set(self.tokens(self.tags))) > 3 * len(set(self.tokens(self.words))):
             fault = f"column {self.tags + 1} has far more values than the others, and may be the words"
             raise InputError(f"{self.path}: {fault}; give --word-column and --tag-column")
+        if is_guess and len(self.filled) > 2 and (self._is_in_runs(self.tags) or self._has_scores(self.tags)):
+            fault = f"column {self.tags + 1} is the last, but holds ids or scores rather than tags"
+            raise InputError(f"{self.path}: {fault}; choose one with --tag-column")
         return self.tags
 
     def schema(self) -> Schema:
@@ -206,6 +210,9 @@ class Columns:
         numbers = [int(cell) for cell in self.cells(column) if _is_whole(cell)]
         in_order = sum(now - before in (0, 1) or now <= 1 for before, now in itertools.pairwise(numbers))
         return max(numbers, default=0) > 1 and in_order + 1 >= 0.8 * len(self.rows)
+
+    def _has_scores(self, column: int) -> bool:
+        return self._mostly(column, lambda cell: "." in cell and is_number(cell))
 
     def _mostly(self, column: int, holds: Any) -> bool:
         cells = [cell for cell in self.cells(column) if cell != ""]

@@ -57,10 +57,8 @@ class ColumnFile(Source):
             yield Row(number, cells, line, is_break)
 
     def _text(self, cell: str) -> str:
-        text = self.layout.content(cell) or cell * (
-            self.layout.separator == "\t"
-        )  # there, a space is a token
-        return super()._text(text) if self._is_sheet else text
+        # Between tabs, a space is a token.
+        return super()._text(self.layout.content(cell) or cell * (self.layout.separator == "\t"))
 
     def _line(self, line: str, column: int | None, added: list[str], values: list[Any]) -> str:
         layout = self.layout

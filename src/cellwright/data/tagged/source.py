@@ -25,6 +25,7 @@ class Row(NamedTuple):
 
 class Source(ABC):
     columns: Columns
+    _is_sheet = False  # whether a spreadsheet may open it, so that formulas are written after an apostrophe
     heading, unit = 0, "line"  # how many lines stand above the first row, and what a message calls one
 
     def __init__(self, path: Path, request: Request) -> None:
@@ -39,7 +40,8 @@ class Source(ABC):
 
     def _text(self, cell: Any) -> Any:
         """Without the apostrophe that kept it from being run as a formula."""
-        return cell[1:] if isinstance(cell, str) and cell.startswith(_KEPT_AS_TEXT) else cell
+        is_guarded = self._is_sheet and isinstance(cell, str) and cell.startswith(_KEPT_AS_TEXT)
+        return cell[1:] if is_guarded else cell
 
     def _joiner(self, like: int) -> Callable[[list[Any]], Any]:
         """Puts a sentence's items in one cell, as that column holds them."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow.parquet
 
 from cellwright.data.delimited import ONE_COLUMN
@@ -16,12 +17,12 @@ from cellwright.data.tagged.source import DOCUMENT_START, Row, Source
 
 
 class TableFile(Source):
-    def __init__(self, path: Path, request: Request, **found: Any) -> None:
+    def __init__(self, source: Path | pd.DataFrame, request: Request, **found: Any) -> None:
         """`found` are arguments of `Table.open` that the first lines of a text have settled already."""
-        super().__init__(path, request)
-        self._format = format_of(path, request.encoding)
+        super().__init__(path := source if isinstance(source, Path) else Path("the DataFrame"), request)
+        self._format = format_of(path, request.encoding) if path is source else "frame"
         opened = functools.partial(
-            Table.open, path, request.encoding, expect=request.names(), sheet=request.sheet
+            Table.open, source, request.encoding, expect=request.names(), sheet=request.sheet
         )
         found.setdefault("header", request.header)
         self._table = table = opened(usual=USUAL_NAMES, otherwise=False, **found)
@@ -31,6 +32,7 @@ class TableFile(Source):
         sample, names = table.sample, table.names if table.has_header else ()
         has_breaks = sample.index[-1] - sample.index[0] >= len(sample)
         self.columns = Columns(path, names, sample.to_numpy(object).tolist(), has_breaks, request)
+        self._is_sheet = table.text is not None
         self.unit = "line" if self._format in ("text", "json") else "row"
         if self._format == "parquet" and not request.tag_names and request.names_from_file:
             self.tag_names = _class_names(path, self.columns.name(self.columns.tags))

@@ -114,6 +114,9 @@ class PooledModel(Model):
         return torch.cat([torch.empty(0, self.network.target.width), *(rows for _, rows in blocks)]), single
 
     def _texts(self, given: Any) -> tuple[list[str], bool]:
+        columns = self.schema.table.named("text") if self.schema.table else []
+        if isinstance(given, pd.Series) and columns and set(columns) <= set(given.index):
+            given = given.to_dict()  # a row of a DataFrame, and not a column of texts
         single = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
         contents = given if isinstance(given, pd.DataFrame) else [given] if single else list(given)
         if isinstance(contents, list) and contents and all(isinstance(each, Mapping) for each in contents):

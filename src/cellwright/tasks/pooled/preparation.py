@@ -56,7 +56,7 @@ def with_targets(source: Source, settings: Settings) -> Iterator[Example]:
     """A missing number only goes unscored, and no label may be an answer. But a class must be given."""
     for example in source.examples:
         if settings.target_kind == OneLabel.kind and not example.label.strip():
-            raise source.fault(example.number, "has no label; give it one, or remove it")
+            raise source.fault(example.number, "has no label; give it one or remove it, or see --multi-label")
         yield example
 
 

@@ -79,7 +79,7 @@ class SeriesModel(Model):
     ) -> Iterator[str]:
         """CSV, which begins with the series and time columns and those to `keep`."""
         table, panel, steps, outputs, _ = self._answers(file, history, encoding)
-        kept = [table.column(name, "name one of them with --keep") for name in np.atleast_1d(keep).tolist()]
+        kept = table.chosen("keep", np.atleast_1d(keep).tolist())
         own = self.schema.named("series", *["time"] * (self.settings.per == "step"))
         cells = table.read([name for name in own if name in table.names] + kept)
         if self.settings.per == "series":  # a kept column may be filled in on one row only

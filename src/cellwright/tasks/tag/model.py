@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from cellwright import plots
@@ -80,12 +81,15 @@ class Tagger(Model):
     def tokenize(self, text: str) -> list[str]:
         return tokenize(unicodedata.normalize("NFC", text), self.lexicon)
 
-    def predict(self, text: str | Iterable[str | Iterable[str]]) -> Any:
+    def predict(self, text: str | Iterable[str | Iterable[str]] | pd.DataFrame) -> Any:
         """Pairs of a token and its tag for a sentence, and a list of such lists for several.
 
         A sentence is a string or a list of tokens. A list of strings is several sentences if most of them
-        hold a space, and else the tokens of one.
+        hold a space, and else the tokens of one. A DataFrame is read as a table is.
         """
+        if isinstance(text, pd.DataFrame):
+            source = self._open(text, "utf-8", optional=("word_column", "tag_column"))
+            return self.predict([words for words, _ in source.untagged(None, "", self.tokenize)])
         items = [text] if isinstance(text, str) else list(text)
         strings = [item for item in items if isinstance(item, str)]
         are_tokens = len(strings) == len(items) >= 2 * sum(" " in string.strip() for string in strings)
@@ -101,7 +105,7 @@ class Tagger(Model):
         return tagged[0] if isinstance(text, str) else tagged
 
     def evaluate(
-        self, file: PathLike, *, encoding: str = "utf-8", plot: PathLike | None = None
+        self, file: PathLike | pd.DataFrame, *, encoding: str = "utf-8", plot: PathLike | None = None
     ) -> dict[str, Any]:
         """`accuracy` and a table by `tag`; for spans, also `f1`, `precision` and `recall`, and by `type`.
 
@@ -157,9 +161,9 @@ class Tagger(Model):
         }
         return super()._checked(options | numbers)
 
-    def _open(self, file: PathLike, encoding: str, optional: Sequence[str] = ()) -> Source:
+    def _open(self, file: PathLike | pd.DataFrame, encoding: str, optional: Sequence[str] = ()) -> Source:
         request = preparation.later_request(self.settings, encoding, self._trained_on, self.tags, optional)
-        return open_tagged(Path(file), request)
+        return open_tagged(file if isinstance(file, pd.DataFrame) else Path(file), request)
 
     def _retagged(self, source: Source) -> Iterator[str]:
         column = placement.column_for_tags(source, self.tags, self._trained_on)

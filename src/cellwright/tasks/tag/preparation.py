@@ -43,18 +43,21 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
     )
     known_tags = Tagset(**stored["tagset"]) if stored else None
     tagset = known_tags if known_tags and resuming else _tagset(source, text, train, known_tags)
+    valid = np.arange(0)
     if files.valid:
         other = open_tagged(files.valid, later_request(settings, files.encoding, trained_on, tagset.tags))
         valid = text.extend(other.tagged(LONGEST_PIECE))
         headings.append(other.describe_heading())
         tagset.check_shared(files.valid, _tags_in(text, valid))
-    elif len(train) == 1:
-        cure = "put empty lines between sentences, or give --sentence-column or --valid"
-        raise InputError(f"{files.train}: has one sentence; {cure}")
-    else:
-        groups = text.fingerprints() if not resuming or stored["groups_copies"] else None
-        train, valid = hold_out(np.zeros(len(train)), settings.seed, groups)
-    counts, shares_text = text.words.counts(without=valid), not len(valid)
+    groups = text.fingerprints() if not resuming or stored["groups_copies"] else np.arange(len(text.words))
+    is_copy = np.isin(groups[valid], groups[train])
+    if not len(valid := valid[~is_copy]):
+        if len(train) == 1:
+            cure = "put empty lines between sentences, or give --sentence-column or --valid"
+            raise InputError(f"{files.train}: has one sentence; {cure}")
+        train, valid = hold_out(np.zeros(len(train)), settings.seed, groups[train])
+    counts = text.words.counts(without=np.setdiff1d(np.arange(len(text.words)), train))
+    shares_text = not len(valid)
     valid = train if shares_text else valid
 
     lexicon = Lexicon.build(text.words.numbering.types(), counts, settings.min_count, settings.max_vocabulary)
@@ -71,6 +74,7 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
         f"{len(tagset.tags):,} tags",
         tagset.describe(),
         "--tag-names would give the numbers their names" * all(map(str.isdecimal, tagset.tags)),
+        f"{is_copy.sum():,} sentences of --valid are in training too, and are left out" * bool(is_copy.any()),
         "all sentences are the same, so validation repeats them" * shares_text,
         vectors.describe() if vectors else "",
         _doubt_first_row(source, text),

@@ -81,7 +81,7 @@ class Tagset:
     def describe(self) -> str:
         if self.scheme:
             return f"spans in {self.scheme}"
-        return "" if self.outside is None else f"runs of tags other than {self.outside} are scored as spans"
+        return "" if self.outside is None else f"runs of tags other than {self.outside!r} are scored as spans"
 
     def check_shared(self, path: Path, tags: Collection[str]) -> None:
         """A file with none of our tags has a wrong column, or none, and not a score of zero."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cellwright import plots
-from cellwright.data.numbers import number
+from cellwright.data.numbers import is_missing, is_number, number
 from cellwright.data.table import csv_line
 from cellwright.errors import InputError
 from cellwright.tasks.confusion import Confusion
@@ -57,6 +57,12 @@ class OneLabel(Labels):
             raise InputError(
                 f"{place}: the label {joined[:40]!r} looks like several; give --multi-label if it is, "
                 "or --exact-labels to take each label as it is written"
+            )
+        gaps = [label for label in counts if is_missing(label)]
+        if not settings.exact_labels and gaps and sum(map(is_number, counts)) == len(counts) - len(gaps) > 1:
+            raise InputError(
+                f"{place}: {gaps[0]!r} among numbers looks like a missing label; remove those examples, "
+                "or give --exact-labels if it is a class"
             )
         classes = choose_classes(counts, settings, place, earlier)
         scores = _numbers(classes.names)
