@@ -115,7 +115,7 @@ class SeriesRoles:
             return False
         pairs = self.frame[[target, name]].iloc[:: len(self.frame) // 5000 + 1]
         pairs = pairs.drop_duplicates()
-        pairs = pairs[~pairs.apply(lambda cells: cells.str.lower().isin(MISSING)).any(axis=1)]
+        pairs = pairs[~(pairs[target].str.lower().isin(MISSING) | pairs[name].str.lower().isin(MISSING))]
         if pairs[target].nunique() < 2:
             return False
         words = [set(re.findall(r"[^\W_]+", each.casefold())) for each in (target, name)]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from series_tools import QUICK, machines, saved, trained
+from series_tools import QUICK, machines, prepared, saved, trained
 from sklearn import metrics
 
 import cellwright as cw
@@ -211,3 +211,20 @@ def test_a_number_on_one_row_of_each_series_is_answered_once(tmp_path):
 def test_what_cannot_be_trained_is_refused(tmp_path, change, options, message):
     with pytest.raises(InputError, match=message):
         trained(change(machines()), tmp_path, target="wear", **options)
+
+
+def test_a_validation_file_shares_no_date_of_a_series_with_training(tmp_path):
+    table = machines()
+    step = table.groupby("unit").cumcount()
+    revised = table[step >= 10].assign(heat=table.heat + 0.5)
+    summary = prepared(table[step < 20], tmp_path, revised, **WEAR).summary
+    assert "120 of the 240 targets in --valid are in training too" in summary
+
+
+def test_a_history_of_other_series_is_pointed_out(model, capsys):
+    model.predict(machines(2), history=machines(2).assign(unit=lambda t: t.unit + "b"))
+    assert "has none of the series" in capsys.readouterr().err
+
+
+def test_from_takes_options_that_name_the_runs_own_columns(run, tmp_path):
+    trained(machines(seed=1), tmp_path, start_from=run, target="WEAR", series="unit", max_steps=1)

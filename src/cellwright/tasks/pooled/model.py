@@ -91,6 +91,11 @@ class PooledModel(Model):
         source = self._open(file, encoding, needs_labels=False, label_first=label_first, keep=keep)
         if source.bare_labels and plain is None:
             note(f"{file}: each line is taken to begin with a label; --plain says that it does not", False)
+        if source.table:  # a column that was given by number is headed by its name
+            keep = [
+                own if n.isdecimal() else n
+                for n, own in zip(keep, source.table.chosen("keep", keep), strict=True)
+            ]
         lines = (
             f"{csv_line(example.kept)},{line}" if keep else line
             for block, outputs in self._blocks(source)

@@ -25,6 +25,7 @@ from cellwright.tasks.stepwise.interface import SeriesInterface
 from cellwright.tasks.stepwise.network import Network, blended
 from cellwright.tasks.stepwise.reading import Stored, read_panel, series_targets
 from cellwright.tasks.targets import Number
+from cellwright.training.display import note
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -148,7 +149,10 @@ class SeriesModel(Model):
                 earlier.values[schema.target] = pd.api.extensions.take(
                     panel.values[schema.target], absent, allow_fill=True
                 )
+            apart = len(earlier.keys) + len(panel.keys)
             panel, is_later = Panel.joined(earlier, panel)
+            if len(panel.keys) == apart:
+                note(f"--history: has none of the series of {table.source}, so it changes nothing", False)
             panel = panel._replace(rows=np.where(is_later, panel.rows, -1))
         steps = np.flatnonzero(panel.rows >= 0)
         steps = steps[np.argsort(panel.rows[steps], kind="stable")]

@@ -83,7 +83,7 @@ def prepare(
         facts.append(f"also reads {' and '.join(extras)}")
     summary = f"{stored.table.describe()}\n{'; '.join(facts)}"
     schema = earlier.schema if earlier and resuming else stored.as_json()
-    return Prepared(task, settings, schema, summary, unused=_unused(table, settings, earlier))
+    return Prepared(task, settings, schema, summary, unused=_unused(table, stored.table, settings, earlier))
 
 
 def _target(table: Table, schema: Schema, values: Any, settings: Any, before: Stored | None) -> Target:
@@ -93,12 +93,14 @@ def _target(table: Table, schema: Schema, values: Any, settings: Any, before: St
     return choose_target(values, settings, place, before.target if before else None)
 
 
-def _unused(table: Table, settings: Settings, earlier: Earlier | None) -> dict[str, str]:
+def _unused(table: Table, schema: Schema, settings: Settings, earlier: Earlier | None) -> dict[str, str]:
     others = ["window"] if settings.per == "series" else ["stride", "adversarial", "embedding_size"]
     reasons = dict.fromkeys(_TEXT_OPTIONS, f"{table.source} holds series")
     reasons |= dict.fromkeys(others, f"the model gives an answer for each {settings.per} (see --per)")
     for name in _COLUMN_OPTIONS:
-        if earlier and getattr(settings, name, None) != getattr(earlier.settings, name, None):
+        asked, has = getattr(settings, name, None), schema.named("target" if name == "label" else name)
+        agrees = bool(has) and [*map(folded, map(str, np.atleast_1d(asked or [])))] == [*map(folded, has)]
+        if earlier and asked != getattr(earlier.settings, name, None) and not agrees:
             reasons[name] = "the run that --from names has settled it"
     return reasons
 
@@ -222,10 +224,7 @@ def _later_rows(data: _Data, other: Panel, copies: np.ndarray, facts: list[str])
             is_scored, is_copy = is_later & data.target.is_given(data.truth(other)), ~is_later
         else:
             names = [*data.inputs, data.schema.target]
-            rows, trained = (
-                splitting.hashes([p.times.instants, *map(p.values.get, names)]) for p in (other, panel)
-            )
-            is_copy |= np.isin(rows, trained)
+            is_copy |= np.isin(splitting.row_prints(other, names), splitting.row_prints(panel, names))
     return other, _without_copies(other, np.flatnonzero(is_scored), is_copy, facts)
 
 

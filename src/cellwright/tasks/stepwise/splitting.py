@@ -7,6 +7,7 @@ import pandas as pd
 
 from cellwright.data.batching import hold_out
 from cellwright.data.panel import Panel
+from cellwright.tasks.stepwise.features import is_dated
 
 _LATEST_SHARE, _MOST_LATEST = 0.15, 100_000
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -24,6 +25,18 @@ def fingerprints(panel: Panel, names: list[str]) -> np.ndarray:
     """For each series, a hash of these columns, which its copies share."""
     places = np.arange(len(panel.rows)) - panel.starts[panel.series]
     return np.add.reduceat(hashes([places, *(panel.values[name] for name in names)]), panel.starts[:-1])
+
+
+def row_prints(panel: Panel, names: list[str]) -> np.ndarray:
+    """For each step, a hash that its copies share.
+
+    A series' name and a date tell a step even if its values were revised. Other rows are told by these
+    columns, since each file may number its own engines and cycles from 1.
+    """
+    if is_dated(panel) and len(panel.keys.columns):
+        keys = [cells.to_numpy(object)[panel.series] for _, cells in panel.keys.items()]
+        return hashes([panel.times.instants, *keys])
+    return hashes([panel.times.instants, *(panel.values[name] for name in names)])
 
 
 def held_series(groups: np.ndarray, classes: np.ndarray, seed: int) -> np.ndarray:
