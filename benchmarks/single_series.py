@@ -33,6 +33,21 @@ def made_up():
         yield "growing seasons", frequency, (50 + t / 2) * (1 + 0.3 * wave) * (1 + 0.03 * noise[3])
 
 
+def assorted():
+    random = np.random.default_rng(777)
+    for steps, frequency in (60, "QS"), (90, "MS"), (220, "D"), (900, "D"):
+        t, noise = np.arange(steps), random.normal(size=(8, steps))
+        pattern = np.resize(random.normal(size=SEASONS_AND_HORIZONS[frequency][0]), steps)
+        yield "geometric walks", frequency, 50 * np.exp((0.03 * noise[0] + 0.003).cumsum())
+        shifts = random.normal(0, 20, steps) * (random.random(steps) < 4 / steps)
+        yield "several shifts", frequency, 200 + shifts.cumsum() + 3 * noise[1]
+        yield "compound growth", frequency, 30 * np.exp(2 * t / steps + 0.15 * pattern + 0.03 * noise[2])
+        yield "seasonal walks", frequency, 100 + noise[3].cumsum() + 4 * pattern + noise[4]
+        yield "counts", frequency, random.poisson(np.exp(1 + 0.4 * pattern)).astype(float)
+        bends = (0.15 * noise[5]).cumsum().cumsum() * (60 / steps)
+        yield "bending trends", frequency, 500 + bends + 2 * noise[6]
+
+
 def real():
     economy = macrodata.load_pandas().data
     for name in "realgdp", "realinv", "realgovt", "cpi", "m1", "tbilrate", "unemp", "infl":
@@ -75,13 +90,13 @@ def compared(y, frequency, folder):
     scores = train(folder / "train.csv", folder / "run", **options).evaluate(frame[cut:], history=frame[:cut])
     origins, steps = np.arange(cut, len(y) - horizon + 1)[:, None], np.arange(horizon)
     others = y[origins - 1], y[origins - season + steps % season], ets(y, cut, season, origins, horizon)
-    return scores["mae"] / min(np.abs(each - y[origins + steps]).mean() for each in others), scores[
-        "coverage"
-    ]
+    least = min(np.abs(each - y[origins + steps]).mean() for each in others)
+    return scores["mae"] / least, scores["coverage"]
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    rows = [(kind, *compared(np.array(y), step, Path(scratch))) for kind, step, y in (*made_up(), *real())]
+    every = *made_up(), *assorted(), *real()
+    rows = [(kind, *compared(np.array(y), step, Path(scratch))) for kind, step, y in every]
 results = pd.DataFrame(rows, columns=["kind", "ratio", "coverage"])
 for kind, own in *results.groupby("kind", sort=False), ("all", results):
     print(

@@ -43,6 +43,25 @@ def test_random_walks_are_not_taken_for_more(fitted):
     assert np.mean(ratios) < 1.04 and max(ratios) < 1.15
 
 
+def test_spikes_do_not_lift_the_forecast_off_the_median(fitted):
+    random = np.random.default_rng(0)
+    y = 100 + random.normal(size=400) + 50 * (random.random(400) < 0.2)
+    y[-1] = 150
+    assert list(fitted(pd.DataFrame({"y": y})).predict(y)) == pytest.approx([100] * 12, abs=3)
+
+
+def test_smoothing_follows_a_trend_that_bends_slowly():
+    random = np.random.default_rng(0)
+    y = random.normal(0, 0.1, (200, 172)).cumsum(1).cumsum(1) + random.normal(size=(200, 172))
+    level = slope = np.zeros((200, 1))
+    for value in y.T[:160, :, None]:  # Holt's method, with the gains of this process' Kalman filter
+        error = value - level - slope
+        level, slope = level + slope + 0.36 * error, slope + 0.08 * error
+    ours = smoothing.Trend(160, 12)(torch.tensor(y[:, :160]).float(), torch.full((200, 1), 160)).numpy()
+    errors = [np.abs(each - y[:, 160:]).mean() for each in (ours, level + slope * np.arange(1, 13))]
+    assert errors[0] < 1.15 * errors[1]
+
+
 def test_a_late_shift_of_level_is_followed(fitted):
     y = np.where(np.arange(300) < 260, 100, 40) + np.random.default_rng(0).normal(0, 3, 300)
     assert list(fitted(pd.DataFrame({"y": y}), epochs=3).predict(y)) == pytest.approx([40] * 12, abs=4)

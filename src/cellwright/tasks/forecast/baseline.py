@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from cellwright.tasks.forecast.features import Features, Window
 from cellwright.tasks.forecast.linear import Terms
-from cellwright.tasks.forecast.smoothing import Seasonal, Trend
+from cellwright.tasks.forecast.smoothing import STEPS, Seasonal, Trend
 
 LEVELS = 1001  # of the quantiles that are stored: 0, 0.001, ..., 1
 
@@ -37,6 +37,7 @@ class Baseline(nn.Module):
         self.names = [
             "repeat-last",
             *(f"seasonal naive {season}" for season in self.seasons),
+            "median",
             "smoothing",
             *(f"seasonal smoothing {each.season}" for each in self.seasonal),
             *["logarithmic smoothing"] * features.has_floor,
@@ -62,14 +63,13 @@ class Baseline(nn.Module):
         """(batch, horizon, members)."""
         with torch.autocast(window.target.device.type, enabled=False):  # bfloat16 has too few digits
             values, offset = self.adjusted(window)
-            level, steps = (
-                window.level + offset.mean(1, keepdim=True),
-                torch.arange(self.horizon, device=values.device),
-            )
+            level, smoothed = window.level + offset.mean(1, keepdim=True), self.trend(values, window.length)
+            steps = torch.arange(self.horizon, device=values.device)
             members = [
                 torch.zeros_like(offset),
                 *(values[:, values.shape[1] - season + steps % season] for season in self.seasons),
-                self.trend(values, window.length),
+                _median(values, window.length, smoothed),
+                smoothed,
                 *(seasonal(values, window.length, level, self.trend) for seasonal in self.seasonal),
                 *([self._logarithmic(values, window.length, level)] if self.has_floor else []),
                 self.terms.design(values, window) @ self.linear,
@@ -105,6 +105,23 @@ class Baseline(nn.Module):
             )
         gain = (gains[0] + self.effect_lag * (gains[1] - gains[0])).clamp(min=0)[:, None]
         return target - gain * (past - past[:, -1:]), gain * (future - past[:, -1:])
+
+
+def _median(values: Tensor, length: Tensor, otherwise: Tensor) -> Tensor:
+    """Of the recent real steps. Smoothing finds a mean, which spikes and rare counts pull away from it.
+
+    A window that wanders, so that its steps lie nearer their neighbours than the median, gets `otherwise`.
+    """
+    recent = values[:, -STEPS:]
+    steps = recent.shape[1]
+    is_real = torch.arange(steps, 0, -1, device=values.device) <= length
+    lower_half = torch.where(is_real, recent, torch.inf).topk((steps + 1) // 2, largest=False).values
+    median = lower_half.gather(1, (length.long().clamp(1, steps) - 1) // 2)
+    off_median = ((recent - median).abs() * is_real).sum(1, keepdim=True)
+    off_neighbour = ((recent[:, 1:] - recent[:, :-1]).abs() * is_real[:, :-1]).sum(1, keepdim=True)
+    # A soft switch, so that rounding cannot tip it.
+    share = (5 - 5 * off_median / (off_neighbour + 1e-3)).clamp(0.0, 1.0)
+    return otherwise + share * (median - otherwise)
 
 
 def _log1p(values: Tensor) -> Tensor:

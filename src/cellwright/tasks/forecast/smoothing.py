@@ -12,15 +12,15 @@ from torch.nn import functional
 
 STEPS = 160  # from which the level and trend are found
 
-_SMOOTHING = 0.0, 0.1, 0.25, 0.45, 0.7, 1.0  # the share of an error by which the level moves
+_SMOOTHING = 0.0, 0.12, 0.33, 0.65, 1.0  # the share of an error by which the level moves
 # A trend's damping, its variance beside the noise's, and its prior probability. Undamped, it is a drift.
 _TRENDS = (
     (0.0, 0.0, 6.0),
     (1.0, 0.02, 2.0),
     (1.0, 3.0, 1.0),
-    (0.95, 0.02, 1.0),
-    (0.9, 0.5, 1.0),
-    (0.8, 4.0, 0.5),
+    (0.995, 0.5, 1.0),
+    (0.99, 8.0, 1.0),
+    (0.8, 2.0, 1.0),
 )
 _PURE_ODDS = 4.0  # of a level that follows every error or none, against each share between
 _RETURNS = 0.4, 0.7, 0.9  # the autocorrelations of series that return to their mean
@@ -61,13 +61,13 @@ class Trend(nn.Module):
         real = (torch.arange(self.changes, 0, -1, device=values.device) < length).float()
         count = real.sum(1, keepdim=True).clamp(min=1)
         changes, newest = _without_jumps(changes, real, count)
-        errors = (changes @ self.whitening).unflatten(1, (-1, self.changes)) * real[:, None]
+        # In place, as this is by far the largest tensor.
+        errors = (changes @ self.whitening).unflatten(1, (-1, self.changes)).mul_(real[:, None])
         misfit = (torch.linalg.vector_norm(errors, dim=2).square() + _TINY).log()
         weights = (self.log_priors - real @ self.log_scales - count / 2 * misfit).softmax(1) + 1e-12
         # A jump at the last step may last or not. Each model treats it as it would any error.
-        ahead = (errors * weights[..., None]).flatten(1) @ self.forecasting + newest * (
-            weights @ self.responses
-        )
+        ahead = errors.mul_(weights[..., None]).flatten(1) @ self.forecasting
+        ahead = ahead + newest * (weights @ self.responses)
         return values[:, -1:] + ahead * ((count - 1) / 2).clamp(max=1)  # two or three values show no trend
 
 
