@@ -262,6 +262,7 @@ def test_a_new_run_keeps_what_an_earlier_one_learnt(fitted, stirred, stores, tmp
     assert later.evaluate(new)["mase"] == pytest.approx(
         earlier.evaluate(new.assign(y=new.units))["mase"], rel=0.25
     )
+    assert len(fitted(new[:12], "short", **options).predict(new.assign(units=new.units[:-14]))) == 14
     with pytest.raises(InputError, match="no column 'region'"):
         fitted(new.drop(columns="region"), "lacking", **options)
     with pytest.raises(InputError, match="--horizon 3: the network comes from"):

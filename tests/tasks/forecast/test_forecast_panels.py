@@ -69,6 +69,60 @@ def test_known_columns_shape_the_rows_to_forecast(fitted, stores, capsys):
         model.predict(frame.assign(promo=frame.promo.mask(frame.index == 149)))
 
 
+@pytest.mark.parametrize("mark", [1, "yes"])
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_known_column_may_mark_some_steps_and_be_empty_at_others(fitted, stores, mark, count):
+    stores = stores[stores.store < f"s{count}"]
+    stores = stores.assign(promo=np.where(stores.promo, mark, None))
+    frame = unknown_from(stores, "2024-06-17")
+    forecast = fitted(frame, known="promo").predict(frame, keep=["promo"])
+    assert forecast.promo.notna().any()
+    assert (forecast.y / stores.y[frame.y.isna()].to_numpy() - 1).abs().mean() < 0.04
+
+
+def test_known_values_that_are_empty_or_new_do_not_pass_in_silence(fitted, stores, capsys):
+    stores = stores.assign(promo=np.where(stores.promo, "yes", "no"), price=stores.index % 5).drop(index=20)
+    frame = unknown_from(stores, "2024-06-21")
+    model = fitted(frame, known=["promo", "price"])
+    for name in "promo", "price":  # a missing row in training does not excuse an empty cell
+        with pytest.raises(InputError, match=f"its known column '{name}' is empty"):
+            model.predict(frame.assign(**{name: frame[name].mask(frame.y.isna())}))
+    model.predict(frame.assign(promo=frame.promo.mask(frame.y.isna(), "maybe")))
+    assert "not learnt the effect of 'maybe' in column 'promo'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("known", [None, "promo"])
+def test_the_rows_to_forecast_may_come_in_a_file_of_their_own(fitted, stirred, stores, known, capsys):
+    stores["row"] = [f"r{n}" for n in stores.index]
+    is_late = stores.date >= "2024-06-17"
+    past, future = stores[~is_late], stores[is_late & (stores.store > "s1")].drop(columns="y")[::-1]
+    model = stirred(fitted(past, known=known, horizon=14))
+    expected = model.predict(unknown_from(stores, "2024-06-17").query("store > 's1'"), keep=["row"])
+    pd.testing.assert_frame_equal(model.predict(future, history=past, keep=["row"]), expected)
+    assert not capsys.readouterr().err
+    with pytest.raises(InputError, match="'y' is empty; give its series' earlier rows"):
+        model.predict(future.assign(store="new" + future.store), history=past)
+
+
+def test_a_later_wide_table_may_have_other_series(fitted, stores, capsys):
+    wide = stores.pivot(index="date", columns="store", values="y").reset_index()
+    model = fitted(wide.assign(other=0.5), target="s*", ignore="s5")
+    later = wide.rename(columns={"s1": "s9"}).assign(sky="blue", step=range(len(wide)), other=0.5)
+    forecast, before = (model.predict(each).set_index("series") for each in (later, later.assign(s1=wide.s1)))
+    assert list(forecast.index.unique()) == ["s0", "s2", "s3", "s4", "s9"]
+    assert "'s1' has no value" in capsys.readouterr().err
+    assert list(forecast.value["s9"]) == pytest.approx(list(before.value["s1"]))
+    assert model.evaluate(later[-14:], history=later[:-14])["series"] == 5
+    with pytest.raises(InputError, match="no column 's0'"):
+        model.predict(later[["date", "other"]])
+
+
+def test_rows_that_wait_to_be_forecast_change_no_score(fitted, stores):
+    frame = unknown_from(stores, "2024-06-17")
+    model = fitted(frame)
+    assert model.evaluate(frame) == model.evaluate(frame.dropna())
+
+
 def test_only_known_columns_are_read_in_the_future(fitted, stirred, stores):
     frame = unknown_from(stores, "2024-06-21").assign(
         visits=np.random.default_rng(0).normal(size=len(stores))

@@ -1,6 +1,6 @@
 """What a model reads, and the one module that prepares it for training, prediction and ONNX."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,7 @@ class Features(NamedTuple):
     fixed: list[str]
     relative_change: float = 0.0  # the usual change as a share of the level, for windows that show none
     has_floor: bool = False  # whether a series that has never been negative is taken to stay so
+    may_be_empty: Sequence[str] = ()  # known columns that had empty cells beside a target
 
     @classmethod
     def fit(
@@ -78,7 +79,9 @@ class Features(NamedTuple):
                 recurring = counts[counts > 1]
                 if 2 * recurring.sum() > counts.sum() and counts.max() < len(values):
                     categories[name] = list(recurring.index[:_MOST_CATEGORIES])
-            elif _varies(values, owners, name in decided["fixed"]):
+            elif _varies(values, owners, name in decided["fixed"]) or (
+                name in decided["may_be_empty"] and not np.isnan(values).all()  # a mark, such as 1 or nothing
+            ):
                 numeric[name] = Scale.fit(values, owners, decided["window"], name in decided["fixed"])
         for role in "known", "fixed":
             decided[role] = [name for name in decided[role] if name in numeric or name in categories]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from cellwright.data.panel import Panel
 from cellwright.data.roles import infer
@@ -43,7 +44,7 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
     if longest < 3:
         raise InputError(f"{files.train}: has no series with three steps of {target!r}; give longer series")
     horizon = settings.horizon or _usual_horizon(own, target, longest)
-    if horizon >= longest:
+    if horizon >= longest and not earlier:  # whose network has learnt the later steps
         raise InputError(f"{files.train}: has {longest:,} steps, too few for --horizon {horizon}; lower it")
 
     if files.valid:
@@ -192,6 +193,9 @@ def _features(
         name: (panel.values[name], every) if name in known else (panel.values[name][steps], series)
         for name in inputs
     }
+    may_be_empty = [name for name in known if pd.isna(panel.values[name])[~np.isnan(target)].any()]
+    # A known column that holds one value or nothing marks some steps, such as holidays.
+    fixed = [name for name in inputs if panel.is_fixed(name) and name not in may_be_empty]
     features = Features.fit(
         target[steps],
         series,
@@ -201,8 +205,9 @@ def _features(
         horizon=horizon,
         step=panel.step,
         seasons=found,
-        known=[name for name in known if not panel.is_fixed(name)],
-        fixed=[name for name in inputs if len(starts) > 1 and panel.is_fixed(name)],
+        known=[name for name in known if name not in fixed],
+        fixed=fixed if len(starts) > 1 else [],
+        may_be_empty=may_be_empty,
     )
     return features, context
 

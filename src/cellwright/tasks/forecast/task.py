@@ -17,10 +17,13 @@ from cellwright.tasks.settings.forecast import Settings
 from cellwright.training.task import Outcome, State, to_device
 
 # Neighbouring windows are nearly the same, so a large table needs only a sample between validations.
-_MOST_AN_EPOCH, _MOST_COST, _LEAST_UPDATES, _MOST_VALIDATED = 32_768, 1 << 25, 16, 2048
+_MOST_AN_EPOCH, _MOST_VALIDATED = 32_768, 2048  # windows
+_MOST_COST = 1 << 25  # of an epoch, by `Windows.cost`
+_LEAST_UPDATES = 16  # in an epoch
 _EPOCHS_A_SAMPLE = 4  # the baseline costs more than the network, so its forecasts are used several times
 _SHORTENED = 0.05  # the share of windows that lose their start, so that the network can forecast new series
 _TRUSTS = np.linspace(0, 1, 9)
+# A stretch is one horizon of one series: the unit of evidence.
 _TRUSTED_STRETCHES = 24  # the fewest on which the network can earn full trust
 _BACKTEST_STRETCHES = 20  # validation's errors count as much as the backtest's when it has so many
 _REFIT_SHARE, _NEWEST_SHARE = 0.2, 0.35  # of the updates that led to the chosen weights; of their windows
@@ -51,9 +54,8 @@ class ForecastTask:
         self.criterion = "mae" if len(train.windows.starts) == 1 else "mase"
         windows = min(len(train.origins), _MOST_AN_EPOCH, _MOST_COST // train.windows.cost)
         self.steps_per_epoch = max(math.ceil(windows / settings.batch_size), _LEAST_UPDATES)
-        self._members: dict[
-            int | None, Tensor
-        ] = {}  # the baseline's: on a sample, and under None on validation
+        # The forecasts of the baseline's members: on a sample by its number, and on validation under None.
+        self._members: dict[int | None, Tensor] = {}
 
     def build_model(self) -> Any:
         network = Network(self.settings, self.train.windows.preprocessing.features)
