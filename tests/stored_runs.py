@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cellwright.experiments import adding, dropout, variants
 from cellwright.tasks import model_class
+from cellwright.training.run import BEST, Run
 
 TESTS = Path(__file__).parent
 FOLDER = TESTS / "stored_run"
@@ -34,6 +35,24 @@ KINDS = {
         "tag",
         FOLDER / "sentences.jsonl",
         _SMALL | {"embedding_size": 4, "filters": 2, "tag_names": "O,B-PER,I-PER,B-LOC,I-LOC"},
+    ),
+    "labels-2": (
+        "classify",
+        TESTS / "samples/reviews.csv",
+        _SMALL | {"embedding_size": 4, "multi_label": True},
+    ),
+    "sequences-2": ("classify", TESTS / "samples/slopes.ts", _SMALL | {"embedding_size": 4}),
+    "states-2": (
+        "classify",
+        FOLDER / "river.csv",
+        _SMALL | {"label": "state", "ignore": "flow", "window": 8},
+    ),
+    "flow-2": ("regress", FOLDER / "river.csv", _SMALL | {"target": "flow", "ignore": "state", "window": 8}),
+    "series-2": ("regress", FOLDER / "stores.csv", _SMALL | {"target": "area", "embedding_size": 4}),
+    "forecast-2": (
+        "forecast",
+        FOLDER / "stores.csv",
+        _SMALL | {"target": "sales", "known": "promo", "quantiles": "0.1,0.9", "window": 14, "horizon": 3},
     ),
 }
 STEPS = 40
@@ -62,6 +81,12 @@ if __name__ == "__main__":
             with contextlib.chdir(TESTS):
                 model = model_class(task).train(
                     file.relative_to(TESTS), FOLDER / kind, max_steps=STEPS, **options
+                )
+            if kind == "forecast-2":  # so short a run earns no trust, and its network would go untested
+                run = Run(FOLDER / kind)
+                model.network.trust.fill_(0.5)
+                run.write_checkpoint(
+                    BEST, {"weights": model.network.state_dict()}, run.read_checkpoint(BEST)[1]
                 )
             (FOLDER / kind / "curve.png").unlink()
             (FOLDER / kind / ".lock").unlink(missing_ok=True)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
-from stored_runs import KINDS, TESTS
+from stored_runs import KINDS
 
 from cellwright.tasks import load, model_class
 
@@ -16,7 +16,6 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun's rend
 # 5 streams are shared unevenly. SGD shows the size of each gradient, which Adam would hide.
 OPTIONS = {"hidden_size": 16, "batch_size": 5, "optimizer": "sgd", "learning_rate": 0.1, "max_steps": 6}
 
-STEPS = "regress", TESTS / "samples/pumps.csv", {"target": "life", "window": 8}
 EVERY_KIND = {
     kind: (
         task,
@@ -24,9 +23,9 @@ EVERY_KIND = {
         options
         | OPTIONS
         | {"dropout": 0.0}
-        | ({"word_dropout": 0.0} if task == "tag" or kind == "texts" else {}),
+        | ({"word_dropout": 0.0} if task == "tag" or kind in ("texts", "labels-2") else {}),
     )
-    for kind, (task, file, options) in (KINDS | {"steps": STEPS}).items()
+    for kind, (task, file, options) in KINDS.items()
 }
 
 PROGRAM = """

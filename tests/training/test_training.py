@@ -21,7 +21,7 @@ from cellwright.errors import InputError, RunError
 from cellwright.tasks import load
 from cellwright.tasks.lm import train
 from cellwright.tasks.lm.task import LanguageTask
-from cellwright.training import loop, optimizer
+from cellwright.training import display, loop, optimizer
 from cellwright.training.display import ProgressBar
 from cellwright.training.optimizer import Optimizer
 from cellwright.training.progress import Progress
@@ -360,3 +360,8 @@ def test_sparse_gradients_give_the_dense_update(options, foreach, monkeypatch):
 
 def test_a_learning_curve_is_drawn(unbroken):
     assert (unbroken / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_note_does_not_steer_the_terminal(capsys):
+    display.note("column \x1b[2J\nnext", quiet=False)
+    assert capsys.readouterr().err == "column \\x1b[2J\nnext\n"

@@ -1,21 +1,18 @@
-"""Printing that keeps users' text from steering the terminal."""
+"""The commands' results, tables and warnings."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from cellwright.data.blocks import in_blocks
-
-# Control characters other than the tab and the line end, and the bidirectional overrides.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
+from cellwright.printing import escaped, print_escaped
 
 
 def show(text: str) -> None:
     """Print a result."""
-    _print(text, sys.stdout)
+    print_escaped(text, sys.stdout)
 
 
 def show_lines(lines: Iterable[str]) -> None:
@@ -39,7 +36,7 @@ def show_table(rows: Sequence[Mapping[str, Any]]) -> None:
     columns = []
     for key in dict.fromkeys(key for row in rows for key in row):
         values = [row.get(key) for row in rows]
-        texts = [_escaped(text).replace("\n", "\\n") for text in (key, *map(_cell, values))]
+        texts = [escaped(text).replace("\n", "\\n") for text in (key, *map(_cell, values))]
         width, is_text = max(map(cell_len, texts)), any(isinstance(value, str) for value in values)
         gaps = [" " * (width - cell_len(text)) for text in texts]
         columns.append([text + gap if is_text else gap + text for text, gap in zip(texts, gaps, strict=True)])
@@ -54,13 +51,4 @@ def _cell(value: Any) -> str:
 
 def warn(text: str) -> None:
     """Print one line on standard error."""
-    _print(text.replace("\n", "\\n"), sys.stderr)
-
-
-def _escaped(text: str) -> str:
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def _print(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    print(_escaped(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print_escaped(text.replace("\n", "\\n"), sys.stderr)

@@ -10,11 +10,13 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from cellwright.printing import print_escaped
+
 
 def note(message: str, quiet: bool) -> None:
     if not quiet:
         with _despite_closed_terminal():
-            print(message, file=sys.stderr, flush=True)
+            print_escaped(message, sys.stderr)
 
 
 def _despite_closed_terminal() -> suppress:
