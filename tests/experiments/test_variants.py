@@ -291,11 +291,12 @@ def test_a_users_task_and_cell(animals, tmp_path, undrawn):
 
 
 def test_a_task_takes_its_own_options_and_needs_no_test_file(cellwright, tmp_path, undrawn):
-    rows = (f"{step},{math.sin(step / 3):.3f}\n" for step in range(200))
+    noise = np.random.default_rng(0).normal(0, 0.15, 200)  # or the baseline is exact, and no trial comes near
+    rows = (f"{step},{math.sin(step / 3) + noise[step]:.3f}\n" for step in range(200))
     (tmp_path / "wave.csv").write_text("step,level\n" + "".join(rows))
     command = "experiment variants forecast wave.csv --target level --window 8 --horizon 2 --json"
     results = json.loads(cellwright(f"{command} --trials 2 --epochs 1 --max-width 20 --cell rnn")[1])
-    assert report.score_name(results) == "validation mae" and results["settings"]["target"] == "level"
+    assert report.score_name(results) == "validation mae" and results["settings"]["target"] == ["level"]
     assert results["best"]["score"] == results["best"]["valid"] < 0.3
 
 

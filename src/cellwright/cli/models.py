@@ -57,7 +57,7 @@ def evaluate(
     for name, score in scores.items():
         if name not in tables:
             show(
-                f"{name.replace('_', ' '):<20} {float(f'{score:.5g}') if isinstance(score, float) else score}"
+                f"{name.replace('_', ' '):<19} {float(f'{score:.5g}') if isinstance(score, float) else score}"
             )
     for name, table in tables.items():
         show("")
