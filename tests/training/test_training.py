@@ -1,5 +1,6 @@
 """The loop and the run folder, driven through the language-model task."""
 
+import copy
 import errno
 import io
 import json
@@ -365,3 +366,25 @@ def test_a_learning_curve_is_drawn(unbroken):
 def test_a_note_does_not_steer_the_terminal(capsys):
     display.note("column \x1b[2J\nnext", quiet=False)
     assert capsys.readouterr().err == "column \\x1b[2J\nnext\n"
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_muon_is_torchs_on_recurrent_matrices_and_adamw_elsewhere(precision):
+    torch.manual_seed(0)
+    ours = torch.nn.ModuleDict({"recurrent": torch.nn.LSTMCell(3, 16), "head": torch.nn.Linear(16, 20)})
+    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    stepper = Optimizer(ours, Recipe(optimizer="muon", weight_decay=0.1, clip=1e9, precision=precision))
+    matrix = theirs["recurrent"].weight_hh
+    others = [
+        {"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in theirs.parameters() if p is not matrix
+    ]
+    muon = torch.optim.Muon([matrix], 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(others, 0.01)
+    for _ in range(3):
+        for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = own.grad.clone()
+        stepper.step(0.01), muon.step(), adamw.step()
+    for own, other, first in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
+        share = 0.05 if other is matrix else 1e-4  # torch's Muon works in bfloat16
+        assert (own - other).norm() <= share * (other - first).norm()

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+_BEFORE_THEY_WERE_OPTIONS: dict[str, Any] = {
+    "optimizer": "adamw",
+    "chrono": False,
+}  # older records lack these
 
 RECORD, RESULTS = "experiment.json", "results.json"
 _LOCK, _PARTIAL = ".lock", ".partial"
@@ -47,7 +51,7 @@ class Folder:
             with self.lock:
                 if not self.run.has(RECORD):
                     self.run.write_json(RECORD, {"format_version": FORMAT_VERSION, **record})
-        stored = self.settings()
+        stored = _BEFORE_THEY_WERE_OPTIONS | self.settings()
         for name, value in settings.items():
             if stored.get(name) != (list(value) if isinstance(value, tuple) else value):
                 change = f"{flag(name)} {stored.get(name)}, not {value}"

@@ -31,8 +31,10 @@ from cellwright.training.task import Outcome, State
 
 CELLS = "irnn", "lstm", "indrnn"
 
-_RATES = {"irnn": 5e-5, "indrnn": 2e-3}
-_OTHER_RATE, _PAPER_RATES = 1e-3, {"irnn": 1e-5, "indrnn": 2e-4}
+# The rates of each optimiser: for the cells named, and for any other.
+_RATES = {"adamw": ({"irnn": 5e-5, "indrnn": 2e-3}, 1e-3), "muon": ({"irnn": 1e-2}, 3e-3)}
+_PAPER_RATES = {"irnn": 1e-5, "indrnn": 2e-4}
+_EPOCHS, _OTHER_EPOCHS = {"irnn": 24, "indrnn": 4}, 6
 _LEAST_VALIDATIONS = 10
 _RENEWING_IMAGES = 512
 _PAPER_PATIENCE = 100  # epochs
@@ -93,7 +95,8 @@ def load(trial: str | os.PathLike[str], cell: Cell | None = None) -> LastStep:
 
     def build(cell: str, stored: dict[str, Any]) -> LastStep:
         shape = Shape(*(stored[name] for name in Shape._fields))
-        return _network(cell, shape, stored["hidden_size"], stored["layers"], stored["dropout"])
+        settings = MnistSettings(**{name: stored[name] for name in ("hidden_size", "layers", "dropout")})
+        return _network(cell, shape, settings)
 
     return trials.Trial(trial, "mnist").open(build, cell)
 
@@ -122,16 +125,18 @@ class Pixels:
         self.shape = Shape(train.pixels[0].size, int(train.labels.max()) + 1, len(self._kept))
         # The loop's epoch is the stretch between two validations, which a short run needs within one pass.
         self._steps_per_pass = len(self._kept) // settings.batch_size
+        assert settings.epochs
         steps = math.ceil(settings.epochs * self._steps_per_pass)
         self.steps_per_epoch = math.ceil(steps / max(_LEAST_VALIDATIONS, math.ceil(settings.epochs)))
         self._validations = math.ceil(steps / self.steps_per_epoch)
 
     def recipe(self) -> Recipe:
         settings = self.settings
-        assert settings.learning_rate is not None
+        assert settings.learning_rate and settings.optimizer
         recipe = Recipe(
             epochs=self._validations,
             patience=None,
+            optimizer=settings.optimizer,
             learning_rate=settings.learning_rate,
             clip=1.0,
             schedule="linear",
@@ -145,8 +150,7 @@ class Pixels:
         return replace(recipe, schedule="steps", decay=5, plateau_steps=plateau, weight_decay=1e-4)
 
     def build_model(self) -> LastStep:
-        settings = self.settings
-        return _network(self.cell, self.shape, settings.hidden_size, settings.layers or 1, settings.dropout)
+        return _network(self.cell, self.shape, self.settings)
 
     def batches(self, epoch: int, first: int, share: slice) -> Iterator[tuple[Tensor, Tensor]]:
         size, order = self.settings.batch_size, None
@@ -198,7 +202,8 @@ class Pixels:
         return {"loss": cross_entropy(logits, labels).item(), "accuracy": accuracy, "error": 1 - accuracy}
 
 
-def _network(cell: str, shape: Shape, width: int, layers: int, dropout: float) -> LastStep:
+def _network(cell: str, shape: Shape, settings: MnistSettings) -> LastStep:
+    width, layers, dropout = settings.hidden_size, settings.layers or 1, settings.dropout
     recurrent: nn.Module
     if cell == "indrnn":
         recurrent = DeepIndRNN(
@@ -206,16 +211,22 @@ def _network(cell: str, shape: Shape, width: int, layers: int, dropout: float) -
         )
     else:
         between = dropout if layers > 1 else 0
-        recurrent = published_layers(cell, (1, width, layers), shape.length, dropout=between)
-    return LastStep(recurrent, nn.Linear(recurrent.output_size, shape.classes), shape.length)
+        recurrent = published_layers(cell, (1, width, layers), shape.length, settings.chrono, dropout=between)
+    return LastStep(
+        recurrent, nn.Linear(recurrent.output_size, shape.classes), shape.length, settings.optimizer == "muon"
+    )
 
 
 def _completed(settings: MnistSettings, cell: str) -> MnistSettings:
-    rates = _RATES | (_PAPER_RATES if settings.schedule == "paper" else {})
+    optimizer = settings.optimizer or ("adamw" if cell == "indrnn" else "muon")
+    rates, other_rate = _RATES[optimizer]
+    rates = rates | (_PAPER_RATES if (settings.schedule, optimizer) == ("paper", "adamw") else {})
     return replace(
         settings,
         layers=settings.layers or (6 if cell == "indrnn" else 1),
-        learning_rate=settings.learning_rate or rates.get(cell, _OTHER_RATE),
+        epochs=settings.epochs or _EPOCHS.get(cell, _OTHER_EPOCHS),
+        optimizer=optimizer,
+        learning_rate=settings.learning_rate or rates.get(cell, other_rate),
     )
 
 

@@ -15,12 +15,15 @@ Tensors = dict[str, torch.Tensor]
 
 _SGD: dict[str, Any] = {"weight_decay": 0.0, "dampening": 0.0, "maximize": False}
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+_MUON_MOMENTUM, _MUON_LEAST_SIDE = 0.9, 16
+_NEWTON_SCHULZ = [(3.4445, -4.775, 2.0315)] * 5  # Jordan et al. (2024)
 
 
 class Optimizer:
     """Takes sparse gradients, such as an embedding's, with any of the recipe's optimisers.
 
     A model may have a method `rate_factors()`, which maps some parameters to multiples of the learning rate.
+    Muon takes the matrices of its module `recurrent`, and leaves embeddings, outputs and vectors to AdamW.
 
     It calls torch.optim's functions, since the classes import Dynamo, which takes longer than a short run.
     """
@@ -31,6 +34,8 @@ class Optimizer:
         # Kept between steps: clearing a few rows is far quicker than faulting in a table of zeros.
         self._zeros: dict[nn.Parameter, torch.Tensor] = {}
         self._moments: dict[nn.Parameter, Tensors] = defaultdict(dict)
+        recurrent = getattr(model, "recurrent", model).parameters() if recipe.optimizer == "muon" else ()
+        self._for_muon = {p for p in recurrent if p.ndim == 2 and min(p.shape) >= _MUON_LEAST_SIDE}
         factors: dict[nn.Parameter, float] = getattr(model, "rate_factors", dict)()
         by_kind: dict[tuple[bool, float], list[nn.Parameter]] = defaultdict(list)
         for parameter in self.parameters:
@@ -57,7 +62,9 @@ class Optimizer:
             if self._recipe.optimizer == "sgd":
                 self._sgd(parameters, rate)
             else:
-                self._adamw(parameters, rate, 0.0 if is_vector else self._recipe.weight_decay)
+                decay = 0.0 if is_vector else self._recipe.weight_decay
+                self._muon([p for p in parameters if p in self._for_muon], rate, decay)
+                self._adamw([p for p in parameters if p not in self._for_muon], rate, decay)
         for parameter, rows in touched.items():
             if self._recipe.optimizer == "sgd":  # with `foreach`, it adds the momentum to every row in place
                 self._zeros[parameter].zero_()
@@ -89,6 +96,13 @@ class Optimizer:
             parameters, gradients, means, squares, [], steps, lr=rate, weight_decay=decay, fused=True, **_ADAM
         )
 
+    def _muon(self, parameters: list[Any], rate: float, decay: float) -> None:
+        """Nesterov momentum, made orthogonal, and scaled so that AdamW's rates suit it (Liu et al., 2025)."""
+        for parameter, mean in zip(parameters, self._moment("momentum_buffer", parameters), strict=True):
+            ahead = parameter.grad.lerp(mean.lerp_(parameter.grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM)
+            update = _orthogonalised(ahead.to(getattr(torch, self._recipe.precision)))
+            parameter.mul_(1 - rate * decay).sub_(update, alpha=0.2 * math.sqrt(max(parameter.shape)) * rate)
+
     def _moment(self, name: str, parameters: list[nn.Parameter]) -> list[Any]:
         """Each begins at zero."""
         for parameter in parameters:
@@ -116,3 +130,14 @@ class Optimizer:
                 touched[parameter] = rows = sparse.indices()[0]
                 parameter.grad = self._zeros[parameter].index_copy_(0, rows, sparse.values())
         return touched
+
+
+def _orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
+    """With all singular values near 1. torch.optim's is always in bfloat16, which many CPUs only emulate."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalised(matrix.T).T
+    matrix = matrix / matrix.norm().clamp(min=1e-12)
+    for a, b, c in _NEWTON_SCHULZ:
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix

@@ -21,10 +21,12 @@ _DIVISOR = Allowed(lambda value: 1 <= value <= 1e9, "1 or more, as the rate is d
 class Recipe:
     epochs: Annotated[int, About("The most passes over the data.", POSITIVE)] = 40
     patience: Annotated[int | None, About("Stop after this many epochs without a gain.", POSITIVE)] = 3
-    optimizer: Annotated[Literal["adamw", "sgd"], About("The optimiser.")] = "adamw"
+    optimizer: Annotated[
+        Literal["adamw", "muon", "sgd"], About("muon is AdamW, but for the recurrent layers' matrices.")
+    ] = "adamw"
     learning_rate: Annotated[float, About("The first rate.", POSITIVE)] = 3e-3
     momentum: Annotated[float, About("Nesterov momentum, for SGD.", SHARE)] = 0.0
-    weight_decay: Annotated[float, About("AdamW's decay of the matrices.", NOT_NEGATIVE)] = 0.0
+    weight_decay: Annotated[float, About("Of the matrices, for AdamW and Muon.", NOT_NEGATIVE)] = 0.0
     clip: Annotated[float, About("The largest norm of all gradients together.", POSITIVE)] = 5.0
     schedule: Annotated[
         Literal["steps", "linear"],

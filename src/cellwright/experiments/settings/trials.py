@@ -55,14 +55,20 @@ class MnistSettings(TrialSettings):
         "dropout": 0.1,
         "held_out": 3000,
         "schedule": "paper",
+        "optimizer": "adamw",
+        "chrono": False,
     }
 
     permuted: Annotated[bool, About("Read the pixels in a fixed random order.")] = False
-    epochs: Annotated[float, About("Passes over the training images; may be a fraction.", POSITIVE)] = 0.2
-    learning_rate: Annotated[float | None, About("Adam's peak rate; each cell has a default.", POSITIVE)] = (
-        None
-    )
+    epochs: Annotated[
+        float | None, About("Passes over the images; may be a fraction. Each cell has a default.", POSITIVE)
+    ] = None
+    optimizer: Annotated[Literal["adamw", "muon"] | None, About("adamw for indrnn, else muon.")] = None
+    chrono: Annotated[
+        bool, About("Chrono initialisation of gates; otherwise an LSTM's forget bias is 1.")
+    ] = True
+    learning_rate: Annotated[float | None, About("The peak rate; each cell has a default.", POSITIVE)] = None
     dropout: Annotated[float, About("Between layers.", SHARE)] = 0.0
-    held_out: Annotated[int, About("Training images that choose the checkpoint.", POSITIVE)] = 500
+    held_out: Annotated[int, About("Training images that choose the checkpoint.", POSITIVE)] = 2000
     layers: Annotated[int | None, About("Recurrent layers: 6 for indrnn, else 1.", between(1, 100))] = None
-    batch_size: int = 16
+    hidden_size: int = 100
