@@ -85,9 +85,9 @@ def with_settings(settings: type, without: Iterable[str] = ()) -> Callable[[Call
         for name in dict.fromkeys(name for name in names if name in fields and name not in without):
             kind, _, default, about = fields[name]
             spelling = flag(name) + (f"/--no-{flag(name)[2:]}" if kind is bool else "")
-            default_note = (
-                "" if default is None else f"  [default: {str(default).lower() if kind is bool else default}]"
-            )
+            default = "by the data" if name in getattr(settings, "scaled", ()) else default
+            shown = str(default).lower() if kind is bool else default
+            default_note = "" if default is None else f"  [default: {shown}]"
             option = Option(
                 spelling, *_SHORT_FORMS.get(name, ()), help=about.help + default_note, metavar=about.metavar
             )

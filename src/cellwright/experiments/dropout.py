@@ -55,15 +55,18 @@ def run(
     for cell in named.values():
         named_layers(cell, settings.hidden_size, settings.hidden_size)  # a faulty one fails before any work
     paths = {role: Path(path) for role, path in (("train", file), ("valid", valid), ("test", test)) if path}
-    given = {*options, *settings.of_preset(preset)}
+    given = {*options, *settings.of_preset(preset), *settings.scaled}
     refuse_unused(options, _check_data(paths, encoding, settings, given))
 
     folder = Folder(out, "dropout")
     shared = {name: value for name, value in asdict(settings).items() if name not in FIXED}
-    folder.begin(
+    began = folder.begin(
         {"paper": paper, "encoding": encoding, **shared}
-        | {role: digest(paths[role]) if role in paths else None for role in ("train", "valid")}
+        | {role: digest(paths[role]) if role in paths else None for role in ("train", "valid")},
+        options,
     )
+    # The text's size must bring in no regulariser of its own.
+    options |= {name: getattr(settings, name) for name in settings.scaled if name not in settings.unused()}
     train = partial(
         LanguageModel.train,
         file,
@@ -87,7 +90,11 @@ def run(
             tested = model.perplexity(test, encoding=encoding) if model and test else None
             row = {"cell": name, "scheme": scheme, "diverged": model is None, "test_perplexity": tested}
             rows.append(row | _course(own))
-    results = {"experiment": "dropout", "settings": shared, "runs": rows}
+    results = {
+        "experiment": "dropout",
+        "settings": {name: began[name] for name in shared if name in began},
+        "runs": rows,
+    }
     folder.finish(results, {"dropout": draw_dropout(rows)})
     return results
 

@@ -1,7 +1,7 @@
 """An experiment's output folder: the settings that it began with, its results, its plots and its runs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import filelock
@@ -15,10 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
-_BEFORE_THEY_WERE_OPTIONS: dict[str, Any] = {
-    "optimizer": "adamw",
-    "chrono": False,
-}  # older records lack these
+# What a record means by its silence, where that is not today's default.
+_BEFORE_THEY_WERE_OPTIONS: dict[str, Any] = {"optimizer": "adamw", "chrono": False}
 
 RECORD, RESULTS = "experiment.json", "results.json"
 _LOCK, _PARTIAL = ".lock", ".partial"
@@ -40,8 +38,11 @@ class Folder:
         self.path = self.run.folder
         self.lock = filelock.FileLock(self.path / _LOCK)  # reentrant
 
-    def begin(self, settings: Mapping[str, Any]) -> None:
-        """Make the folder, or check that it began with these settings, which are JSON values by option."""
+    def begin(self, settings: Mapping[str, Any], given: Collection[str] = ()) -> dict[str, Any]:
+        """Make the folder, or check that it began with these settings, and return those that it stores.
+
+        They are JSON values by option. An option that is newer than the folder counts only if it is `given`.
+        """
         names = {path.name for path in self.path.glob("*")}
         if self.path.is_file() or (RECORD not in names and names - {_LOCK, _PARTIAL}):
             raise RunError(f"{self.path}: exists and is no experiment's; give --out a new or empty folder")
@@ -51,12 +52,14 @@ class Folder:
             with self.lock:
                 if not self.run.has(RECORD):
                     self.run.write_json(RECORD, {"format_version": FORMAT_VERSION, **record})
-        stored = _BEFORE_THEY_WERE_OPTIONS | self.settings()
+        began = self.settings()
+        stored = _BEFORE_THEY_WERE_OPTIONS | began
         for name, value in settings.items():
-            if stored.get(name) != (list(value) if isinstance(value, tuple) else value):
+            if (name in stored or name in given) and _listed(stored.get(name)) != _listed(value):
                 change = f"{flag(name)} {stored.get(name)}, not {value}"
                 other = f"other {_FILES[name]}" if name in _FILES else change
                 raise RunError(f"{self.path}: began with {other}; give the same to resume, or change --out")
+        return began
 
     def settings(self) -> dict[str, Any]:
         with self.run.reading(RECORD):
@@ -74,3 +77,8 @@ class Folder:
             self.run.write_json(RESULTS, results)
             for name, content in drawn.items():
                 self.run.write(name, content)
+
+
+def _listed(value: Any) -> list[Any]:
+    """A repeatable option is the same with one value alone as with a list of it."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

@@ -43,6 +43,8 @@ def recurrent_layers(settings: Settings, input_size: int, bidirectional: bool = 
         settings.layers,
         dropout=settings.dropout if settings.layers > 1 else 0.0,
         recurrent_dropout=settings.recurrent_dropout,
+        weight_dropout=settings.weight_dropout,
+        zoneout=settings.zoneout,
         bidirectional=bidirectional,
     )
     if deviation := settings.input_noise:

@@ -63,7 +63,7 @@ class MnistSettings(TrialSettings):
     epochs: Annotated[
         float | None, About("Passes over the images; may be a fraction. Each cell has a default.", POSITIVE)
     ] = None
-    optimizer: Annotated[Literal["adamw", "muon"] | None, About("adamw for indrnn, else muon.")] = None
+    optimizer: Annotated[Literal["adamw", "muon", "sgd"] | None, About("adamw for indrnn, else muon.")] = None
     chrono: Annotated[
         bool, About("Chrono initialisation of gates; otherwise an LSTM's forget bias is 1.")
     ] = True

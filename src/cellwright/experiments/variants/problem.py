@@ -124,7 +124,7 @@ class Problem:
             "input_noise": point["input_noise"],
         }
         settings = self._model_class.settings_type.choose(None, options)
-        return self._model_class.prepare(self.files, settings, set(options))
+        return self._model_class.prepare(self.files, settings, {*options, *settings.scaled})
 
     def _untrained(self, prepared: Prepared) -> Any:
         model = self._model_class(prepared.settings, prepared.schema)

@@ -60,9 +60,9 @@ def run(
         prepared = problem.check(list(named.values()), space.point(0))
         note(prepared.summary, quiet)
         ranges = {name: value for name, value in asdict(search).items() if name not in ("trials", "top")}
-        settings = {"task": task, "paper": paper, **ranges, **problem.description(prepared)}
         folder = Folder(out, "variants")
-        folder.begin(settings)
+        asked = {"task": task, "paper": paper, **ranges, **problem.description(prepared)}
+        settings = folder.begin(asked, options)
         # Named by its settings, so that trials under other settings never mix with these.
         name = f"variants-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]}"
         with folder.lock:

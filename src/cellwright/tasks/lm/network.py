@@ -1,7 +1,7 @@
 """Embedding or word encoder, recurrent layers and softmax."""
 
 import math
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.nn import functional
 from cellwright import layers
 from cellwright.data.spelling import Spelled
 from cellwright.tasks.lm.lexicon import Lexicon, Text
-from cellwright.tasks.lm.softmax import TwoLevelSoftmax
+from cellwright.tasks.lm.softmax import Sampler, TwoLevelSoftmax
 from cellwright.tasks.recurrent import advance, keep_one_bias, recurrent_layers
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.task import State, to_device
@@ -22,7 +22,7 @@ _MOST_FILTERS = 200  # of one width
 
 
 class Network(nn.Module):
-    """Dropout acts on an embedding, between layers and before the softmax; never on the recurrence."""
+    """`dropout` acts on an embedding, between layers and before the softmax."""
 
     def __init__(
         self, settings: Settings, lexicon: Lexicon, implementation: Implementation = "cellwright"
@@ -39,19 +39,24 @@ class Network(nn.Module):
             input_size = self.encoder.output_size
         else:
             input_size = settings.embedding_size or settings.hidden_size
-            self.embedding = nn.Embedding(tokens, input_size, sparse=not tied)
-        self.dropout: nn.Module
+            self.embedding = nn.Embedding(tokens, input_size, sparse=bool(settings.samples) or not tied)
+        self.settings = settings
         self.recurrent: nn.Module
+        dropout: type[nn.Module]
         if implementation == "cellwright":
-            self.dropout, self._cross_entropy = layers.Dropout(settings.dropout), layers.linear_cross_entropy
+            dropout, self._cross_entropy = layers.Dropout, layers.linear_cross_entropy
             self.recurrent = stack = recurrent_layers(settings, input_size)
             width = stack.output_size
         else:
-            self.dropout, self._cross_entropy = nn.Dropout(settings.dropout), _plain_cross_entropy
+            dropout, self._cross_entropy = nn.Dropout, _plain_cross_entropy
             width, between = settings.hidden_size, settings.dropout if settings.layers > 1 else 0.0
             self.recurrent = getattr(nn, settings.cell.upper())(
                 input_size, width, settings.layers, dropout=between
             )
+        self.dropout = dropout(settings.dropout)
+        self.input_dropout = (
+            self.dropout if settings.input_dropout is None else dropout(settings.input_dropout)
+        )
         self.two_level = (
             TwoLevelSoftmax(width, tokens, lexicon.clusters) if settings.softmax == "two-level" else None
         )
@@ -70,19 +75,28 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def rate_factors(self) -> dict[Tensor, float]:
+        return {} if self.settings.spelling else {self.embedding.weight: self.settings.embedding_rate}
+
     def embed(self, inputs: Tensor | Spelled) -> Tensor:
         if isinstance(inputs, Spelled):
-            return functional.embedding(inputs.rows, self.encoder(inputs.characters))
-        return self.dropout(self.embedding(inputs))
+            encoded = functional.embedding(inputs.rows, self.encoder(inputs.characters))
+            return self._drop_words(encoded, inputs.rows)
+        return self._drop(self.input_dropout, self._drop_words(self.embedding(inputs), inputs))
 
     def forward(self, inputs: Tensor | Spelled, targets: Tensor, state: State) -> tuple[Tensor, State]:
         """The loss in nats of each of the (time, batch) targets, and the state after the last step."""
-        hidden, state = advance(self.recurrent, self.embed(inputs), state)
-        hidden = self.dropout(hidden).flatten(0, 1)
-        if self.two_level:
-            return self.two_level(hidden, targets.flatten()).view_as(targets), state
-        losses = self._cross_entropy(hidden, self.output_weight, self.output_bias, targets.flatten())
-        return losses.view_as(targets), state
+        losses, _, state = self.penalised(inputs, targets, state)
+        return losses, state
+
+    def penalised(
+        self, inputs: Tensor | Spelled, targets: Tensor, state: State, sampler: Sampler | None = None
+    ) -> tuple[Tensor, Tensor | float, State]:
+        """As `forward`, with the penalty that training adds to the mean loss."""
+        outputs, state = advance(self.recurrent, self.embed(inputs), state)
+        hidden = self._drop(self.dropout, outputs)
+        losses = self._losses(hidden.flatten(0, 1), targets.flatten(), sampler).view_as(targets)
+        return losses, self._penalty(outputs, hidden) if self.training else 0.0, state
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Of every token, given hidden vectors shaped (..., width)."""
@@ -114,6 +128,35 @@ class Network(nn.Module):
         loss = total / len(text.streams.tokens)
         scores = {"loss": loss, "perplexity": perplexity(loss)}
         return scores | ({"bits_per_character": loss / math.log(2)} if unit == "char" else {})
+
+    def _losses(self, hidden: Tensor, targets: Tensor, sampler: Sampler | None) -> Tensor:
+        if self.two_level:
+            return self.two_level(hidden, targets)
+        weight, bias = self.output_weight, cast(Tensor, self.output_bias)
+        if sampler:
+            tokens, offsets, targets = sampler.draw(targets)
+            weight, bias = functional.embedding(tokens, weight, sparse=True), bias[tokens] + offsets
+        return self._cross_entropy(hidden, weight, bias, targets)
+
+    def _penalty(self, outputs: Tensor, dropped: Tensor) -> Tensor | float:
+        """Activation regularisation, plain and temporal (Merity et al., 2017)."""
+        penalty: Tensor | float = 0.0
+        if weight := self.settings.activation_penalty:
+            penalty += weight * dropped.square().mean()
+        if (weight := self.settings.change_penalty) and len(outputs) > 1:
+            penalty += weight * functional.mse_loss(outputs[1:], outputs[:-1])
+        return penalty
+
+    def _drop(self, dropout: nn.Module, x: Tensor) -> Tensor:
+        locked = self.training and self.settings.locked_dropout
+        return x * dropout(torch.ones_like(x[:1])) if locked else dropout(x)
+
+    def _drop_words(self, x: Tensor, words: Tensor) -> Tensor:
+        """Every occurrence of a dropped word is zero (Gal and Ghahramani, 2016)."""
+        if not (self.training and self.settings.word_dropout):
+            return x
+        distinct, places = words.unique(return_inverse=True)
+        return x * functional.dropout(x.new_ones(len(distinct), 1), self.settings.word_dropout)[places]
 
     def _initialise(self, settings: Settings) -> None:
         if settings.init_scale is not None:

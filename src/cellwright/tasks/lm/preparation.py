@@ -3,21 +3,24 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+import torch
+
 from cellwright.data.corpus import Corpus
 from cellwright.data.passages import Split, hold_out_end
 from cellwright.data.spelling import Alphabet
 from cellwright.data.streams import Streams
-from cellwright.data.vocabulary import Vocabulary
+from cellwright.data.vocabulary import UNKNOWN, Vocabulary
 from cellwright.errors import InputError
 from cellwright.tasks.embedding import pretrained
 from cellwright.tasks.lm.lexicon import Lexicon, Reader, Text
+from cellwright.tasks.lm.scaling import scaled
 from cellwright.tasks.lm.softmax import cluster_count
 from cellwright.tasks.lm.task import LanguageTask
 from cellwright.tasks.model import Earlier, Files, Prepared
 from cellwright.tasks.settings.lm import Settings
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 100_000
-_FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH = 100, 4
 _SHORTEST_VALIDATION_STREAM = 2000
 _LARGEST_FULL_SOFTMAX = 50_000
 SCORED_AT_ONCE = 1024
@@ -33,6 +36,8 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
     if resumed:
         lexicon = Lexicon.from_json(resumed)
     else:
+        if not earlier and "min_count" not in given and _has_closed_vocabulary(train):
+            settings = replace(settings, min_count=1)
         lexicon = _lexicon(train, settings, earlier and Lexicon.from_json(earlier.schema))
     vocabulary = lexicon.vocabulary
     if len(vocabulary) <= 2:
@@ -42,17 +47,15 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
         )
     if vectors := pretrained(settings, vocabulary.tokens, most_others=0):
         settings = replace(settings, embedding_size=vectors.size)
-    if "batch_size" not in given:
-        # A short text needs smaller batches, or its epochs hold too few updates to learn from.
-        fitting = len(train) // (settings.unroll * _FEWEST_STEPS_PER_EPOCH)
-        settings = replace(settings, batch_size=min(settings.batch_size, max(fitting, _SMALLEST_BATCH)))
     if "softmax" not in given and not earlier:
         large = len(vocabulary) > _LARGEST_FULL_SOFTMAX and not ("tied" in given and settings.tied)
         settings = replace(settings, softmax="two-level" if large else "full")
+    settings = scaled(settings, len(train), len(vocabulary), given, inherited=earlier is not None)
 
     valid_count = min(settings.batch_size, 1 + len(valid) // _SHORTEST_VALIDATION_STREAM)
     text = Text(Streams(train.ids, settings.batch_size, settings.unroll), Reader(lexicon, train.types))
-    task = LanguageTask(settings, lexicon, text, scoring_text(valid, lexicon, valid_count), vectors)
+    counts = torch.from_numpy(np.bincount(vocabulary.encode(train.types), train.counts(), len(vocabulary)))
+    task = LanguageTask(settings, lexicon, text, scoring_text(valid, lexicon, valid_count), counts, vectors)
     notes = [
         _describe(train, valid, vocabulary, settings),
         vectors.describe() if vectors else "",
@@ -60,6 +63,12 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
     ]
     schema = resumed or lexicon.as_json() | {"groups_copies": True}
     return Prepared(task, settings, schema, "; ".join(filter(None, notes)), digests)
+
+
+def _has_closed_vocabulary(train: Corpus) -> bool:
+    """Whether <unk> stands for the rare words already, so that the few left would teach nothing about it."""
+    counts = train.counts()
+    return UNKNOWN in train.types and counts[train.types.index(UNKNOWN)] > 100 * np.sum(counts == 1)
 
 
 def _lexicon(train: Corpus, settings: Settings, earlier: Lexicon | None) -> Lexicon:

@@ -1,4 +1,4 @@
-"""The two-level softmax: p(token) = p(its cluster) * p(token given the cluster)."""
+"""Softmaxes that cost less than the full one."""
 
 import math
 
@@ -9,12 +9,35 @@ from torch.nn import functional
 from cellwright import layers
 
 
+class Sampler:
+    """The tokens of a sampled softmax (Jean et al., 2015): the batch's own, and about `samples` drawn.
+
+    A drawn token stands for 1 / its chance of them, so the softmax's denominator is estimated without bias.
+    """
+
+    def __init__(self, counts: Tensor, samples: int) -> None:
+        weights = (counts + 1.0).sqrt()
+        falling = weights.sort(descending=True).values
+        # The commonest tokens are certain, and the others share the rest of the samples by their weights.
+        scale = ((samples - torch.arange(len(counts))) / falling.flip(0).cumsum(0).flip(0)).max()
+        self.chances = (scale * weights).clamp(max=1).float()
+
+    def draw(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens, what is added to the logit of each, and the targets' places among them."""
+        chances = self.chances.to(targets.device).index_fill(0, targets, 1.0)
+        tokens = (torch.rand_like(chances) < chances).nonzero()[:, 0]
+        return tokens, -chances[tokens].log(), torch.searchsorted(tokens, targets)
+
+
 def cluster_count(tokens: int) -> int:
     return math.isqrt(tokens - 1) + 1
 
 
 class TwoLevelSoftmax(nn.Module):
-    """Tokens are dealt in turn to ceil(sqrt(V)) clusters. A target then costs 2 sqrt(V) logits, not V."""
+    """p(token) = p(its cluster) * p(token given the cluster).
+
+    Tokens are dealt in turn to ceil(sqrt(V)) clusters. A target then costs 2 sqrt(V) logits, not V.
+    """
 
     def __init__(self, width: int, tokens: int, clusters: int | None = None) -> None:
         super().__init__()

@@ -1,13 +1,15 @@
 """Language modelling as the training loop sees it."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from torch import nn
+from torch import Tensor
 
 from cellwright.data.vectors import Vectors
 from cellwright.tasks.embedding import start_from
 from cellwright.tasks.lm.lexicon import Batch, Lexicon, Text
 from cellwright.tasks.lm.network import Implementation, Network
+from cellwright.tasks.lm.softmax import Sampler
 from cellwright.tasks.settings.lm import Settings
 from cellwright.training.task import Outcome, State
 
@@ -21,11 +23,14 @@ class LanguageTask:
         lexicon: Lexicon,
         train: Text,
         valid: Text,
+        counts: Tensor,
         vectors: Vectors | None = None,
         implementation: Implementation = "cellwright",
     ) -> None:
         self.settings, self.lexicon, self.implementation = settings, lexicon, implementation
         self.train, self.valid, self.vectors = train, valid, vectors
+        self.counts = counts  # of the vocabulary's tokens, in the training text
+        self.sampler = Sampler(counts, settings.samples) if settings.samples else None
         self.steps_per_epoch = len(train.streams)
         self.criterion = "loss" if settings.least_gain is None else "perplexity"  # as papers state a gain
 
@@ -33,16 +38,20 @@ class LanguageTask:
         network = Network(self.settings, self.lexicon, self.implementation)
         if self.vectors:
             start_from(network.embedding.weight, self.vectors.known)
+        if self.settings.init_scale is None and network.two_level is None:
+            # The first updates need not learn how common each token is.
+            logs = (self.counts + 1.0).log()
+            network.output_bias.detach().copy_(logs - logs.mean())
         return network
 
     def batches(self, epoch: int, first: int, share: slice) -> Iterator[Batch | None]:
         return (batch if batch.real.numel() else None for batch in self.train.batches(first, share))
 
-    def outcome(self, model: nn.Module, batch: Batch, state: State) -> Outcome:
-        losses, state = model(batch.inputs, batch.targets, state)
-        total, streams = losses.where(batch.real, 0.0).sum(), losses.shape[1]
+    def outcome(self, model: Any, batch: Batch, state: State) -> Outcome:
+        losses, penalty, state = model.penalised(batch.inputs, batch.targets, state, self.sampler)
+        total, (steps, streams) = losses.where(batch.real, 0.0).sum(), losses.shape
         # Summed over time and averaged over the batch: the scale that published rates and clips assume.
-        return Outcome(total / streams, streams, total.item(), int(batch.real.sum()), state)
+        return Outcome(total / streams + steps * penalty, streams, total.item(), int(batch.real.sum()), state)
 
     def validate(self, model: Network) -> dict[str, float]:
         return model.score(self.valid, self.settings.unit)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 import numpy as np
+import torch
 
 from cellwright.data.corpus import LINE_END
 from cellwright.data.streams import Streams
@@ -31,7 +32,9 @@ def on_random_tokens(
     text = Text(
         Streams(tokens, settings.batch_size, settings.unroll), Reader(lexicon, lexicon.vocabulary.tokens)
     )
-    task = LanguageTask(settings, lexicon, text, text, implementation=implementation)
+    task = LanguageTask(
+        settings, lexicon, text, text, torch.ones(vocabulary_size), implementation=implementation
+    )
     return Learner(task, settings), itertools.cycle(text.batches())
 
 

@@ -13,12 +13,16 @@ from cellwright.training.recipe import Recipe
 @dataclass(frozen=True)
 class Settings(Recipe):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Unless these are given, the size of the data decides them, in place of their fields' defaults.
+    scaled: ClassVar[tuple[str, ...]] = ()
 
     cell: Annotated[str, About(CELL_HELP, metavar="NAME")] = "lstm"
     layers: Annotated[int, About("Recurrent layers.", between(1, 100))] = 1
     hidden_size: Annotated[int, About("Units a layer.", between(1, 16_384))] = 256
     dropout: Annotated[float, About("On the connections that are not recurrent.", SHARE)] = 0.0
     recurrent_dropout: Annotated[float, About("On the state, with one mask a sequence.", SHARE)] = 0.0
+    weight_dropout: Annotated[float, About("On the recurrent weights, with one mask an update.", SHARE)] = 0.0
+    zoneout: Annotated[float, About("The chance that a unit keeps its value at a step.", SHARE)] = 0.0
     input_noise: Annotated[
         float, About("The deviation of Gaussian noise on the first recurrent layer's input.", NOT_NEGATIVE)
     ] = 0.0
@@ -43,7 +47,9 @@ class Settings(Recipe):
         if self.schedule == "linear":
             reasons |= dict.fromkeys(["decay", "decay_after"], "--schedule is linear")
         if self.cell == "mingru":
-            reasons["recurrent_dropout"] = "mingru has no recurrent weights"
+            reasons |= dict.fromkeys(
+                ["recurrent_dropout", "weight_dropout"], "mingru has no recurrent weights"
+            )
         return reasons
 
 

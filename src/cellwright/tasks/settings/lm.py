@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from cellwright.errors import require
 from cellwright.tasks.settings.base import TextSettings
-from cellwright.training.options import POSITIVE, About, between
+from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SHARE, About, between
 
 _CHARACTERS = {
     "layers": 2,
@@ -26,6 +26,10 @@ _PAPERS = {
     "clip": 5.0,
     "patience": None,
     "averaging": None,
+    "schedule": "steps",
+    "samples": 0,
+    "embedding_rate": 1.0,
+    **dict.fromkeys(["weight_dropout", "word_dropout", "activation_penalty", "change_penalty"], 0.0),
 }
 # Zaremba, Sutskever and Vinyals (2014), "Recurrent Neural Network Regularization", section 4.1.
 _COLUMNS = "hidden_size", "unroll", "init_scale", "dropout", "decay_after", "epochs", "decay", "clip"
@@ -35,8 +39,9 @@ _ZAREMBA = {
     "zaremba-large": (1500, 35, 0.04, 0.65, 14, 55, 1.15, 10.0),
 }
 # Kim, Jernite, Sontag and Rush (2016), "Character-Aware Neural Language Models", table 2.
-_KIM = _PAPERS | {"spelling": True, "init_scale": 0.05, "epochs": 25, "least_gain": 1.0}
+_KIM = _PAPERS | {"spelling": True, "init_scale": 0.05, "dropout": 0.5, "epochs": 25, "least_gain": 1.0}
 _PRESETS: dict[str, Any] = {
+    "fast": {"cell": "lstm-cifg", "hidden_size": 512, "epochs": 30, "precision": "bfloat16"},
     **{name: _PAPERS | dict(zip(_COLUMNS, row, strict=True)) for name, row in _ZAREMBA.items()},
     "kim-small": _KIM | {"hidden_size": 300},
     "kim-large": _KIM | {"hidden_size": 650, "filters": 50, "widest_filter": 7, "highway_layers": 2},
@@ -51,6 +56,23 @@ class Settings(TextSettings):
     """
 
     presets = _PRESETS
+    scaled = (
+        "layers",
+        "hidden_size",
+        "epochs",
+        "patience",
+        "schedule",
+        "learning_rate",
+        "weight_decay",
+        "dropout",
+        "weight_dropout",
+        "word_dropout",
+        "activation_penalty",
+        "change_penalty",
+        "embedding_rate",
+        "samples",
+        "min_count",
+    )
 
     unit: Annotated[Literal["word", "char"], About("What a token is.")] = "word"
     unroll: Annotated[int, About("Time steps that a gradient flows through.", POSITIVE)] = 35
@@ -58,6 +80,26 @@ class Settings(TextSettings):
     softmax: Annotated[
         Literal["full", "two-level"] | None, About("By default two-level for over 50,000 tokens, else full.")
     ] = None
+    samples: Annotated[
+        int,
+        About("Train the softmax on the batch's tokens and about this many others; 0 for all.", NOT_NEGATIVE),
+    ] = 0
+    embedding_rate: Annotated[
+        float, About("The embedding's learning rate, as a multiple of the others'.", POSITIVE)
+    ] = 1.0
+    input_dropout: Annotated[float | None, About("On the embedding, in place of --dropout.", SHARE)] = None
+    activation_penalty: Annotated[
+        float, About("Times the mean square of the last layer's outputs, in the loss.", NOT_NEGATIVE)
+    ] = 0.0
+    change_penalty: Annotated[
+        float, About("Likewise, of their change from one step to the next.", NOT_NEGATIVE)
+    ] = 0.0
+    word_dropout: Annotated[
+        float, About("The share of the vocabulary that an update does not read.", SHARE)
+    ] = 0.0
+    locked_dropout: Annotated[
+        bool, About("Share the masks of the embedding and the softmax's input over time.")
+    ] = False
     init_scale: Annotated[float | None, About("Draw every weight from U(-scale, scale).", POSITIVE)] = None
     spelling: Annotated[bool, About("Read words by their characters, in place of an embedding.")] = False
     filters: Annotated[
@@ -72,7 +114,7 @@ class Settings(TextSettings):
 
     @classmethod
     def choose(cls, preset: str | None, options: dict[str, Any]) -> Self:
-        by_unit = _CHARACTERS if preset is None and options.get("unit") == "char" else {}
+        by_unit = _CHARACTERS if preset in (None, "fast") and options.get("unit") == "char" else {}
         settings = super().choose(preset, by_unit | options)
         if settings.spelling:
             require(settings.unit == "word", "unit", settings.unit, "word, which --spelling needs")
@@ -84,8 +126,14 @@ class Settings(TextSettings):
         return settings
 
     def unused(self) -> dict[str, str]:
-        untied = {} if self.shares_embedding else {"tied": "--vectors are not as wide as --hidden-size"}
-        return super().unused() | untied
+        reasons = super().unused()
+        if not self.shares_embedding:
+            reasons["tied"] = "--vectors are not as wide as --hidden-size"
+        if self.softmax == "two-level":
+            reasons["samples"] = "--softmax is two-level"
+        if self.spelling:
+            reasons |= dict.fromkeys(["embedding_rate", "input_dropout"], "--spelling embeds no words")
+        return reasons
 
     @property
     def shares_embedding(self) -> bool:
