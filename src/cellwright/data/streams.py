@@ -31,12 +31,20 @@ class Streams:
     def __len__(self) -> int:
         return math.ceil(self._length / self.unroll)
 
-    def windows(self, first: int = 0, share: slice = slice(None)) -> Iterator[Window]:
-        """`share` chooses some of the streams."""
+    def windows(self, first: int = 0, share: slice = slice(None), begin: int = 0) -> Iterator[Window]:
+        """`share` chooses some of the streams. The text is read as a ring, from token `begin`."""
         for offset in range(first * self.unroll, self._length, self.unroll):
             starts, steps = self._starts[share] + offset, min(self.unroll, self._length - offset)
             ids = np.zeros((steps + 1, len(starts)), np.int64)
             for column, start in enumerate(starts.tolist()):
-                piece = self.tokens[max(start - 1, 0) : start + steps]
+                piece = self._piece(begin + max(start - 1, 0), begin + min(start + steps, len(self.tokens)))
                 ids[int(start == 0) :, column][: len(piece)] = piece
             yield Window(ids[:-1], ids[1:], np.arange(steps)[:, None] + starts < len(self.tokens))
+
+    def _piece(self, start: int, stop: int) -> np.ndarray:
+        """Of the text followed by itself."""
+        size = len(self.tokens)
+        if start >= size:
+            return self.tokens[start - size : stop - size]
+        piece = self.tokens[start:stop]
+        return np.concatenate([piece, self.tokens[: stop - size]]) if stop > size else piece

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from cellwright import internals
 from cellwright.cells import Cell
@@ -17,7 +16,7 @@ from cellwright.layers import cudnn
 from cellwright.layers.arguments import check_weight, checked_flag
 from cellwright.layers.chains import chain_of_stack
 from cellwright.layers.forms import outline, time_major
-from cellwright.layers.stack import Stack
+from cellwright.layers.stack import Stack, quick_dropout
 from cellwright.layers.stock import are_products_wrapped, is_exporting_to_onnx
 from cellwright.scanning.chains import Chained, Chains, Part, live_part, stand_in
 from cellwright.scanning.choice import forced, is_plain_call
@@ -151,7 +150,7 @@ class BuiltIn(Stack):
         if self.training and self.weight_dropout:
             for name in cell.recurrent_weights:
                 if name in weights:
-                    weights[name] = functional.dropout(weights[name], self.weight_dropout)
+                    weights[name] = quick_dropout(weights[name], self.weight_dropout)
         return cell, weights
 
     def reset_parameters(self) -> None:

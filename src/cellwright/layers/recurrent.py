@@ -7,12 +7,11 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from cellwright.layers.arguments import checked_flag
 from cellwright.layers.forms import Batch
 from cellwright.layers.snapshots import snapshot_of
-from cellwright.layers.stack import Options, Stack
+from cellwright.layers.stack import Options, Stack, quick_dropout
 from cellwright.scanning.job import Job, attribute, call_step, unpack, with_restarts
 from cellwright.scanning.recurrent_weights import recurrent_entries
 
@@ -111,7 +110,7 @@ class Recurrent(Stack):
                 self._recurrent = self.recurrent_entries()
             for name, entries in self._recurrent[index].items():
                 weight = attribute(cell, name)
-                weights[name] = functional.dropout(weight, self.weight_dropout)
+                weights[name] = quick_dropout(weight, self.weight_dropout)
                 if entries is not None:
                     weights[name] = torch.where(entries.to(weight.device), weights[name], weight)
         return cell, weights

@@ -264,3 +264,16 @@ class Stack(nn.Module):
 def call_stack(layer: Stack, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
     """A node of an fx graph. Hooks, and what a subclass's `forward` adds, are traced around it."""
     return Stack.forward(layer, input, hx, lengths=lengths, resets=resets)
+
+
+def quick_dropout(x: Tensor, rate: float) -> Tensor:
+    """On the CPU, cuts each 64-bit draw into four. Its masks are therefore not those of torch.nn."""
+    levels = 1 << 16
+    dropped = round(rate * levels)
+    if not (x.is_cpu and 0 < dropped < levels):
+        return functional.dropout(x, rate)
+    bits = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 4),), device=x.device)
+    draws = bits.view(torch.int16)[: x.numel()].view(x.shape)
+    # Arithmetic on floats, because PyTorch's comparisons and boolean masks are not vectorised.
+    kept = draws.float().sub_(dropped - levels // 2 - 1).clamp_min_(0).clamp_max_(1)
+    return x * kept.mul_(levels / (levels - dropped)).to(x.dtype)

@@ -81,5 +81,5 @@ class Text(NamedTuple):
     streams: Streams
     reader: Reader
 
-    def batches(self, first: int = 0, share: slice = slice(None)) -> Iterator[Batch]:
-        return map(self.reader.batch, self.streams.windows(first, share))
+    def batches(self, first: int = 0, share: slice = slice(None), begin: int = 0) -> Iterator[Batch]:
+        return map(self.reader.batch, self.streams.windows(first, share, begin))

@@ -60,6 +60,7 @@ class LanguageModel(Model):
         "unit",
         "tied",
         "softmax",
+        "calibrate",
         "spelling",
         "filters",
         "widest_filter",

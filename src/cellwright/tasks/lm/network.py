@@ -1,8 +1,11 @@
 """Embedding or word encoder, recurrent layers and softmax."""
 
+import functools
+import itertools
 import math
 from typing import Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,10 +22,13 @@ from cellwright.training.task import State, to_device
 Implementation = Literal["cellwright", "torch"]
 
 _MOST_FILTERS = 200  # of one width
+_SHARPNESSES, _CALIBRATING_BATCHES = (0.8, 0.95, 1.1), 8
 
 
 class Network(nn.Module):
     """`dropout` acts on an embedding, between layers and before the softmax."""
+
+    sharpness: Tensor | None  # multiplies the softmax's input, except in training
 
     def __init__(
         self, settings: Settings, lexicon: Lexicon, implementation: Implementation = "cellwright"
@@ -65,6 +71,7 @@ class Network(nn.Module):
                 None if tied and width == input_size else nn.Parameter(torch.empty(tokens, width))
             )
             self.output_bias = nn.Parameter(torch.zeros(tokens))
+        self.register_buffer("sharpness", torch.ones(()) if settings.calibrate else None)
         self._initialise(settings)
 
     @property
@@ -84,22 +91,20 @@ class Network(nn.Module):
             return self._drop_words(encoded, inputs.rows)
         return self._drop(self.input_dropout, self._drop_words(self.embedding(inputs), inputs))
 
-    def forward(self, inputs: Tensor | Spelled, targets: Tensor, state: State) -> tuple[Tensor, State]:
-        """The loss in nats of each of the (time, batch) targets, and the state after the last step."""
-        losses, _, state = self.penalised(inputs, targets, state)
-        return losses, state
-
-    def penalised(
+    def forward(
         self, inputs: Tensor | Spelled, targets: Tensor, state: State, sampler: Sampler | None = None
-    ) -> tuple[Tensor, Tensor | float, State]:
-        """As `forward`, with the penalty that training adds to the mean loss."""
+    ) -> tuple[Tensor, State]:
+        """The loss in nats of each of the (time, batch) targets, and the state after the last step."""
         outputs, state = advance(self.recurrent, self.embed(inputs), state)
-        hidden = self._drop(self.dropout, outputs)
-        losses = self._losses(hidden.flatten(0, 1), targets.flatten(), sampler).view_as(targets)
-        return losses, self._penalty(outputs, hidden) if self.training else 0.0, state
+        weights = self.settings.activation_penalty, self.settings.change_penalty
+        if self.training and outputs.requires_grad and any(weights):
+            outputs.register_hook(functools.partial(_with_penalties, outputs.detach(), *weights))
+        hidden = self._sharpened(self._drop(self.dropout, outputs))
+        return self._losses(hidden.flatten(0, 1), targets.flatten(), sampler).view_as(targets), state
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Of every token, given hidden vectors shaped (..., width)."""
+        hidden = self._sharpened(hidden)
         if self.two_level:
             return self.two_level.log_probabilities(hidden)
         return functional.linear(hidden, self.output_weight, self.output_bias)
@@ -129,7 +134,27 @@ class Network(nn.Module):
         scores = {"loss": loss, "perplexity": perplexity(loss)}
         return scores | ({"bits_per_character": loss / math.log(2)} if unit == "char" else {})
 
-    def _losses(self, hidden: Tensor, targets: Tensor, sampler: Sampler | None) -> Tensor:
+    @torch.no_grad()
+    def calibrate(self, text: Text) -> None:
+        """A model is too sure of itself on unseen text. Fit a parabola to its loss at three sharpnesses."""
+        if self.sharpness is None:
+            return
+        totals = np.zeros(len(_SHARPNESSES))
+        state: State = ()
+        for batch in itertools.islice(text.batches(), _CALIBRATING_BATCHES):
+            inputs, targets, real = to_device(batch, self.device)
+            outputs, state = advance(self.recurrent, self.embed(inputs), state)
+            totals += [
+                self._losses(each * outputs[real], targets[real]).sum().item() for each in _SHARPNESSES
+            ]
+        tried = np.linspace(min(_SHARPNESSES), max(_SHARPNESSES), 31)
+        parabola = np.vander(tried, 3) @ np.linalg.solve(np.vander(_SHARPNESSES), totals)
+        self.sharpness.fill_(tried[parabola.argmin()])
+
+    def _sharpened(self, hidden: Tensor) -> Tensor:
+        return hidden if self.training or self.sharpness is None else hidden * self.sharpness
+
+    def _losses(self, hidden: Tensor, targets: Tensor, sampler: Sampler | None = None) -> Tensor:
         if self.two_level:
             return self.two_level(hidden, targets)
         weight, bias = self.output_weight, cast(Tensor, self.output_bias)
@@ -137,15 +162,6 @@ class Network(nn.Module):
             tokens, offsets, targets = sampler.draw(targets)
             weight, bias = functional.embedding(tokens, weight, sparse=True), bias[tokens] + offsets
         return self._cross_entropy(hidden, weight, bias, targets)
-
-    def _penalty(self, outputs: Tensor, dropped: Tensor) -> Tensor | float:
-        """Activation regularisation, plain and temporal (Merity et al., 2017)."""
-        penalty: Tensor | float = 0.0
-        if weight := self.settings.activation_penalty:
-            penalty += weight * dropped.square().mean()
-        if (weight := self.settings.change_penalty) and len(outputs) > 1:
-            penalty += weight * functional.mse_loss(outputs[1:], outputs[:-1])
-        return penalty
 
     def _drop(self, dropout: nn.Module, x: Tensor) -> Tensor:
         locked = self.training and self.settings.locked_dropout
@@ -169,6 +185,18 @@ class Network(nn.Module):
 
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # beyond that, exp overflows
+
+
+def _with_penalties(outputs: Tensor, of_size: float, of_change: float, gradient: Tensor) -> Tensor:
+    """Adds the gradient of Merity et al.'s (2017) activation regularisation, in a third of autograd's time.
+
+    The penalties are the squares of the outputs and of their changes: like the loss, summed over time only.
+    """
+    scale, changes = 2 / outputs[0].numel(), outputs.diff(dim=0)
+    gradient = gradient.add(outputs, alpha=scale * of_size)
+    gradient[1:].add_(changes, alpha=scale * of_change)
+    gradient[:-1].sub_(changes, alpha=scale * of_change)
+    return gradient
 
 
 def _plain_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:

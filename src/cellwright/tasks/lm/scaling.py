@@ -20,20 +20,21 @@ _BY_SIZE = {
         (1e8, 768, 1, 128, 0.0, 0.0),
     ],
     "char": [
-        (2e4, 192, 30, 32, 0.25, 0.5),
-        (2e5, 320, 24, 32, 0.1, 0.3),
-        (1e6, 384, 20, 32, 0.05, 0.1),
-        (1e7, 512, 8, 64, 0.0, 0.0),
-        (1e8, 768, 2, 128, 0.0, 0.0),
+        (2e4, 128, 30, 32, 0.2, 0.5),
+        (2e5, 192, 26, 32, 0.1, 0.32),
+        (1e6, 256, 20, 32, 0.08, 0.15),
+        (1e7, 384, 6, 64, 0.0, 0.0),
+        (1e8, 512, 2, 128, 0.0, 0.0),
     ],
 }
 _BY_UNIT: dict[str, dict[str, Any]] = {
-    "word": {"word_dropout": 0.05, "activation_penalty": 2.0, "change_penalty": 1.0, "embedding_rate": 2.0},
-    "char": {"activation_penalty": 1.0, "change_penalty": 1.0},
+    "word": {"word_dropout": 0.05, "activation_penalty": 3.0, "change_penalty": 1.0, "embedding_rate": 2.0},
+    "char": {"input_dropout": 0.0, "activation_penalty": 1.0, "change_penalty": 1.0},
 }
-_RATE_TIMES_WIDTH = {"word": 2.56, "char": 6.4}
+_RATE_TIMES_WIDTH = {"word": 2.56, "char": 3.84}
 _DROPOUT_A_DOUBLING, _MOST_DROPOUT = 0.05, 0.7  # of the width, or of the epochs
-_DECAY_EPOCHS, _MOST_WEIGHT_DECAY = 3.0, 0.3  # weights that get no gradient shrink by 1 / e in that time
+_DECAY_EPOCHS = {"word": 3.0, "char": 6.0}  # weights that get no gradient shrink by 1 / e in that time
+_MOST_WEIGHT_DECAY = 0.3
 _FEWEST_STEPS_PER_EPOCH, _SMALLEST_BATCH = 100, 4
 _SAMPLES = 1500
 _OF_PLATEAUS = {"patience", "decay", "decay_after", "least_gain", "plateau_steps"}
@@ -57,7 +58,12 @@ def scaled(settings: Settings, tokens: int, vocabulary: int, given: set[str], in
     fill(batch_size=min(most, max(tokens // (settings.unroll * _FEWEST_STEPS_PER_EPOCH), _SMALLEST_BATCH)))
     if settings.embedding_size != settings.hidden_size:  # or the two could no longer be tied
         fill(hidden_size=32 * round(width / 32))
-    fill(**_BY_UNIT[settings.unit], schedule="steps" if given & _OF_PLATEAUS else "linear")
+    fill(
+        **_BY_UNIT[settings.unit],
+        calibrate=True,
+        random_start=True,
+        schedule="steps" if given & _OF_PLATEAUS else "linear",
+    )
     if settings.softmax == "full" and vocabulary > 2 * _SAMPLES:
         fill(samples=_SAMPLES)
     # Other cells may be unstable at a high rate, or hold their memory in weights that must not be dropped.
@@ -68,7 +74,7 @@ def scaled(settings: Settings, tokens: int, vocabulary: int, given: set[str], in
         doublings += math.log2(settings.epochs / epochs)
         if sturdy and settings.optimizer != "sgd":
             fill(learning_rate=_rounded(_RATE_TIMES_WIDTH[settings.unit] / max(settings.hidden_size, 256)))
-        steps = _DECAY_EPOCHS * tokens / (settings.batch_size * settings.unroll)
+        steps = _DECAY_EPOCHS[settings.unit] * tokens / (settings.batch_size * settings.unroll)
         fill(weight_decay=_rounded(min(1 / (settings.learning_rate * steps), _MOST_WEIGHT_DECAY)))
     dropout, weight_dropout = (
         round(min(max(0.0, rate + _DROPOUT_A_DOUBLING * doublings), _MOST_DROPOUT), 2) for rate in dropouts

@@ -1,9 +1,9 @@
 """Language modelling as the training loop sees it."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from cellwright.data.vectors import Vectors
 from cellwright.tasks.embedding import start_from
@@ -45,13 +45,16 @@ class LanguageTask:
         return network
 
     def batches(self, epoch: int, first: int, share: slice) -> Iterator[Batch | None]:
-        return (batch if batch.real.numel() else None for batch in self.train.batches(first, share))
+        places = len(self.train.streams.tokens) if self.settings.random_start else 1
+        begin = int(np.random.default_rng([self.settings.seed, epoch]).integers(places))
+        return (batch if batch.real.numel() else None for batch in self.train.batches(first, share, begin))
 
-    def outcome(self, model: Any, batch: Batch, state: State) -> Outcome:
-        losses, penalty, state = model.penalised(batch.inputs, batch.targets, state, self.sampler)
-        total, (steps, streams) = losses.where(batch.real, 0.0).sum(), losses.shape
+    def outcome(self, model: nn.Module, batch: Batch, state: State) -> Outcome:
+        losses, state = model(batch.inputs, batch.targets, state, self.sampler)
+        total, streams = losses.where(batch.real, 0.0).sum(), losses.shape[1]
         # Summed over time and averaged over the batch: the scale that published rates and clips assume.
-        return Outcome(total / streams + steps * penalty, streams, total.item(), int(batch.real.sum()), state)
+        return Outcome(total / streams, streams, total.item(), int(batch.real.sum()), state)
 
     def validate(self, model: Network) -> dict[str, float]:
+        model.calibrate(self.valid)
         return model.score(self.valid, self.settings.unit)

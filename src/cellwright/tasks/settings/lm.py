@@ -28,6 +28,9 @@ _PAPERS = {
     "averaging": None,
     "schedule": "steps",
     "samples": 0,
+    "input_dropout": None,
+    "random_start": False,
+    "calibrate": False,
     "embedding_rate": 1.0,
     **dict.fromkeys(["weight_dropout", "word_dropout", "activation_penalty", "change_penalty"], 0.0),
 }
@@ -57,7 +60,6 @@ class Settings(TextSettings):
 
     presets = _PRESETS
     scaled = (
-        "layers",
         "hidden_size",
         "epochs",
         "patience",
@@ -71,11 +73,15 @@ class Settings(TextSettings):
         "change_penalty",
         "embedding_rate",
         "samples",
+        "input_dropout",
+        "random_start",
+        "calibrate",
         "min_count",
     )
 
     unit: Annotated[Literal["word", "char"], About("What a token is.")] = "word"
     unroll: Annotated[int, About("Time steps that a gradient flows through.", POSITIVE)] = 35
+    random_start: Annotated[bool, About("Begin each epoch at another place in the text.")] = False
     tied: Annotated[bool, About("The softmax reuses the embedding, where their shapes allow.")] = True
     softmax: Annotated[
         Literal["full", "two-level"] | None, About("By default two-level for over 50,000 tokens, else full.")
@@ -100,6 +106,7 @@ class Settings(TextSettings):
     locked_dropout: Annotated[
         bool, About("Share the masks of the embedding and the softmax's input over time.")
     ] = False
+    calibrate: Annotated[bool, About("Let validation choose the softmax's temperature.")] = False
     init_scale: Annotated[float | None, About("Draw every weight from U(-scale, scale).", POSITIVE)] = None
     spelling: Annotated[bool, About("Read words by their characters, in place of an embedding.")] = False
     filters: Annotated[
