@@ -120,6 +120,15 @@ def test_every_token_is_a_target_once_and_follows_its_predecessor(length, count,
     assert inputs[real].tolist() == list(range(length))
 
 
+@settings(deadline=None)
+@given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 9), st.integers(0, 59))
+def test_streams_that_begin_elsewhere_are_those_of_the_rotated_text(length, count, unroll, begin):
+    tokens, begin = np.arange(1, length + 1), begin % length
+    rotated = Streams(np.roll(tokens, -begin), count, unroll).windows()
+    for ours, expected in zip(Streams(tokens, count, unroll).windows(begin=begin), rotated, strict=True):
+        assert all(map(np.array_equal, ours, expected))
+
+
 def test_penn_treebank_has_its_published_counts(data_dir):
     corpus = Corpus.read(data_dir / "ptb/ptb.train.txt.gz", "word")
     assert len(corpus) == 887_521 + 42_068

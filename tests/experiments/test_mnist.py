@@ -91,7 +91,7 @@ def test_a_pass_sees_each_training_image_once_and_no_held_out_one():
 
 
 def test_validation_does_not_depend_on_stale_statistics():
-    settings = MnistSettings(held_out=44, hidden_size=8, layers=2)
+    settings = MnistSettings(held_out=44, hidden_size=8, layers=2, epochs=1)
     task = mnist.Pixels("indrnn", settings, stripes(300), stripes(70))
     network = task.build_model().eval()
     scores = task.validate(network)
@@ -121,9 +121,20 @@ def test_the_command_learns_scores_and_adds_cells(cellwright, data, tmp_path):
     assert status == 1 and "began with other data" in message
 
 
+@pytest.mark.parametrize("optimizer", ["muon", "sgd"])
+def test_a_gated_cell_has_chrono_biases_or_le_et_als(data, tmp_path, optimizer):
+    chrono = optimizer == "muon"
+    options = {"cells": "lstm", "held_out": 44, "hidden_size": 16, "epochs": 0.1, "learning_rate": 1e-9}
+    mnist.run(data, tmp_path / "out", optimizer=optimizer, chrono=chrono, quiet=True, **options)
+    inputs, forget, *_ = (
+        mnist.load(tmp_path / "out/lstm").recurrent.bias_ih_l0.detach().numpy().reshape(4, -1)
+    )
+    assert forget == pytest.approx(-inputs if chrono else np.ones(16), abs=1e-6)
+
+
 def test_too_many_held_out_images_are_refused(cellwright, data):
     status, _, message = cellwright(f"experiment mnist {data}")
-    assert status == 1 and "--held-out 500" in message
+    assert status == 1 and "--held-out 2000" in message
 
 
 def test_dropout_that_would_do_nothing_is_refused(cellwright, data):
@@ -133,6 +144,6 @@ def test_dropout_that_would_do_nothing_is_refused(cellwright, data):
 
 @pytest.mark.parametrize("epochs", [0.5, 4, 10.5, 21])
 def test_the_budget_is_the_epochs_asked_for(epochs):
-    settings = MnistSettings(epochs=epochs, held_out=100, batch_size=1, learning_rate=1)
+    settings = MnistSettings(epochs=epochs, optimizer="adamw", held_out=100, batch_size=1, learning_rate=1)
     task = mnist.Pixels("rnn", settings, stripes(300), stripes(70))
     assert task.recipe().epochs * task.steps_per_epoch == pytest.approx(200 * epochs, abs=1)

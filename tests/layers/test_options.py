@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn.functional import dropout, linear
 
 import cellwright as cw
+from cellwright.layers.stack import quick_dropout
 
 WITH_RECURRENT_WEIGHTS = [name for name in LAYERS if name != "MinGRU"]
 
@@ -85,7 +86,8 @@ def test_a_layer_without_recurrent_weights_says_so(option):
 
 def test_weight_dropout_masks_the_recurrent_matrix_once_a_call():
     layer, x = cw.LSTM(4, 6, weight_dropout=0.4), sequence(5, 3, 4)
-    weights = dict(layer.named_parameters(), weight_hh_l0=seeded(dropout, layer.weight_hh_l0, 0.4))
+    kept = seeded(quick_dropout, torch.ones(24, 6), 0.4) != 0
+    weights = dict(layer.named_parameters(), weight_hh_l0=layer.weight_hh_l0 * kept / 0.6)
     expected = torch.func.functional_call(nn.LSTM(4, 6), weights, x)
     assert_matches(with_gradients(seeded(layer, x), x, layer), with_gradients(expected, x, layer))
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 
-from cellwright.data.corpus import detokenize
+from cellwright.data.corpus import Corpus, detokenize
 from cellwright.data.spelling import Alphabet
 from cellwright.data.streams import Streams
 from cellwright.data.vocabulary import Vocabulary
@@ -23,7 +23,7 @@ from cellwright.tasks import load
 from cellwright.tasks.lm import PRESETS, model, preparation, train
 from cellwright.tasks.lm.lexicon import Lexicon, Reader, Text
 from cellwright.tasks.lm.network import Network
-from cellwright.tasks.lm.softmax import TwoLevelSoftmax
+from cellwright.tasks.lm.softmax import Sampler, TwoLevelSoftmax
 from cellwright.tasks.lm.task import LanguageTask
 from cellwright.tasks.lm.unknown import SpellingModel
 from cellwright.tasks.settings.cells import BUILT_IN, resolve
@@ -31,6 +31,7 @@ from cellwright.tasks.settings.lm import Settings
 from cellwright.training.learner import Learner
 
 STORED = Path(__file__).parents[1] / "stored_run"
+PAPERS = [name for name in PRESETS if name != "fast"]
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,7 @@ def plain_log_probabilities(language_model, tokens):
     network.load_state_dict(language_model.network.state_dict())
     ids = torch.tensor([language_model.vocabulary.tokens.index(token) for token in ["\n", *tokens]])
     hidden, _ = network.recurrent(network.embedding(ids))
+    hidden = hidden * (1 if network.sharpness is None else network.sharpness)
     return (hidden @ network.output_weight.T + network.output_bias).log_softmax(-1).detach()
 
 
@@ -57,7 +59,7 @@ def test_updates_equal_the_recipe_written_out_in_plain_pytorch(cell, clip):
     tokens = np.random.default_rng(0).integers(30, size=4 * 15)
     lexicon = lexicon_of(30)
     text = Text(Streams(tokens, count=4, unroll=5), Reader(lexicon, lexicon.vocabulary.tokens))
-    learner = Learner(LanguageTask(settings, lexicon, text, text), settings)
+    learner = Learner(LanguageTask(settings, lexicon, text, text, torch.ones(30)), settings)
 
     embedding, recurrent = nn.Embedding(30, 16), getattr(nn, cell.upper())(16, 16, 2)
     output = nn.Linear(16, 30)
@@ -90,7 +92,7 @@ def test_updates_equal_the_recipe_written_out_in_plain_pytorch(cell, clip):
 
 
 @pytest.mark.parametrize(
-    ("preset", "millions"), list(zip(PRESETS, [4.65, 19.8, 66.0, 5.31, 19.37], strict=True))
+    ("preset", "millions"), list(zip(PAPERS, [4.65, 19.8, 66.0, 5.31, 19.37], strict=True))
 )
 def test_presets_have_the_papers_sizes(preset, millions):
     alphabet = Alphabet(string.ascii_letters[:47]) if PRESETS[preset].spelling else None
@@ -98,6 +100,65 @@ def test_presets_have_the_papers_sizes(preset, millions):
         network = Network(PRESETS[preset], lexicon_of(10_000, alphabet))
     count = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
     assert count / 1e6 == pytest.approx(millions, rel=2e-3)
+
+
+def test_a_sampled_softmax_estimates_the_denominator_without_bias():
+    torch.manual_seed(0)
+    sampler, logits, targets = (
+        Sampler(5000 / torch.arange(1, 501), 100),
+        torch.randn(500),
+        torch.tensor([499, 3, 499]),
+    )
+    draws = [sampler.draw(targets) for _ in range(2000)]
+    assert all(
+        torch.equal(tokens[places], targets) and not offsets[places].any()
+        for tokens, offsets, places in draws
+    )
+    assert np.mean([len(tokens) for tokens, *_ in draws]) == pytest.approx(101, abs=1)
+    estimates = [(logits[tokens] + offsets).exp().sum() for tokens, offsets, _ in draws]
+    assert np.mean(estimates) == pytest.approx(logits.exp().sum().item(), rel=0.015)
+
+
+@pytest.mark.parametrize("options", [{}, {"tied": False}, {"spelling": True}])
+def test_a_sampled_softmax_learns_as_the_full_one_does(animals, tmp_path, options):
+    options = options | {"hidden_size": 32, "epochs": 6, "quiet": True}
+    full, sampled = (
+        train(animals, tmp_path / str(n), samples=n, **options).perplexity(animals) for n in (0, 3)
+    )
+    assert sampled == pytest.approx(full, rel=0.05)
+
+
+def test_the_penalties_have_the_gradients_of_their_formulas():
+    settings = Settings(hidden_size=8, dropout=0.0, activation_penalty=2.0, change_penalty=3.0)
+    ours, plain = Network(settings, lexicon_of(30)), Network(settings, lexicon_of(30), "torch")
+    plain.load_state_dict(ours.state_dict())
+    inputs, targets = torch.randint(30, (2, 5, 4))
+    ours(inputs, targets, ())[0].mean(1).sum().backward()
+    h = plain.recurrent(plain.embedding(inputs))[0]
+    losses = nn.functional.cross_entropy(plain.logits(h).flatten(0, 1), targets.flatten(), reduction="sum")
+    (losses / 4 + (2 * h.square().sum() + 3 * (h[1:] - h[:-1]).square().sum()) / (4 * 8)).backward()
+    torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (ours, plain)))
+
+
+def test_word_dropout_takes_whole_words_and_locked_dropout_whole_columns():
+    torch.manual_seed(0)
+    words = torch.arange(100).repeat(6, 1)
+    dropped = Network(Settings(dropout=0.0, word_dropout=0.3), lexicon_of(100)).embed(words) == 0
+    assert (dropped == dropped[:1, :, :1]).all() and 0.15 < dropped.float().mean() < 0.45
+    network = Network(Settings(dropout=0.0, input_dropout=0.3, locked_dropout=True), lexicon_of(100))
+    dropped = network.embed(words) == 0
+    assert (dropped == dropped[:1]).all() and dropped.float().mean() == pytest.approx(0.3, abs=0.02)
+    assert network.eval().embed(words).all()
+
+
+def test_calibration_finds_the_sharpness_that_drew_the_text(trained, tmp_path):
+    flatter = copy.deepcopy(trained)
+    flatter.network.sharpness.fill_(0.87)
+    (tmp_path / "text").write_text(flatter.generate("", length=8000, seed=0))
+    text = preparation.scoring_text(Corpus.read(tmp_path / "text", "word", "utf-8"), trained.lexicon, 4)
+    flatter.network.sharpness.fill_(1.0)
+    flatter.network.calibrate(text)
+    assert flatter.network.sharpness.item() == pytest.approx(0.87, abs=0.04)
 
 
 def test_presets_draw_every_trained_parameter_uniformly():
@@ -287,7 +348,9 @@ def test_a_character_aware_model_learns_and_reads_unseen_spellings(animals, tmp_
     train(animals, tmp_path, epochs=10, learning_rate=0.005, quiet=True, **options)
     aware = load(tmp_path)
     assert aware.perplexity(animals) == pytest.approx(2 ** (4 / 6), rel=0.05)
-    assert aware.generate("owll sees the red", length=1, temperature=0) == "owll sees the red owl"
+    names = "owl", "fox", "hare", "newt"
+    ends = [aware.generate(f"{name}{name[-1]} sees the red", length=1, temperature=0) for name in names]
+    assert sum(map(str.endswith, ends, names)) >= 3  # a blind guess names one
     assert aware.predict("owll sees") != aware.predict("foxx sees")  # both are outside the vocabulary
 
 

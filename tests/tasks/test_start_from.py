@@ -97,7 +97,9 @@ def test_pretrained_vectors_are_inherited_without_their_file(firms, tmp_path):
     [{}, {"tied": False, "unit": "char"}, {"spelling": True, "filters": 1}, {"softmax": "two-level"}],
 )
 def test_a_language_model_keeps_the_odds_between_the_tokens_that_it_knew(options, zebras):
-    old = lm.train(TEXT, "first", hidden_size=4, layers=1, max_steps=2, quiet=True, **options)
+    old = lm.train(
+        TEXT, "first", hidden_size=4, layers=1, calibrate=False, max_steps=2, quiet=True, **options
+    )
     new = lm.train(zebras, "run", start_from="first", min_count=1, **UNMOVED)
     known = len(old.vocabulary)
     assert new.vocabulary.tokens[:known] == old.vocabulary.tokens and len(new.vocabulary) > known + 10

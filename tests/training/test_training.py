@@ -30,7 +30,15 @@ from cellwright.training.recipe import Recipe
 from cellwright.training.run import LAST, Run
 
 # Eight steps an epoch on `animals`, with dropout so that the random state matters.
-TINY = {"hidden_size": 16, "batch_size": 41, "unroll": 10, "dropout": 0.3, "epochs": 3, "quiet": True}
+TINY = {
+    "schedule": "steps",
+    "hidden_size": 16,
+    "batch_size": 41,
+    "unroll": 10,
+    "dropout": 0.3,
+    "epochs": 3,
+    "quiet": True,
+}
 
 
 def assert_same_checkpoint(run, other, name=LAST):

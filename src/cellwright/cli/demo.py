@@ -14,6 +14,7 @@ _OPTIONS: dict[str, Any] = {
     "hidden_size": 256,
     "batch_size": 16,
     "dropout": 0.1,
+    "weight_dropout": 0.0,
     "learning_rate": 5e-3,
 }
 
@@ -42,7 +43,8 @@ def demo(
         file = Path(scratch, "python-help.txt")
         file.write_text(text, encoding="utf-8")
         steps = 1 + int(seconds / times["cellwright"])
-        model = train(file, out or Path(scratch, "run"), max_steps=steps, **_OPTIONS)
+        epochs = 1 + steps * settings.batch_size * settings.unroll // len(text)
+        model = train(file, out or Path(scratch, "run"), epochs=epochs, max_steps=steps, **_OPTIONS)
 
     show(f"\nA sample:\n\n{model.generate('The function ', length=500, temperature=0.6, seed=0)}\n")
     show(f"Training steps (CPU threads: {torch.get_num_threads()}):")

@@ -10,7 +10,7 @@ from cellwright.layers import IRNN, IndRNN, Stack
 from cellwright.registry import BUILT_IN
 from cellwright.tasks.recurrent import keep_one_bias, named_layers
 
-_STEPS_AT_FULL_RATE, _IRNN_STEPS_AT_FULL_RATE = 10, 25
+_STEPS_AT_FULL_RATE, _IRNN_STEPS_AT_FULL_RATE = 10, 12
 _SCORED_STEPS = 16_384
 
 

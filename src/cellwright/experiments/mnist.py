@@ -34,11 +34,11 @@ CELLS = "irnn", "lstm", "indrnn"
 # The rates of each optimiser: for the cells named, and for any other.
 _RATES = {
     "adamw": ({"irnn": 5e-5, "indrnn": 2e-3}, 1e-3),
-    "muon": ({"irnn": 1e-2}, 3e-3),
+    "muon": ({"irnn": 4e-3}, 3e-3),
     "sgd": ({"irnn": 1e-8}, 1e-2),  # Le et al.'s
 }
 _PAPER_RATES = {"irnn": 1e-5, "indrnn": 2e-4}
-_EPOCHS, _OTHER_EPOCHS = {"irnn": 24, "indrnn": 4}, 6
+_EPOCHS, _OTHER_EPOCHS = {"irnn": 48, "indrnn": 4}, 6
 _LEAST_VALIDATIONS = 10
 _RENEWING_IMAGES = 512
 _PAPER_PATIENCE = 100  # epochs

@@ -49,8 +49,6 @@ class AddingSettings(TrialSettings):
 class MnistSettings(TrialSettings):
     command: ClassVar = "mnist"
     paper: ClassVar = {
-        "hidden_size": 128,
-        "batch_size": 32,
         "epochs": 500,
         "dropout": 0.1,
         "held_out": 3000,
@@ -71,4 +69,4 @@ class MnistSettings(TrialSettings):
     dropout: Annotated[float, About("Between layers.", SHARE)] = 0.0
     held_out: Annotated[int, About("Training images that choose the checkpoint.", POSITIVE)] = 2000
     layers: Annotated[int | None, About("Recurrent layers: 6 for indrnn, else 1.", between(1, 100))] = None
-    hidden_size: int = 100
+    hidden_size: int = 128

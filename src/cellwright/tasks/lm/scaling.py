@@ -13,14 +13,16 @@ from cellwright.tasks.settings.lm import Settings
 # values between theirs, by the logarithm of the size.
 _BY_SIZE = {
     "word": [
-        (2e4, 192, 24, 32, 0.55, 0.5),
+        (2e3, 128, 80, 32, 0.55, 0.5),
+        (2e4, 192, 30, 32, 0.55, 0.5),
         (2e5, 256, 18, 32, 0.45, 0.45),
         (1e6, 384, 14, 64, 0.35, 0.3),
         (1e7, 512, 4, 96, 0.1, 0.05),
         (1e8, 768, 1, 128, 0.0, 0.0),
     ],
     "char": [
-        (2e4, 128, 30, 32, 0.2, 0.5),
+        (2e3, 96, 80, 32, 0.25, 0.5),
+        (2e4, 128, 36, 32, 0.2, 0.5),
         (2e5, 192, 26, 32, 0.1, 0.32),
         (1e6, 256, 20, 32, 0.08, 0.15),
         (1e7, 384, 6, 64, 0.0, 0.0),
@@ -42,45 +44,56 @@ _OF_PLATEAUS = {"patience", "decay", "decay_after", "least_gain", "plateau_steps
 
 def scaled(settings: Settings, tokens: int, vocabulary: int, given: set[str], inherited: bool) -> Settings:
     """What is `given` stays, and the rest adapts to it. An `inherited` run adapts only epochs and batch."""
+    if not given.issuperset(settings.scaled):
+        if inherited:
+            given = given | ({*settings.scaled} - {"epochs", "patience"})
+        samples = _SAMPLES if settings.softmax == "full" and vocabulary > 2 * _SAMPLES else 0
+        settings = _filled(settings, given, samples=samples, calibrate=True, random_start=True)
+        # A high rate and penalties on the outputs harm unbounded cells, and a word encoder.
+        if BUILT_IN.get(settings.cell, [None])[0] in ("LSTM", "GRU") and not settings.spelling:
+            return _gated(settings, tokens, given)
+    return _with_batch(settings, tokens, given, settings.batch_size)
+
+
+def _gated(settings: Settings, tokens: int, given: set[str]) -> Settings:
     sizes, *columns = zip(*_BY_SIZE[settings.unit], strict=True)
-    width, epochs, batch, *dropouts = (
+    width, epochs, batch, *rates = (
         float(np.interp(math.log(tokens), np.log(sizes), each)) for each in columns
     )
-    most = 32 if given.issuperset(settings.scaled) else 16 * round(batch / 16)
-    if inherited:
-        given = given | {*settings.scaled} - {"epochs", "patience"}
-
-    def fill(**values: Any) -> None:
-        nonlocal settings
-        settings = replace(settings, **{name: value for name, value in values.items() if name not in given})
-
-    # A short text needs smaller batches, or its epochs hold too few updates to learn from.
-    fill(batch_size=min(most, max(tokens // (settings.unroll * _FEWEST_STEPS_PER_EPOCH), _SMALLEST_BATCH)))
+    settings = _with_batch(settings, tokens, given, 16 * round(batch / 16))
     if settings.embedding_size != settings.hidden_size:  # or the two could no longer be tied
-        fill(hidden_size=32 * round(width / 32))
-    fill(
-        **_BY_UNIT[settings.unit],
-        calibrate=True,
-        random_start=True,
-        schedule="steps" if given & _OF_PLATEAUS else "linear",
-    )
-    if settings.softmax == "full" and vocabulary > 2 * _SAMPLES:
-        fill(samples=_SAMPLES)
-    # Other cells may be unstable at a high rate, or hold their memory in weights that must not be dropped.
-    sturdy = settings.cell in BUILT_IN and BUILT_IN[settings.cell][0] in ("LSTM", "GRU")
+        settings = _filled(settings, given, hidden_size=32 * round(width / 32))
+    schedule = "steps" if given & _OF_PLATEAUS else "linear"
+    settings = _filled(settings, given, schedule=schedule, **_BY_UNIT[settings.unit])
     doublings = math.log2(settings.hidden_size / width)
     if settings.schedule == "linear":
-        fill(epochs=round(epochs), patience=None)
+        settings = _annealed(_filled(settings, given, epochs=round(epochs), patience=None), tokens, given)
         doublings += math.log2(settings.epochs / epochs)
-        if sturdy and settings.optimizer != "sgd":
-            fill(learning_rate=_rounded(_RATE_TIMES_WIDTH[settings.unit] / max(settings.hidden_size, 256)))
-        steps = _DECAY_EPOCHS[settings.unit] * tokens / (settings.batch_size * settings.unroll)
-        fill(weight_decay=_rounded(min(1 / (settings.learning_rate * steps), _MOST_WEIGHT_DECAY)))
     dropout, weight_dropout = (
-        round(min(max(0.0, rate + _DROPOUT_A_DOUBLING * doublings), _MOST_DROPOUT), 2) for rate in dropouts
+        round(min(max(0.0, rate + _DROPOUT_A_DOUBLING * doublings), _MOST_DROPOUT), 2) for rate in rates
     )
-    fill(dropout=dropout, weight_dropout=weight_dropout if sturdy else 0.0)
-    return settings
+    return _filled(settings, given, dropout=dropout, weight_dropout=weight_dropout)
+
+
+def _annealed(settings: Settings, tokens: int, given: set[str]) -> Settings:
+    """A rate that falls to zero can begin high, with much weight decay."""
+    if settings.optimizer == "sgd":
+        return settings
+    rate = _RATE_TIMES_WIDTH[settings.unit] / max(settings.hidden_size, 256)
+    settings = _filled(settings, given, learning_rate=_rounded(rate))
+    steps = _DECAY_EPOCHS[settings.unit] * tokens / (settings.batch_size * settings.unroll)
+    decay = min(1 / (settings.learning_rate * steps), _MOST_WEIGHT_DECAY)
+    return _filled(settings, given, weight_decay=_rounded(decay))
+
+
+def _with_batch(settings: Settings, tokens: int, given: set[str], most: int) -> Settings:
+    """A short text needs smaller batches, or its epochs hold too few updates to learn from."""
+    fitting = tokens // (settings.unroll * _FEWEST_STEPS_PER_EPOCH)
+    return _filled(settings, given, batch_size=min(most, max(fitting, _SMALLEST_BATCH)))
+
+
+def _filled(settings: Settings, given: set[str], **values: Any) -> Settings:
+    return replace(settings, **{name: value for name, value in values.items() if name not in given})
 
 
 def _rounded(value: float) -> float:

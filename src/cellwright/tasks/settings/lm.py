@@ -44,7 +44,7 @@ _ZAREMBA = {
 # Kim, Jernite, Sontag and Rush (2016), "Character-Aware Neural Language Models", table 2.
 _KIM = _PAPERS | {"spelling": True, "init_scale": 0.05, "dropout": 0.5, "epochs": 25, "least_gain": 1.0}
 _PRESETS: dict[str, Any] = {
-    "fast": {"cell": "lstm-cifg", "hidden_size": 512, "epochs": 30, "precision": "bfloat16"},
+    "fast": {"cell": "lstm-cifg", "hidden_size": 512, "epochs": 22, "precision": "bfloat16"},
     **{name: _PAPERS | dict(zip(_COLUMNS, row, strict=True)) for name, row in _ZAREMBA.items()},
     "kim-small": _KIM | {"hidden_size": 300},
     "kim-large": _KIM | {"hidden_size": 650, "filters": 50, "widest_filter": 7, "highway_layers": 2},
