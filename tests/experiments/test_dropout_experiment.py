@@ -48,8 +48,10 @@ def test_naive_dropout_masks_every_state_afresh_at_each_step():
 def test_the_schemes_start_from_the_same_model(animals, cell):
     def start(scheme):
         options = dropout.scheme_options(scheme, resolve(cell), 0.5)
-        settings = Settings(hidden_size=8, layers=2, **options | {"cell": resolve(options["cell"])})
-        task = LanguageModel.prepare(Files(animals, None, "utf-8"), settings, {*settings.scaled}).task
+        settings = Settings(
+            hidden_size=8, layers=2, auto=False, **options | {"cell": resolve(options["cell"])}
+        )
+        task = LanguageModel.prepare(Files(animals, None, "utf-8"), settings, set()).task
         torch.manual_seed(0)
         network = task.build_model().eval()
         learned = torch.cat([p.flatten() for p in network.parameters() if p.requires_grad])

@@ -105,6 +105,17 @@ def test_weight_dropout_finds_the_recurrent_part_of_a_users_matrix(rate_at_first
     assert_matches(layer.state_dict(), before, 0)
 
 
+def test_quick_dropout_draws_the_masks_that_stored_runs_resume_with():
+    bits = seeded(torch.empty(100, dtype=torch.int64).random_, -(2**63), None)
+    assert torch.equal(seeded(quick_dropout, torch.ones(400), 0.5), 2.0 * (bits.view(torch.int16) >= 0))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_weight_dropout_can_be_traced():
+    traced = torch.jit.trace(cw.LSTM(4, 8, weight_dropout=0.5), x := sequence(5, 3, 4), check_trace=False)
+    assert not torch.equal(traced(x)[0], traced(x)[0])
+
+
 def test_weight_dropout_needs_a_cell_that_compiles():
     with pytest.raises(ValueError, match="weight_dropout needs a cell that compiles"):
         cw.Recurrent(Branching, 4, 6, weight_dropout=0.5)

@@ -25,7 +25,7 @@ def test_a_longer_text_gets_a_wider_network_with_fewer_epochs_and_less_dropout(u
 def test_only_the_settings_declared_as_scaled_change(unit):
     plain, fitted = asdict(Settings.choose(None, {"unit": unit})), asdict(for_text(10**6, unit=unit))
     changed = {name for name in plain if plain[name] != fitted[name]}
-    assert "schedule" in changed and changed <= {*Settings.scaled, "batch_size", "softmax"}
+    assert "schedule" in changed and changed <= {*Settings.scaled, "softmax"}
 
 
 @pytest.mark.parametrize("preset", PRESETS.keys() - {"fast"})
@@ -48,16 +48,29 @@ def test_an_option_of_the_plateau_schedule_chooses_it(option):
     assert (settings.schedule, settings.epochs, settings.learning_rate) == ("steps", 40, 3e-3)
 
 
-@pytest.mark.parametrize("options", [{"cell": "irnn"}, {"cell": "mingru"}, {"spelling": True}])
+@pytest.mark.parametrize(
+    "options", [{"cell": "irnn"}, {"cell": "mingru"}, {"spelling": True}, {"vectors": "glove.txt"}]
+)
 def test_other_networks_keep_the_cautious_settings(options):
     expected = Settings(softmax="full", samples=1500, calibrate=True, random_start=True, **options)
     assert for_text(10**6, **options) == expected
 
 
-def test_an_inherited_run_adapts_only_its_epochs_and_batch():
-    earlier = for_text(10**7)
-    later = scaled(earlier, 10**4, 10_000, set(), inherited=True)
-    assert later == replace(earlier, epochs=later.epochs, batch_size=4) and later.epochs > earlier.epochs
+def test_without_auto_the_defaults_are_the_plain_ones():
+    assert for_text(10**7, auto=False) == Settings(auto=False, softmax="full")
+
+
+def test_an_inherited_run_keeps_its_network_and_learns_gently():
+    earlier = for_text(10**5)
+    gentle = {"schedule": "steps", "learning_rate": 3e-3, "weight_decay": 0.1, "embedding_rate": 1.0}
+    assert scaled(earlier, 10**4, 10_000, set(), inherited=True) == replace(earlier, batch_size=4, **gentle)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_run_may_gain_or_lose_its_calibration(animals, tmp_path, first):
+    train(animals, tmp_path / "first", hidden_size=4, calibrate=first, max_steps=1, quiet=True)
+    options = {"start_from": tmp_path / "first", "calibrate": not first, "max_steps": 1, "quiet": True}
+    assert (train(animals, tmp_path / "second", **options).network.sharpness is None) == first
 
 
 @pytest.mark.parametrize(("stand_in", "kept"), [("<unk>", True), ("other", False)])

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun's rend
 
 # 5 streams are shared unevenly. SGD shows the size of each gradient, which Adam would hide.
 OPTIONS = {"hidden_size": 16, "batch_size": 5, "optimizer": "sgd", "learning_rate": 0.1, "max_steps": 6}
+UNMASKED = {"dropout": 0.0, "weight_dropout": 0.0, "word_dropout": 0.0}
 
 EVERY_KIND = {
     kind: (
@@ -22,8 +23,7 @@ EVERY_KIND = {
         str(file),
         options
         | OPTIONS
-        | {"dropout": 0.0}
-        | ({"word_dropout": 0.0} if task == "tag" or kind in ("texts", "labels-2") else {}),
+        | (UNMASKED if task in ("lm", "tag") or kind in ("texts", "labels-2") else {"dropout": 0.0}),
     )
     for kind, (task, file, options) in KINDS.items()
 }
@@ -43,7 +43,7 @@ def note_threads():
     names = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
     Path(out, f"threads-{os.environ['RANK']}").write_text(names)
 
-options = {"hidden_size": 16, "dropout": 0.3, "valid": text, "quiet": True}
+options = {"hidden_size": 16, "auto": False, "dropout": 0.3, "valid": text, "quiet": True}
 whole = train(text, f"{out}/whole", max_steps=6, **options)
 train(text, f"{out}/paused", max_steps=2, **options)
 resumed = train(text, f"{out}/paused", valid=text, max_steps=6, resume=True, quiet=True)
@@ -82,7 +82,7 @@ def assert_same_weights(run, other):
 
 @pytest.mark.slow
 def test_the_command_makes_the_updates_of_one_process_on_the_joined_batch(animals, tmp_path):
-    options = OPTIONS | {"dropout": 0.0, "embedding_size": 8}
+    options = OPTIONS | UNMASKED | {"embedding_size": 8}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     printed = torchrun("-m", "cellwright", "train", "lm", animals, "--out", tmp_path / "two", *flags)
     assert printed.count("validation perplexity") == 1
@@ -109,6 +109,7 @@ def test_processes_resume_exactly_share_errors_and_may_sit_idle(shared_runs, ani
         batch_size=1,
         max_steps=3,
         hidden_size=16,
+        auto=False,
         dropout=0.0,
         quiet=True,
     )

@@ -2,7 +2,7 @@
 
 import inspect
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -74,18 +74,19 @@ Config = Annotated[
 ]
 
 
-def with_settings(settings: type, without: Iterable[str] = ()) -> Callable[[Callable], Callable]:
+def with_settings(settings: type, without: Collection[str] = ()) -> Callable[[Callable], Callable]:
     """Give a command that takes `**options` an option for each field. One that is not given is None."""
 
     def decorate(command: Any) -> Callable:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
         fields = declared(settings)
+        scaled = () if "auto" in without else getattr(settings, "scaled", ())
         # The task's own options first, and the training loop's last.
         names = [name for base in settings.__mro__ for name in vars(base).get("__annotations__", ())]
         for name in dict.fromkeys(name for name in names if name in fields and name not in without):
             kind, _, default, about = fields[name]
             spelling = flag(name) + (f"/--no-{flag(name)[2:]}" if kind is bool else "")
-            default = "by the data" if name in getattr(settings, "scaled", ()) else default
+            default = "by the data" if name in scaled else default
             shown = str(default).lower() if kind is bool else default
             default_note = "" if default is None else f"  [default: {shown}]"
             option = Option(

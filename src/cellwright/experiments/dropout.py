@@ -55,7 +55,7 @@ def run(
     for cell in named.values():
         named_layers(cell, settings.hidden_size, settings.hidden_size)  # a faulty one fails before any work
     paths = {role: Path(path) for role, path in (("train", file), ("valid", valid), ("test", test)) if path}
-    given = {*options, *settings.of_preset(preset), *settings.scaled}
+    given = {*options, *settings.of_preset(preset)}
     refuse_unused(options, _check_data(paths, encoding, settings, given))
 
     folder = Folder(out, "dropout")
@@ -65,8 +65,6 @@ def run(
         | {role: digest(paths[role]) if role in paths else None for role in ("train", "valid")},
         options,
     )
-    # The text's size must bring in no regulariser of its own.
-    options |= {name: getattr(settings, name) for name in settings.scaled if name not in settings.unused()}
     train = partial(
         LanguageModel.train,
         file,

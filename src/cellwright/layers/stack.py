@@ -270,9 +270,10 @@ def quick_dropout(x: Tensor, rate: float) -> Tensor:
     """On the CPU, cuts each 64-bit draw into four. Its masks are therefore not those of torch.nn."""
     levels = 1 << 16
     dropped = round(rate * levels)
-    if not (x.is_cpu and 0 < dropped < levels):
+    if not (x.is_cpu and 0 < dropped < levels) or torch.jit.is_tracing():
         return functional.dropout(x, rate)
-    bits = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 4),), device=x.device)
+    # These are the bits of `random_`, which vmap and torch.compile do not take.
+    bits = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 4),), device=x.device) ^ -(2**63)
     draws = bits.view(torch.int16)[: x.numel()].view(x.shape)
     # Arithmetic on floats, because PyTorch's comparisons and boolean masks are not vectorised.
     kept = draws.float().sub_(dropped - levels // 2 - 1).clamp_min_(0).clamp_max_(1)

@@ -22,7 +22,7 @@ class Recipe:
     epochs: Annotated[int, About("The most passes over the data.", POSITIVE)] = 40
     patience: Annotated[int | None, About("Stop after this many epochs without a gain.", POSITIVE)] = 3
     optimizer: Annotated[
-        Literal["adamw", "muon", "sgd"], About("muon is AdamW, but for the recurrent layers' matrices.")
+        Literal["adamw", "muon", "sgd"], About("muon leaves all but the recurrent layers' matrices to AdamW.")
     ] = "adamw"
     learning_rate: Annotated[float, About("The first rate.", POSITIVE)] = 3e-3
     momentum: Annotated[float, About("Nesterov momentum, for SGD.", SHARE)] = 0.0

@@ -25,8 +25,9 @@ class Settings(lm.Settings):
     learning_rate: float = 5e-3
     weight_decay: float = 0.0
     averaging: float | None = None
+    auto: bool = False
 
 
 DEFAULTS = {name: getattr(Settings, name) for name in Settings.__annotations__}
 # The experiment decides these itself.
-FIXED = "cell", "recurrent_dropout"
+FIXED = "cell", "recurrent_dropout", "auto"

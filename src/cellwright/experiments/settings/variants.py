@@ -11,7 +11,16 @@ from cellwright.training.options import NOT_NEGATIVE, POSITIVE, SHARE, About, Al
 CHORALES = "jsb"
 VARIANTS = tuple(f"lstm-{variant}" for variant in LSTM_VARIANTS)
 # The settings of a task that each trial decides.
-DECIDED = "cell", "hidden_size", "optimizer", "learning_rate", "momentum", "input_noise", "weight_decay"
+DECIDED = (
+    "cell",
+    "hidden_size",
+    "optimizer",
+    "learning_rate",
+    "momentum",
+    "input_noise",
+    "weight_decay",
+    "auto",
+)
 
 _UNCLIPPED = 1e9
 _TOP = Allowed(lambda value: 0 < value <= 1, "a share above 0, at most 1")

@@ -123,8 +123,9 @@ class Problem:
             "momentum": 1 - point["one_minus_momentum"],
             "input_noise": point["input_noise"],
         }
-        settings = self._model_class.settings_type.choose(None, options)
-        return self._model_class.prepare(self.files, settings, {*options, *settings.scaled})
+        settings_type = self._model_class.settings_type
+        settings = settings_type.choose(None, options | ({"auto": False} if settings_type.scaled else {}))
+        return self._model_class.prepare(self.files, settings, set(options))
 
     def _untrained(self, prepared: Prepared) -> Any:
         model = self._model_class(prepared.settings, prepared.schema)

@@ -60,7 +60,6 @@ class LanguageModel(Model):
         "unit",
         "tied",
         "softmax",
-        "calibrate",
         "spelling",
         "filters",
         "widest_filter",
@@ -74,9 +73,9 @@ class LanguageModel(Model):
 
     @classmethod
     def migrated(cls, version: int, settings: dict[str, Any], schema: Any) -> tuple[dict[str, Any], Any]:
-        """A run of format 1 keeps its sentence scores, and the split that its validation scores are of."""
+        """A run of format 1 keeps its settings, its sentence scores, and its split."""
         stored = {"tokens": schema} if isinstance(schema, list) else schema
-        return settings, {
+        return settings | {"auto": False}, {
             "characters": None,
             "clusters": None,
             "charges_unknown": False,
@@ -94,6 +93,8 @@ class LanguageModel(Model):
         weights, rows = earlier.network.state_dict(), earlier.vocabulary.encode(self.vocabulary.tokens)
         for name in weights.keys() & {"embedding.weight", "untied_weight", "output_bias"}:
             weights[name] = weights[name][rows]
+        sharpness = weights.pop("sharpness", torch.ones(()))
+        weights |= {"sharpness": sharpness} if self.settings.calibrate else {}
         if self.lexicon.alphabet and earlier.lexicon.alphabet:
             characters = self.lexicon.alphabet.numbers_in(earlier.lexicon.alphabet)
             weights["encoder.embedding.weight"] = weights["encoder.embedding.weight"][characters]

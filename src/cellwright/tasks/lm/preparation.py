@@ -36,7 +36,7 @@ def prepare(files: Files, settings: Settings, given: set[str], earlier: Earlier 
     if resumed:
         lexicon = Lexicon.from_json(resumed)
     else:
-        if not earlier and "min_count" not in given and _has_closed_vocabulary(train):
+        if settings.auto and not earlier and "min_count" not in given and _has_closed_vocabulary(train):
             settings = replace(settings, min_count=1)
         lexicon = _lexicon(train, settings, earlier and Lexicon.from_json(earlier.schema))
     vocabulary = lexicon.vocabulary

@@ -43,16 +43,24 @@ _OF_PLATEAUS = {"patience", "decay", "decay_after", "least_gain", "plateau_steps
 
 
 def scaled(settings: Settings, tokens: int, vocabulary: int, given: set[str], inherited: bool) -> Settings:
-    """What is `given` stays, and the rest adapts to it. An `inherited` run adapts only epochs and batch."""
-    if not given.issuperset(settings.scaled):
-        if inherited:
-            given = given | ({*settings.scaled} - {"epochs", "patience"})
+    """What is `given` stays, and the rest adapts to it. `inherited` settings are an earlier run's."""
+    if settings.auto and inherited:
+        settings = _for_tuning(settings, given)
+    elif settings.auto:
         samples = _SAMPLES if settings.softmax == "full" and vocabulary > 2 * _SAMPLES else 0
         settings = _filled(settings, given, samples=samples, calibrate=True, random_start=True)
-        # A high rate and penalties on the outputs harm unbounded cells, and a word encoder.
-        if BUILT_IN.get(settings.cell, [None])[0] in ("LSTM", "GRU") and not settings.spelling:
+        # A high rate and the penalties harm unbounded cells, a word encoder and pretrained vectors.
+        gated = BUILT_IN.get(settings.cell, [None])[0] in ("LSTM", "GRU")
+        if gated and not (settings.spelling or settings.vectors):
             return _gated(settings, tokens, given)
     return _with_batch(settings, tokens, given, settings.batch_size)
+
+
+def _for_tuning(settings: Settings, given: set[str]) -> Settings:
+    """Gently, and until validation stalls, so as to keep what the network has learnt."""
+    names = () if settings.optimizer == "sgd" else ("learning_rate", "weight_decay", "embedding_rate")
+    gentle = {name: min(getattr(settings, name), getattr(Settings, name)) for name in names}
+    return _filled(settings, given, schedule="steps", **gentle)
 
 
 def _gated(settings: Settings, tokens: int, given: set[str]) -> Settings:
@@ -61,7 +69,7 @@ def _gated(settings: Settings, tokens: int, given: set[str]) -> Settings:
         float(np.interp(math.log(tokens), np.log(sizes), each)) for each in columns
     )
     settings = _with_batch(settings, tokens, given, 16 * round(batch / 16))
-    if settings.embedding_size != settings.hidden_size:  # or the two could no longer be tied
+    if not (settings.embedding_size and settings.shares_embedding):  # or the two could no longer be tied
         settings = _filled(settings, given, hidden_size=32 * round(width / 32))
     schedule = "steps" if given & _OF_PLATEAUS else "linear"
     settings = _filled(settings, given, schedule=schedule, **_BY_UNIT[settings.unit])

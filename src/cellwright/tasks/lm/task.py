@@ -38,7 +38,7 @@ class LanguageTask:
         network = Network(self.settings, self.lexicon, self.implementation)
         if self.vectors:
             start_from(network.embedding.weight, self.vectors.known)
-        if self.settings.init_scale is None and network.two_level is None:
+        if self.settings.auto and self.settings.init_scale is None and network.two_level is None:
             # The first updates need not learn how common each token is.
             logs = (self.counts + 1.0).log()
             network.output_bias.detach().copy_(logs - logs.mean())

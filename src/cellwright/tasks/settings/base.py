@@ -13,7 +13,7 @@ from cellwright.training.recipe import Recipe
 @dataclass(frozen=True)
 class Settings(Recipe):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    # Unless these are given, the size of the data decides them, in place of their fields' defaults.
+    # With the option `auto`, the data decides these, in place of their fields' defaults.
     scaled: ClassVar[tuple[str, ...]] = ()
 
     cell: Annotated[str, About(CELL_HELP, metavar="NAME")] = "lstm"

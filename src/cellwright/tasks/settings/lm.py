@@ -26,13 +26,7 @@ _PAPERS = {
     "clip": 5.0,
     "patience": None,
     "averaging": None,
-    "schedule": "steps",
-    "samples": 0,
-    "input_dropout": None,
-    "random_start": False,
-    "calibrate": False,
-    "embedding_rate": 1.0,
-    **dict.fromkeys(["weight_dropout", "word_dropout", "activation_penalty", "change_penalty"], 0.0),
+    "auto": False,
 }
 # Zaremba, Sutskever and Vinyals (2014), "Recurrent Neural Network Regularization", section 4.1.
 _COLUMNS = "hidden_size", "unroll", "init_scale", "dropout", "decay_after", "epochs", "decay", "clip"
@@ -42,7 +36,7 @@ _ZAREMBA = {
     "zaremba-large": (1500, 35, 0.04, 0.65, 14, 55, 1.15, 10.0),
 }
 # Kim, Jernite, Sontag and Rush (2016), "Character-Aware Neural Language Models", table 2.
-_KIM = _PAPERS | {"spelling": True, "init_scale": 0.05, "dropout": 0.5, "epochs": 25, "least_gain": 1.0}
+_KIM = _PAPERS | {"spelling": True, "init_scale": 0.05, "epochs": 25, "least_gain": 1.0}
 _PRESETS: dict[str, Any] = {
     "fast": {"cell": "lstm-cifg", "hidden_size": 512, "epochs": 22, "precision": "bfloat16"},
     **{name: _PAPERS | dict(zip(_COLUMNS, row, strict=True)) for name, row in _ZAREMBA.items()},
@@ -61,6 +55,7 @@ class Settings(TextSettings):
     presets = _PRESETS
     scaled = (
         "hidden_size",
+        "batch_size",
         "epochs",
         "patience",
         "schedule",
@@ -80,6 +75,7 @@ class Settings(TextSettings):
     )
 
     unit: Annotated[Literal["word", "char"], About("What a token is.")] = "word"
+    auto: Annotated[bool, About("Choose the settings that are not given to suit the text.")] = True
     unroll: Annotated[int, About("Time steps that a gradient flows through.", POSITIVE)] = 35
     random_start: Annotated[bool, About("Begin each epoch at another place in the text.")] = False
     tied: Annotated[bool, About("The softmax reuses the embedding, where their shapes allow.")] = True
