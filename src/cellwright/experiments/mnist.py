@@ -38,7 +38,7 @@ _RATES = {
     "sgd": ({"irnn": 1e-8}, 1e-2),  # Le et al.'s
 }
 _PAPER_RATES = {"irnn": 1e-5, "indrnn": 2e-4}
-_EPOCHS, _OTHER_EPOCHS = {"irnn": 48, "indrnn": 4}, 6
+_EPOCHS, _OTHER_EPOCHS = {"irnn": 48, "indrnn": 4}, 9
 _LEAST_VALIDATIONS = 10
 _RENEWING_IMAGES = 512
 _PAPER_PATIENCE = 100  # epochs

@@ -147,7 +147,7 @@ class Network(nn.Module):
             totals += [
                 self._losses(each * outputs[real], targets[real]).sum().item() for each in _SHARPNESSES
             ]
-        tried = np.linspace(min(_SHARPNESSES), max(_SHARPNESSES), 31)
+        tried = np.arange(70, 111) / 100
         parabola = np.vander(tried, 3) @ np.linalg.solve(np.vander(_SHARPNESSES), totals)
         self.sharpness.fill_(tried[parabola.argmin()])
 

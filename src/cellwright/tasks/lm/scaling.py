@@ -23,7 +23,7 @@ _BY_SIZE = {
     "char": [
         (2e3, 96, 80, 32, 0.25, 0.5),
         (2e4, 128, 36, 32, 0.2, 0.5),
-        (2e5, 192, 26, 32, 0.1, 0.32),
+        (2e5, 192, 30, 32, 0.1, 0.4),
         (1e6, 256, 20, 32, 0.08, 0.15),
         (1e7, 384, 6, 64, 0.0, 0.0),
         (1e8, 512, 2, 128, 0.0, 0.0),
@@ -33,7 +33,7 @@ _BY_UNIT: dict[str, dict[str, Any]] = {
     "word": {"word_dropout": 0.05, "activation_penalty": 3.0, "change_penalty": 1.0, "embedding_rate": 2.0},
     "char": {"input_dropout": 0.0, "activation_penalty": 1.0, "change_penalty": 1.0},
 }
-_RATE_TIMES_WIDTH = {"word": 2.56, "char": 3.84}
+_RATES = {"word": (0.01, 256), "char": (0.02, 192)}  # up to that width; then in inverse proportion to it
 _DROPOUT_A_DOUBLING, _MOST_DROPOUT = 0.05, 0.7  # of the width, or of the epochs
 _DECAY_EPOCHS = {"word": 3.0, "char": 6.0}  # weights that get no gradient shrink by 1 / e in that time
 _MOST_WEIGHT_DECAY = 0.3
@@ -87,8 +87,8 @@ def _annealed(settings: Settings, tokens: int, given: set[str]) -> Settings:
     """A rate that falls to zero can begin high, with much weight decay."""
     if settings.optimizer == "sgd":
         return settings
-    rate = _RATE_TIMES_WIDTH[settings.unit] / max(settings.hidden_size, 256)
-    settings = _filled(settings, given, learning_rate=_rounded(rate))
+    rate, width = _RATES[settings.unit]
+    settings = _filled(settings, given, learning_rate=_rounded(rate * min(1, width / settings.hidden_size)))
     steps = _DECAY_EPOCHS[settings.unit] * tokens / (settings.batch_size * settings.unroll)
     decay = min(1 / (settings.learning_rate * steps), _MOST_WEIGHT_DECAY)
     return _filled(settings, given, weight_decay=_rounded(decay))
