@@ -68,7 +68,7 @@ def corpus():
         with tempfile.TemporaryDirectory() as folder:
             with Path(folder, "text.txt").open("w") as file:
                 file.writelines([text] * millions)
-            options = "--out run --max-steps 20 --hidden-size 64 --max-vocabulary 10000"
+            options = "--out run --no-auto --max-steps 20 --hidden-size 64 --max-vocabulary 10000"
             command = [sys.executable, "-m", "cellwright", "train", "lm", "text.txt", *options.split()]
             started = time.perf_counter()
             subprocess.run(command, cwd=folder, check=True, capture_output=True)

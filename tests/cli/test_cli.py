@@ -61,7 +61,7 @@ def run(animals, tmp_path_factory):
         ("train lm latin.txt --out new --encoding klingon", "--encoding klingon"),
         ("train lm latin.txt --out new --encoding cp1252", "latin.txt: 4 tokens are too few"),
         ("train lm TEXT --out new --min-count 9999", "no token occurs 9999 times"),
-        ("train lm TEXT --out new --preset huge", "--preset huge: give zaremba-small or"),
+        ("train lm TEXT --out new --preset huge", "--preset huge: give fast or zaremba-small or"),
         ("train lm TEXT --out new --dropout 1", "--dropout 1.0"),
         ("train lm TEXT --out new --lr nan", "--learning-rate nan"),
         ("train lm TEXT --out new --max-steps 0", "--max-steps 0"),

@@ -368,7 +368,7 @@ def test_training_starts_from_pretrained_vectors(animals, tmp_path):
 @pytest.mark.parametrize("cell", ["lstm-fgr", "sru", "slstm", "indrnn"])
 def test_cells_with_any_kind_of_state_train_and_generate(animals, tmp_path, cell):
     assert cell in BUILT_IN
-    options = {"hidden_size": 16, "input_noise": 0.1, "learning_rate": 0.03, "max_steps": 30, "quiet": True}
+    options = {"hidden_size": 16, "input_noise": 0.1, "learning_rate": 0.03, "epochs": 2, "quiet": True}
     learned = train(animals, tmp_path, cell=cell, **options)
     assert learned.perplexity(animals) < 7
     assert learned.generate(length=5, seed=0) == load(tmp_path).generate(length=5, seed=0)
