@@ -28,7 +28,7 @@ def test_only_the_settings_declared_as_scaled_change(unit):
     assert "schedule" in changed and changed <= {*Settings.scaled, "softmax"}
 
 
-@pytest.mark.parametrize("preset", PRESETS.keys() - {"fast"})
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"fast"}))
 def test_a_papers_preset_is_the_same_on_any_text(preset):
     assert for_text(5000, preset) == for_text(10**8, preset) == replace(PRESETS[preset], softmax="full")
 
