@@ -27,9 +27,10 @@ def draw(curves):
         axes.plot(*zip(*points, strict=True), style, label=plots.label(name))
     for name, perplexity in PAPERS.items():
         axes.axhline(perplexity, color="grey", linestyle=":")
-        axes.text(0.99, perplexity, name, transform=axes.get_yaxis_transform(), ha="right", va="bottom")
+        axes.text(0.01, perplexity, name, transform=axes.get_yaxis_transform(), va="bottom")
     axes.set(xlabel="minutes of updates, summed over cores", ylabel="validation perplexity")
-    axes.set(xlim=(0, None), ylim=(65, 140))
+    axes.set(xscale="log", xlim=(1, 400), ylim=(65, 140))
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
     plots.save(figure, PICTURE)
