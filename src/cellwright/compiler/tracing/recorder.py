@@ -18,7 +18,7 @@ from torch import Tensor
 from cellwright import internals
 from cellwright.compiler import graph
 from cellwright.compiler.graph import Node
-from cellwright.compiler.tracing import decompositions, rules
+from cellwright.compiler.tracing import decompositions, indexing, rules
 from cellwright.compiler.tracing.blockers import (
     Blocker,
     Untraceable,
@@ -114,7 +114,7 @@ class Recorder(internals.TorchDispatchMode):
         if self._passive:
             return func(*args, **kwargs or {})
         if self._depth:
-            return self._record(Call(func, args, kwargs or {}))
+            return self.record(Call(func, args, kwargs or {}))
         profile, call = sys.getprofile(), Call(func, args, kwargs or {})
         sys.setprofile(None)
         try:
@@ -127,7 +127,7 @@ class Recorder(internals.TorchDispatchMode):
         failures = len(self.memory.failures)
         try:
             if not self.unknown or self.unknown.isdisjoint(map(storage_of, call.tensors)):
-                result = self._record(call)
+                result = self.record(call)
                 for index, (flag, blocker) in enumerate(self.memory.failures[failures:], failures):
                     self.memory.failures[index] = flag, blocker.at(self._frames())
                 return result
@@ -171,7 +171,7 @@ class Recorder(internals.TorchDispatchMode):
         )
         return result
 
-    def _record(self, call: Call) -> Any:
+    def record(self, call: Call) -> Any:
         self._spend()
         memory, name = self.memory, call.name
         self.kept.append(call.tensors)
@@ -196,13 +196,13 @@ class Recorder(internals.TorchDispatchMode):
         if self._claims and (answer := self._use_claim(call)) is not NotImplemented:
             return answer
         if self.masks and any(id(tensor) in self.masks for tensor in call.tensors) and name != "index_put":
-            return self._on_selection(call)
+            return indexing.record_on_selection(self, call)
         if not call.schema.returns_tensors:
             return self._without_result(call, varying)
         if call.func.is_view or name in _VIEWS or torch.Tag.inplace_view in call.func.tags:
             return self._view(call, bool(varying))
         if torch.Tag.nondeterministic_seeded in call.func.tags and not decompositions.decomposition_of(call):
-            return self._decompose(
+            return self.decompose(
                 call, lambda: decompositions.draw(name, call.named, self._noise), named=True
             )
         if name in rules.FILLS and not call.written:
@@ -212,11 +212,11 @@ class Recorder(internals.TorchDispatchMode):
         if name in _QUANTIFIERS and len(call.named) == 1:
             return self._claim(call)
         if name in ("index", "index_put", "_unsafe_index", "_index_put_impl"):
-            return self._index(call)
+            return indexing.record_index(self, call)
         if translation := translation_of(call):
             return self._compute(call, translation)
         if decomposition := decompositions.decomposition_of(call):
-            return self._decompose(call, decomposition)
+            return self.decompose(call, decomposition)
         raise unsupported()
 
     def _recognise_saved(self, tensors: Sequence[Tensor]) -> None:
@@ -310,7 +310,7 @@ class Recorder(internals.TorchDispatchMode):
             if view.dtype != source.dtype:
                 raise unsupported("a view as another dtype")
             if storage_of(view) != storage_of(source):  # `reshape` and its like, within a decomposition
-                return self._decompose(call, call.func.decompose) if varies else self._made(result)
+                return self.decompose(call, call.func.decompose) if varies else self._made(result)
             if not varies and not call.written:
                 self.memory.note_view(view, source, detaches)
         return result
@@ -345,7 +345,7 @@ class Recorder(internals.TorchDispatchMode):
             memory.check_writable(tensor, value_varies=False)
             memory.note_write_on_tape(tensor)
         if call.name == "repeat":
-            return self._decompose(call, decompositions.DECOMPOSITIONS["repeat"])
+            return self.decompose(call, decompositions.DECOMPOSITIONS["repeat"])
         if torch.Tag.dynamic_output_shape in call.func.tags:
             by_position = call.name == "index" and all(t.dtype != torch.bool for t in call.tensors[1:])
             for tensor in () if by_position else call.tensors[call.name in ("index", "masked_select") :]:
@@ -450,7 +450,7 @@ class Recorder(internals.TorchDispatchMode):
             self._depth -= 1
             self.memory.trusts_autograd = trusted
 
-    def _decompose(self, call: Call, function: Callable[..., Any], named: bool = False) -> Any:
+    def decompose(self, call: Call, function: Callable[..., Any], named: bool = False) -> Any:
         """Records `function` in place of the call. Unless `named`, it takes the call's arguments."""
         memory, target = self.memory, next(iter(call.written), None)
         if call.name == "rrelu_with_noise" and len(call.written) == 1:
@@ -492,94 +492,6 @@ class Recorder(internals.TorchDispatchMode):
             self.noise.append(Noise(normal, port))
             stand_in = torch.full(like.shape, 0.5, dtype=torch.float32, device=like.device)
             return memory.assign(stand_in, memory.extra_input(port, port.shape), axis)
-
-    def _index(self, call: Call) -> Tensor:
-        x, indices = call.args[0], {dim: i for dim, i in enumerate(call.args[1]) if i is not None}
-        assigns, masks = (
-            "put" in call.name,
-            [i for i in indices.values() if i.dtype in (torch.bool, torch.uint8)],
-        )
-        accumulate = assigns and call.named["accumulate"]
-        if masks and len(indices) > 1:
-            raise unsupported("a mask beside other indices")
-        if masks and (self.memory.varies(masks[0]) or assigns or next(iter(indices)) == 0):
-            (dim, mask), values = next(iter(indices.items())), call.args[2] if assigns else x
-            shape = *mask.shape, *[1] * (x.dim() - dim - mask.dim())
-            if not assigns:
-                # Ones stand in for the rest, whose gradient the selection then keeps out.
-                result = self._decompose(call, lambda x, _: x.masked_fill(~mask.view(shape), 1))
-                self.masks[id(result)] = mask
-                self.kept.append(result)
-                return result
-            selected = self.masks.get(id(values))
-            trailing = values.dim() <= x.dim() - dim - mask.dim() or values.numel() == 1
-            if not (
-                trailing if selected is None else self._same(selected, mask) and values.numel() == x.numel()
-            ):
-                raise unsupported(
-                    "an assignment through a mask, of values that the same mask has not selected,"
-                )
-            self.masks.pop(id(values), None)
-            try:
-                return self._decompose(
-                    call,
-                    lambda x, _, new, *rest: torch.where(mask.view(shape), new + x if accumulate else new, x),
-                )
-            finally:
-                self.masks |= {} if selected is None else {id(values): selected}
-        if masks:  # a fixed mask is a fixed list of positions
-            self.read_value(masks[0])
-            first = next(iter(indices))
-            found = self.tape.call(aten.unbind.int, self.tape.call(aten.nonzero.default, masks[0]), 1)
-            indices = dict(enumerate(found, first))
-        own_row = next(
-            (dim for dim, index in indices.items() if self._counts_rows(x, dim, index, indices)), None
-        )
-        if assigns:
-            return self._decompose(
-                call, lambda x, _, new, *rest: decompositions.index_put(x, indices, own_row, new, accumulate)
-            )
-        return self._decompose(call, lambda x, _: decompositions.index(x, indices, own_row))
-
-    def _counts_rows(self, x: Tensor, dim: int, index: Tensor, indices: dict[int, Tensor]) -> bool:
-        """Whether the index is `arange(batch)`, along the first dimension of the result."""
-        rank = max(each.dim() for each in indices.values())
-        if self.memory.varies(index) or len(indices) < 2 or index.shape != (x.shape[dim], *[1] * (rank - 1)):
-            return False
-        if not torch.equal(index.flatten(), torch.arange(x.shape[dim], device=index.device)):
-            return False
-        self.read_value(index)
-        return True
-
-    def _same(self, first: Tensor, second: Tensor) -> bool:
-        axis = self.memory.axis_of([first])
-        return first.shape == second.shape and self.memory.read(first, axis) is self.memory.read(second, axis)
-
-    def _on_selection(self, call: Call) -> Any:
-        """Work on `x[mask]` that treats each selected element alone can be done on all of them."""
-        selected = [tensor for tensor in call.tensors if id(tensor) in self.masks]
-        mask = self.masks[id(selected[0])]
-        others = [t for t in call.tensors if id(t) not in self.masks and t.numel() > 1]
-        keeps_shape = call.name in rules.ELEMENTWISE or call.name in ("detach", "alias")
-        if call.name == "view":  # an assignment drops its value's leading dimensions of size one
-            keeps_shape = [1] * (selected[0].dim() - len(call.args[1])) + call.args[1] == list(
-                selected[0].shape
-            )
-        if (
-            not keeps_shape
-            or not all(self._same(self.masks[id(tensor)], mask) for tensor in selected)
-            or any(other.dim() > selected[0].dim() - mask.dim() for other in others)
-        ):
-            reason = "the shape of `x[mask]` depends on a tensor's values"
-            raise refusal(reason, "Use `torch.where`, or assign it back through the same mask.")
-        masks, self.masks = self.masks, {}
-        try:
-            result = self._record(call)
-        finally:
-            self.masks = masks
-        self.masks[id(result)] = mask
-        self.kept.append(result)
-        return result
 
 
 def batch_axes(shape: Sequence[int], batch: int, factors: bool = False) -> list[Axis]:
